@@ -1,0 +1,71 @@
+"""Timing and reporting that every benchmark shares."""
+
+import gc
+import time
+from dataclasses import dataclass, field
+
+
+def race(contenders, *, rounds=7, calls=1):
+    """Best seconds per call for each of `{name: function}`.
+
+    Contenders take turns within each round, so a slow spell of the machine hits them all.
+    """
+    best = dict.fromkeys(contenders, float("inf"))
+    gc.collect()
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+    return best
+
+
+def duration(seconds):
+    """Three significant digits, in the unit that suits."""
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= size * 0.9995:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+@dataclass
+class Target:
+    """A measured figure beside its limit: a floor, or with `at_most` a ceiling."""
+
+    name: str
+    measured: float
+    limit: float
+    at_most: bool = False
+    unit: str = "×"
+
+    @property
+    def margin(self):
+        """At least 1 when the target is met."""
+        return self.limit / self.measured if self.at_most else self.measured / self.limit
+
+
+@dataclass
+class Table:
+    """What a benchmark's `run()` yields."""
+
+    title: str
+    method: str
+    header: list
+    rows: list = field(default_factory=list)
+    targets: list = field(default_factory=list)
+
+    def markdown(self):
+        lines = [self.header, ["---"] * len(self.header), *self.rows]
+        table = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+        return f"### {self.title}\n\n{self.method}\n\n{table}\n"
+
+
+def show(tables):
+    """Print a benchmark's tables and targets."""
+    for table in tables:
+        print(table.markdown())
+        for target in table.targets:
+            verdict = "met" if target.margin >= 1 else "MISSED"
+            print(f"{verdict}: {target.name}: {target.measured:.3g}, limit {target.limit:g}")
+        print(flush=True)

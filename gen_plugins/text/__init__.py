@@ -1,0 +1,1 @@
+"""Token ids to text. Knows no engine and no torch."""

@@ -1,0 +1,1 @@
+"""The catalog trie and its beam search. Knows no engine and no torch."""

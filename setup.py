@@ -1,0 +1,25 @@
+"""Finds the packages and compiles the Cython core. Everything else is in pyproject.toml."""
+
+import sys
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, find_packages, setup
+
+extensions = [
+    Extension(
+        ".".join(source.with_suffix("").parts),
+        [str(source)],
+        extra_compile_args=[] if sys.platform == "win32" else ["-O3"],
+    )
+    for source in sorted(Path("gen_plugins").rglob("*.pyx"))
+]
+
+setup(
+    packages=[
+        *find_packages(include=["gen_plugins*"]),
+        "gen_plugins.entrypoints",
+        *(f"gen_plugins.entrypoints.{name}" for name in find_packages("entrypoints")),
+    ],
+    ext_modules=cythonize(extensions, build_dir="build", language_level=3),
+)
