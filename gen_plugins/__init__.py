@@ -2,4 +2,15 @@
 
 from gen_plugins.errors import GenPluginsError
 
-__all__ = ["GenPluginsError"]
+try:
+    from gen_plugins.trie.beam.search import Hit
+    from gen_plugins.trie.trie import Trie
+except ModuleNotFoundError as error:
+    if not (error.name or "").startswith("gen_plugins."):
+        raise
+    raise ImportError(
+        f"gen-plugins is not built: {error.name} is missing. Run `pip install -e .` in its "
+        "source folder, which compiles it and needs a C compiler."
+    ) from None
+
+__all__ = ["GenPluginsError", "Hit", "Trie"]

@@ -1,0 +1,19 @@
+from gen_plugins.trie.arrays import Array
+
+def split_level(
+    tokens: Array,
+    starts: Array,
+    depth: int,
+    keys: Array,
+    spare: Array,
+    bounds: Array,
+    first_node: int,
+    item_nodes: Array,
+    ended_rows: Array,
+) -> tuple[Array, Array, Array, Array]: ...
+def end_level(
+    keys: Array, bounds: Array, first_node: int, item_nodes: Array, ended_rows: Array
+) -> None: ...
+def distances_to_ends(offsets: Array, ends: Array) -> Array: ...
+def hash_texts(text: Array, starts: Array) -> Array: ...
+def mark_tokens(tokens: Array, seen: Array) -> None: ...

@@ -1,0 +1,170 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
+"""The loops of a build: a most-significant-token-first sort that emits nodes as it goes."""
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+
+import numpy as np
+
+cdef enum:
+    INSERTION_SORT_UP_TO = 40
+    RADIX_BITS = 11
+
+
+cdef inline void insertion_sort(uint64_t* keys, Py_ssize_t count) noexcept nogil:
+    # Without branches: on a short run, mispredictions cost more than the extra comparisons.
+    cdef Py_ssize_t i, j
+    cdef uint64_t moving, other
+    for i in range(1, count):
+        moving = keys[i]
+        for j in range(i):
+            other = keys[j]
+            keys[j] = min(moving, other)
+            moving = max(moving, other)
+        keys[i] = moving
+
+
+cdef void radix_sort(uint64_t* keys, uint64_t* spare, Py_ssize_t count) noexcept nogil:
+    """Stable, by the upper half of each key, and only over the range that occurs."""
+    cdef uint32_t places[1 << RADIX_BITS]
+    cdef uint32_t low = 0xFFFFFFFFU, high = 0, total, size, buckets
+    cdef uint32_t digit_mask = (1 << RADIX_BITS) - 1
+    cdef uint64_t* source = keys
+    cdef uint64_t* target = spare
+    cdef Py_ssize_t i
+    cdef int shift = 0
+    for i in range(count):
+        low = min(low, <uint32_t>(keys[i] >> 32))
+        high = max(high, <uint32_t>(keys[i] >> 32))
+    while shift < 32 and (high - low) >> shift:
+        buckets = min((high - low) >> shift, digit_mask) + 1
+        memset(places, 0, buckets * sizeof(uint32_t))
+        for i in range(count):
+            places[(((source[i] >> 32) - low) >> shift) & digit_mask] += 1
+        total = 0
+        for i in range(buckets):
+            size = places[i]
+            places[i] = total
+            total += size
+        for i in range(count):
+            size = (((source[i] >> 32) - low) >> shift) & digit_mask
+            target[places[size]] = source[i]
+            places[size] += 1
+        source, target = target, source
+        shift += RADIX_BITS
+    if source != keys:
+        memcpy(keys, source, count * sizeof(uint64_t))
+
+
+def split_level(
+    const int32_t[::1] tokens,
+    const int64_t[::1] starts,
+    Py_ssize_t depth,
+    uint64_t[::1] keys,
+    uint64_t[::1] spare,
+    const int32_t[::1] bounds,
+    int32_t first_node,
+    int32_t[::1] item_nodes,
+    int32_t[::1] ended_rows,
+):
+    """Split each node of one level into the rows that end there and its children.
+
+    The low half of `keys[bounds[i]:bounds[i + 1]]` holds the rows under node `first_node + i`.
+    Rows that go on are packed to the front of `keys`, for the next level.
+    """
+    cdef Py_ssize_t groups = bounds.shape[0] - 1, rows = bounds[groups]
+    labels_array, next_array = np.empty(rows + 1, np.int32), np.empty(rows + 1, np.int32)
+    counts_array, ends_array = np.empty(groups, np.int32), np.empty(groups, np.uint8)
+    cdef int32_t[::1] labels = labels_array, next_bounds = next_array, counts = counts_array
+    cdef uint8_t[::1] ends = ends_array
+    cdef Py_ssize_t group, i, low, high, children = 0, before, kept = 0, ended = 0
+    cdef int64_t at
+    cdef uint64_t label, last
+    cdef uint32_t row
+    with nogil:
+        # A loop of its own, so that the cache misses overlap. An end sorts first, as label 0.
+        for i in range(rows):
+            row = <uint32_t>keys[i]
+            at = starts[row] + depth
+            label = <uint64_t>tokens[at] + 1 if at < starts[row + 1] else 0
+            keys[i] = label << 32 | row
+        for group in range(groups):
+            low, high = bounds[group], bounds[group + 1]
+            if high - low <= INSERTION_SORT_UP_TO:
+                insertion_sort(&keys[low], high - low)
+            else:
+                radix_sort(&keys[low], &spare[0], high - low)
+            ends[group] = keys[low] >> 32 == 0
+            while low < high and keys[low] >> 32 == 0:
+                item_nodes[<uint32_t>keys[low]] = first_node + group
+                ended_rows[ended] = <uint32_t>keys[low]
+                ended += 1
+                low += 1
+            before, last = children, 0
+            for i in range(low, high):
+                label = keys[i] >> 32
+                labels[children] = label - 1
+                next_bounds[children] = kept
+                children += label != last
+                last = label
+                keys[kept] = keys[i]
+                kept += 1
+            counts[group] = children - before
+        next_bounds[children] = kept
+    return labels_array[:children], counts_array, ends_array, next_array[: children + 1]
+
+
+def end_level(
+    const uint64_t[::1] keys,
+    const int32_t[::1] bounds,
+    int32_t first_node,
+    int32_t[::1] item_nodes,
+    int32_t[::1] ended_rows,
+):
+    """`split_level` for the deepest level, where every row ends."""
+    cdef Py_ssize_t group, i
+    with nogil:
+        for group in range(bounds.shape[0] - 1):
+            for i in range(bounds[group], bounds[group + 1]):
+                item_nodes[<uint32_t>keys[i]] = first_node + group
+                ended_rows[i] = <uint32_t>keys[i]
+
+
+def distances_to_ends(const int32_t[::1] offsets, const uint8_t[::1] ends):
+    """For each node with offsets, the fewest further tokens that complete an item."""
+    cdef Py_ssize_t inner = ends.shape[0], node, child
+    result = np.empty(inner, np.uint16)
+    cdef uint16_t[::1] reach = result
+    cdef uint16_t nearest
+    with nogil:
+        for node in range(inner - 1, -1, -1):
+            nearest = 0
+            if offsets[node] < inner:
+                nearest = 0xFFFE
+                for child in range(offsets[node], offsets[node + 1]):
+                    nearest = min(nearest, reach[child])
+            reach[node] = 0 if ends[node] else nearest + 1
+    return result
+
+
+def hash_texts(const uint8_t[::1] text, const int64_t[::1] starts):
+    """The 64-bit FNV-1a hash of each `text[starts[i]:starts[i + 1]]`."""
+    result = np.empty(starts.shape[0] - 1, np.int64)
+    cdef int64_t[::1] hashes = result
+    cdef Py_ssize_t i, at
+    cdef uint64_t value
+    with nogil:
+        for i in range(hashes.shape[0]):
+            value = 0xCBF29CE484222325ULL
+            for at in range(starts[i], starts[i + 1]):
+                value = (value ^ text[at]) * 0x100000001B3ULL
+            hashes[i] = <int64_t>value
+    return result
+
+
+def mark_tokens(const int32_t[::1] tokens, uint8_t[::1] seen):
+    """`seen[tokens] = 1`, without the 64-bit copy of `tokens` that NumPy would make."""
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(tokens.shape[0]):
+            seen[tokens[i]] = 1

@@ -1,0 +1,61 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
+"""The loops of the structure check, without branches so that they keep up with the read."""
+
+from libc.stdint cimport int32_t, uint16_t, uint32_t
+
+
+def all_within(const int32_t[::1] values, int32_t low, int32_t high):
+    """Whether `low <= value <= high` throughout."""
+    cdef uint32_t span = <uint32_t>high - <uint32_t>low, outside = high < low
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(values.shape[0]):
+            outside |= <uint32_t>values[i] - <uint32_t>low > span
+    return not outside
+
+
+def ascends(const int32_t[::1] values):
+    """Whether no value is below the one before."""
+    cdef uint32_t descends = 0
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(1, values.shape[0]):
+            descends |= values[i] < values[i - 1]
+    return not descends
+
+
+def children_are_sorted(const int32_t[::1] tokens, const int32_t[::1] offsets,
+                        int32_t low, int32_t high):
+    """Whether tokens lie from `low` to `high`, and fail to rise only at a first child."""
+    cdef uint32_t falls = 0, outside = high < low, span = <uint32_t>high - <uint32_t>low
+    cdef Py_ssize_t inner = offsets.shape[0] - 1, block = 0, end, i, first
+    cdef Py_ssize_t last = tokens.shape[0] - 1
+    with nogil:
+        while block < inner:  # In blocks, so that the second loop finds the tokens cached.
+            end = min(block + 2048, inner)
+            for i in range(offsets[block], offsets[end]):
+                falls += tokens[i] <= tokens[i - 1]
+                outside |= <uint32_t>tokens[i] - <uint32_t>low > span
+            for i in range(block, end):
+                first = min(offsets[i], last)
+                falls -= (offsets[i] < offsets[i + 1]) & (tokens[first] <= tokens[first - 1])
+            block = end
+    return not (falls | outside)
+
+
+def reach_is_right(const int32_t[::1] offsets, const uint16_t[::1] reach, Py_ssize_t last_parents):
+    """Whether each node is an end, or one further from an end than its nearest child.
+
+    The nodes from `last_parents` on have only leaves for children.
+    """
+    cdef uint32_t wrong = reach[0] == 0, nearest
+    cdef Py_ssize_t node, child
+    with nogil:
+        for node in range(last_parents):
+            nearest = 0xFFFF
+            for child in range(offsets[node], offsets[node + 1]):
+                nearest = min(nearest, reach[child])
+            wrong |= (reach[node] != 0) & (reach[node] != nearest + 1)
+        for node in range(last_parents, reach.shape[0]):
+            wrong |= reach[node] > (offsets[node] < offsets[node + 1])
+    return not wrong

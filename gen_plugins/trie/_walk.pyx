@@ -1,0 +1,173 @@
+# cython: boundscheck=False, wraparound=False, initializedcheck=False
+"""Walking a trie's arrays. A node is its number, and -1 is off the trie."""
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t
+from libc.string cimport memset
+
+import numpy as np
+
+cdef enum:
+    NO_END = 0xFFFF
+
+CLOSED = NO_END
+
+ctypedef fused key_t:
+    int32_t
+    int64_t
+
+
+cdef inline Py_ssize_t lower_bound(
+    const int32_t* values, Py_ssize_t low, Py_ssize_t high, int64_t wanted
+) noexcept nogil:
+    cdef Py_ssize_t middle
+    while low < high:
+        middle = (low + high) >> 1
+        if values[middle] < wanted:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Walker:
+    """Reads the arrays of `Nodes`, which must have passed their structure check."""
+
+    def __cinit__(self, tokens not None, offsets not None, reach not None, changed not None,
+                  changed_reach not None):
+        self.tokens, self.offsets, self.reach = tokens, offsets, reach
+        self.changed, self.changed_reach = changed, changed_reach
+
+    cdef int reach_of(self, Py_ssize_t node) noexcept nogil:
+        cdef Py_ssize_t count = self.changed.shape[0], at
+        if count:
+            at = lower_bound(&self.changed[0], 0, count, node)
+            if at < count and self.changed[at] == node:
+                return self.changed_reach[at]
+        return self.reach[node] if node < self.reach.shape[0] else 0
+
+    cdef Py_ssize_t fan_out(self, Py_ssize_t node) noexcept nogil:
+        if 0 <= node < self.reach.shape[0]:
+            return self.offsets[node + 1] - self.offsets[node]
+        return 0
+
+    cdef Py_ssize_t child_of(self, Py_ssize_t node, int64_t token) noexcept nogil:
+        if not self.fan_out(node):
+            return -1
+        cdef Py_ssize_t high = self.offsets[node + 1]
+        cdef Py_ssize_t child = lower_bound(&self.tokens[0], self.offsets[node], high, token)
+        if child == high or self.tokens[child] != token:
+            return -1
+        return -1 if self.changed.shape[0] and self.reach_of(child) == NO_END else child
+
+    cdef bint may_end(self, Py_ssize_t node) noexcept nogil:
+        return node < 0 or self.reach_of(node) == 0
+
+    cdef Py_ssize_t open_tokens(self, Py_ssize_t node, int32_t* out, int64_t below) noexcept nogil:
+        """Write the tokens under `below` that lead on from `node`, and count them."""
+        if not self.fan_out(node):
+            return 0
+        cdef Py_ssize_t changes = self.changed.shape[0], change = 0, count = 0, child
+        if changes:
+            change = lower_bound(&self.changed[0], 0, changes, self.offsets[node])
+        for child in range(self.offsets[node], self.offsets[node + 1]):
+            if self.tokens[child] >= below:
+                break
+            if change < changes and self.changed[change] == child:
+                change += 1
+                if self.changed_reach[change - 1] == NO_END:
+                    continue
+            out[count] = self.tokens[child]
+            count += 1
+        return count
+
+    cdef int check(self, Py_ssize_t node) except -1:
+        if node >= self.tokens.shape[0]:
+            raise IndexError(f"no node {node}")
+        return 0
+
+    def step(self, Py_ssize_t node, int64_t token):
+        """The child of `node` under `token`."""
+        return self.child_of(node, token)
+
+    def walk(self, tokens):
+        """The node that `tokens` lead to from the root."""
+        cdef Py_ssize_t node = 0
+        try:
+            for token in tokens:
+                node = self.child_of(node, token.__index__())
+        except OverflowError:
+            return -1
+        return node
+
+    def is_end(self, Py_ssize_t node):
+        """Whether an item ends at `node`."""
+        self.check(node)
+        return node >= 0 and self.reach_of(node) == 0
+
+    def next_tokens(self, Py_ssize_t node):
+        """The tokens that lead on from `node`, sorted."""
+        result = np.empty(self.fan_out(node) + 1, np.int32)
+        cdef int32_t[::1] out = result
+        return result[: self.open_tokens(node, &out[0], 1LL << 32)]
+
+    def fill_bitmask(self, int32_t[:, ::1] bitmask not None, Py_ssize_t row, Py_ssize_t node,
+                     tuple eos_token_ids not None):
+        """Overwrite one row of a bitmask with what `node` allows."""
+        self.check(node)
+        if not 0 <= row < bitmask.shape[0]:
+            raise IndexError(f"no bitmask row {row}")
+        cdef uint32_t* words = <uint32_t*>&bitmask[row, 0]
+        cdef int64_t columns = 32 * bitmask.shape[1], token
+        cdef Py_ssize_t child
+        cdef bint filtered = self.changed.shape[0] > 0
+        memset(words, 0, 4 * bitmask.shape[1])
+        if self.fan_out(node):
+            for child in range(self.offsets[node], self.offsets[node + 1]):
+                token = self.tokens[child]
+                if token < columns and not (filtered and self.reach_of(child) == NO_END):
+                    words[token >> 5] |= 1U << (token & 31)
+        if self.may_end(node):
+            for token in eos_token_ids:
+                if 0 <= token < columns:
+                    words[token >> 5] |= 1U << (token & 31)
+
+    def reach_by_children(self, const int64_t[::1] nodes not None):
+        """The reach that each node would have if no item ended on it."""
+        result = np.full(nodes.shape[0], NO_END, np.int32)
+        cdef int32_t[::1] nearest = result
+        cdef Py_ssize_t i, node, child
+        for i in range(nodes.shape[0]):
+            node = nodes[i]
+            if self.fan_out(node):
+                for child in range(self.offsets[node], self.offsets[node + 1]):
+                    nearest[i] = min(nearest[i], self.reach_of(child) + 1)
+                    # A filter never brings an end nearer, so the first child mostly settles it.
+                    if nearest[i] <= max(self.reach[node], 1):
+                        break
+        return result
+
+
+def search_sorted(const key_t[::1] keys not None, const int32_t[::1] order,
+                  const int64_t[::1] wanted not None, bint right):
+    """`np.searchsorted` over `keys[order]`, or over `keys` when `order` is None.
+
+    All searches advance together, so that their cache misses overlap. One after another, they
+    would make a filter's cost depend on the size of the catalog.
+    """
+    result = np.zeros(wanted.shape[0], np.int64)
+    cdef int64_t[::1] found = result
+    cdef bint direct = order is None
+    cdef Py_ssize_t left = keys.shape[0], half, i, at
+    cdef int64_t key
+    with nogil:
+        while left:
+            half = (left + 1) >> 1
+            for i in range(wanted.shape[0]):
+                at = found[i] + half - 1
+                key = keys[at if direct else order[at]]
+                found[i] += half * ((key < wanted[i]) | (right & (key == wanted[i])))
+            left -= half
+    return result

@@ -1,0 +1,65 @@
+"""Rows of any lengths, held in two flat arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def starts_of(lengths: Array) -> Array:
+    """Where each row starts, and where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
+
+
+def spans(firsts: Array, lengths: Array) -> Array:
+    """The ranges `firsts[i]` to `firsts[i] + lengths[i]`, joined."""
+    starts = starts_of(lengths)
+    return np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Row `i` is `values[starts[i]:starts[i + 1]]`."""
+
+    values: Array
+    starts: Array
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def row(self, index: int) -> Array:
+        return self.values[self.starts[index] : self.starts[index + 1]]
+
+    def row_at(self, position: int) -> int:
+        """The row that holds `values[position]`."""
+        return int(np.searchsorted(self.starts, position, "right")) - 1
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.starts)
+
+    def take(self, rows: Array) -> "Ragged":
+        lengths = self.starts[rows + 1] - self.starts[rows]
+        return Ragged(self.values[spans(self.starts[rows], lengths)], starts_of(lengths))
+
+    def keep(self, mask: Array) -> "Ragged":
+        """`take` for most of the rows: it needs one byte a value, not sixteen."""
+        lengths = self.lengths
+        return Ragged(self.values[np.repeat(mask, lengths)], starts_of(lengths[mask]))
+
+    def tolist(self) -> list[list[int]]:
+        values, starts = self.values.tolist(), self.starts.tolist()
+        return [values[starts[i] : starts[i + 1]] for i in range(len(self))]
+
+    @staticmethod
+    def join(parts: Sequence["Ragged"]) -> "Ragged":
+        if len(parts) == 1:
+            return parts[0]
+        lengths = np.concatenate([part.lengths for part in parts])
+        return Ragged(np.concatenate([part.values for part in parts]), starts_of(lengths))

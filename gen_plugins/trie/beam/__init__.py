@@ -1,0 +1,1 @@
+"""The one beam search. An engine supplies log-probabilities, and follows the parents."""

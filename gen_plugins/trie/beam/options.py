@@ -1,0 +1,48 @@
+"""The settings of a search, checked once."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from gen_plugins.errors import InputError, InputTypeError
+
+MAX_BEAMS = 65_536
+MAX_LENGTH_PENALTY = 50.0  # The longest item's length to this power still fits a float.
+
+
+def check_count(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InputTypeError(f"{name} must be an integer, not {value!r:.60}")
+    if not low <= int(value) <= high:
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high:,}"
+        raise InputError(f"{name} must be {bounds}, not {value}")
+
+
+def _check_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise InputTypeError(f"{name} must be a number, not {value!r:.60}")
+    if value < low or not value <= high:
+        raise InputError(f"{name} must be from {low:g} to {high:g}, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    num_beams: int
+    max_new_tokens: int | None = None
+    length_penalty: float = 1.0
+    renormalize: bool = False
+    do_sample: bool = False
+    temperature: float = 1.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        check_count("num_beams", self.num_beams, high=MAX_BEAMS)
+        if self.max_new_tokens is not None:
+            check_count("max_new_tokens", self.max_new_tokens)
+        if self.seed is not None:
+            check_count("seed", self.seed, -(2**63), 2**64 - 1)
+        _check_number(
+            "length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY
+        )
+        if self.do_sample:
+            _check_number("temperature", self.temperature, 1e-6, 1e6)

@@ -1,0 +1,125 @@
+"""Which arrays a trie file holds, and the structure that they must have."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gen_plugins.errors import InputError
+from gen_plugins.trie import _check, container
+from gen_plugins.trie.arrays import Array, Ragged
+from gen_plugins.trie.ids import Ids
+from gen_plugins.trie.items import Items
+from gen_plugins.trie.limits import MAX_ITEM_TOKENS, MAX_ITEMS
+from gen_plugins.trie.nodes import Nodes
+
+
+class Fingerprint(NamedTuple):
+    """Identifies a tokenizer by how it spells some tokens."""
+
+    digest: str
+    tokens: Array
+
+
+class Contents(NamedTuple):
+    nodes: Nodes
+    items: Items
+    fingerprint: Fingerprint | None
+
+
+def write_trie(path: Path, contents: Contents) -> None:
+    nodes, items, fingerprint = contents
+    arrays = {
+        "tokens": nodes.tokens,
+        "offsets": nodes.offsets,
+        "reach": nodes.reach,
+        "vocabulary": nodes.vocabulary,
+        "item_nodes": items.nodes,
+        "items_by_node": items.by_node,
+    }
+    metadata = {"ids": "rows"}
+    if (ids := items.ids) is not None and items.by_id is not None:
+        metadata["ids"] = "text" if ids.text is not None else "uint64" if ids.unsigned else "int64"
+        arrays |= {"id_keys": ids.keys, "items_by_id": items.by_id}
+        if ids.text is not None:
+            arrays |= {"id_text": ids.text.values, "id_starts": ids.text.starts}
+        if ids.integers is not None:
+            arrays["id_integers"] = ids.integers
+    if fingerprint is not None:
+        metadata["fingerprint"], arrays["fingerprint_tokens"] = fingerprint
+    container.write(path, arrays, metadata)
+
+
+def read_trie(path: Path, *, mapped: bool) -> Contents:
+    return _Reader(path, *container.read(path, mapped=mapped)).contents()
+
+
+class _Reader:
+    """Checks all that compiled code relies on, so that no file can lead it out of bounds."""
+
+    def __init__(self, path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+        self.path, self.arrays, self.metadata = path, arrays, metadata
+
+    def need(self, holds: object, problem: str) -> None:
+        if not holds:
+            raise InputError(f"{self.path} has a broken structure: {problem}")
+
+    def array(self, name: str, dtype: type, length: int | None = None) -> Array:
+        self.need(name in self.arrays, f"the array {name} is missing or malformed")
+        array = self.arrays[name]
+        self.need(array.dtype == dtype, f"{name} has the wrong type")
+        self.need(length in (None, len(array)), f"{name} has the wrong size")
+        return array
+
+    def contents(self) -> Contents:
+        nodes, fingerprint = self.nodes(), None
+        if "fingerprint" in self.metadata:
+            tokens = self.array("fingerprint_tokens", np.int32)
+            self.need(len(tokens) and tokens.min() >= 0, "the fingerprint has no valid tokens")
+            fingerprint = Fingerprint(self.metadata["fingerprint"], tokens)
+        return Contents(nodes, self.items(nodes), fingerprint)
+
+    def nodes(self) -> Nodes:
+        tokens, reach = self.array("tokens", np.int32), self.array("reach", np.uint16)
+        offsets = self.array("offsets", np.int32, len(reach) + 1)
+        self.need(0 < len(reach) < len(tokens), "it has no items")
+        whole = offsets[0] == 1 and offsets[-1] == len(tokens) and _check.ascends(offsets)
+        self.need(whole, "the offsets do not run in order over the nodes")
+        previous, first, depth = 0, 1, 1
+        while previous < first < len(reach) and depth < MAX_ITEM_TOKENS:
+            previous, first, depth = first, int(offsets[first]), depth + 1
+        self.need(first == len(reach), "the nodes do not form levels")
+        vocabulary = self.array("vocabulary", np.int32)
+        rises = len(vocabulary) and vocabulary[0] >= 0 and _check.ascends(vocabulary)
+        self.need(rises, "the vocabulary is not sorted")
+        self.need(
+            _check.children_are_sorted(tokens, offsets, vocabulary[0], vocabulary[-1]),
+            "a node's tokens are out of order or outside the vocabulary",
+        )
+        self.need(_check.reach_is_right(offsets, reach, previous), "a node's reach is wrong")
+        return Nodes(tokens, offsets, reach, vocabulary)
+
+    def items(self, nodes: Nodes) -> Items:
+        ends = self.array("item_nodes", np.int32)
+        self.need(nodes.end_count <= len(ends) <= MAX_ITEMS, "there are fewer items than ends")
+        self.need(_check.all_within(ends, 1, len(nodes.tokens) - 1), "an item has no node")
+        by_node = self.index("items_by_node", len(ends))
+        kind = self.metadata.get("ids")
+        self.need(kind in ("rows", "int64", "uint64", "text"), "the kind of ids is unknown")
+        if kind == "rows":
+            return Items(ends, by_node)
+        text = integers = None
+        if kind == "text":
+            starts = self.array("id_starts", np.int64, len(ends) + 1)
+            text = Ragged(self.array("id_text", np.uint8), starts)
+            whole = starts[0] == 0 and starts[-1] == len(text.values)
+            self.need(whole and (starts[:-1] <= starts[1:]).all(), "the ids' starts are wrong")
+            if "id_integers" in self.arrays:
+                integers = self.array("id_integers", np.uint8, len(ends))
+        ids = Ids(self.array("id_keys", np.int64, len(ends)), kind == "uint64", text, integers)
+        return Items(ends, by_node, ids, self.index("items_by_id", len(ends)))
+
+    def index(self, name: str, items: int) -> Array:
+        order = self.array(name, np.int32, items)
+        self.need(_check.all_within(order, 0, items - 1), f"{name} names a missing item")
+        return order

@@ -1,0 +1,67 @@
+"""Checks that a trie suits the model and the tokenizer that it is used with."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.trie.encoder import Encoder
+from gen_plugins.trie.limits import MAX_TOKEN_ID
+from gen_plugins.trie.trie import Trie, contents_of, items_at
+
+
+def as_eos_ids(given: Any) -> tuple[int, ...]:
+    """One id or several, as a sorted tuple."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    listed = () if given is None else given if isinstance(given, Iterable) else (given,)
+    try:
+        ids = tuple(sorted(set(map(operator.index, listed))))
+    except TypeError:
+        raise InputTypeError(f"EOS token ids must be integers, not {given!r:.60}") from None
+    if not ids:
+        raise InputError("an EOS token id is needed, to end an item")
+    if ids[0] < 0 or ids[-1] > MAX_TOKEN_ID:
+        raise InputError(f"EOS token ids must be from 0 to {MAX_TOKEN_ID}, not {given!r:.60}")
+    return ids
+
+
+def check_model(trie: Trie, eos_token_ids: tuple[int, ...], vocab_size: int | None) -> None:
+    """Refuse a trie with EOS inside an item, or with a token that the model cannot write."""
+    nodes = contents_of(trie).nodes
+    if (vocab_size, eos_token_ids) in nodes.fits:
+        return
+    for token in eos_token_ids:
+        if vocab_size is not None and token >= vocab_size:
+            raise InputError(f"EOS token id {token} is beyond the model's {vocab_size:,} tokens")
+        if (item := _item_with(trie, token)) is not None:
+            raise InputError(
+                f"{item} holds the EOS token ({token}). "
+                "Leave it out: EOS is allowed wherever an item ends"
+            )
+    if vocab_size is not None:
+        for token in nodes.vocabulary[np.searchsorted(nodes.vocabulary, vocab_size) :][::-1]:
+            if (item := _item_with(trie, int(token))) is not None:
+                raise InputError(
+                    f"{item} holds token id {token}, beyond the model's vocabulary of "
+                    f"{vocab_size:,} tokens. Was the trie built for another model?"
+                )
+    nodes.fits.add((vocab_size, eos_token_ids))
+
+
+def check_tokenizer(trie: Trie, tokenizer: Any) -> None:
+    """Refuse a trie that was built with a tokenizer that spells its tokens differently."""
+    stored = contents_of(trie).fingerprint
+    if stored and Encoder.of(tokenizer).fingerprint(stored.tokens).digest != stored.digest:
+        raise InputError(
+            "the trie was built for another tokenizer; build it again with this model's"
+        )
+
+
+def _item_with(trie: Trie, token: int) -> str | None:
+    nodes, items, _ = contents_of(trie)
+    if (end := nodes.end_through(token)) is None:
+        return None
+    names = items_at(trie, np.array([end]))[0]
+    return f"{'row' if items.ids is None else 'item'} {names[0]!r:.80}" if names else "an item"

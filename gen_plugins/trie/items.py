@@ -1,0 +1,91 @@
+"""Which item ends at which node, searchable both ways."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gen_plugins.trie._walk import search_sorted
+from gen_plugins.trie.arrays import Array, Ragged, spans, starts_of
+from gen_plugins.trie.ids import Ids, ItemId
+
+
+def _matches(keys: Array, order: Array, wanted: Array) -> Ragged:
+    """For each of `wanted`, the items that have this key. `order` sorts `keys`."""
+    wanted = np.ascontiguousarray(wanted, np.int64)
+    firsts = search_sorted(keys, order, wanted, False)
+    counts = np.maximum(search_sorted(keys, order, wanted, True) - firsts, 0)
+    return Ragged(order[spans(firsts, counts)], starts_of(counts))
+
+
+@dataclass(frozen=True, eq=False)
+class Items:
+    """Items are numbered in catalog order. Without `ids`, that number is the id.
+
+    Both indexes are searched through the array that they sort, so shared sequences and shared ids
+    need no table of their own, and an item costs eight bytes.
+    """
+
+    nodes: Array  # int32 [items]: where each item ends
+    by_node: Array  # int32 [items]: the items, sorted by node and then by number
+    ids: Ids | None = None
+    by_id: Array | None = None  # int32 [items]: the items, sorted by `ids.keys`
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def at(self, nodes: Array) -> Ragged:
+        """The items that end at each of `nodes`."""
+        return _matches(self.nodes, self.by_node, nodes)
+
+    def named(self, wanted: Ids) -> Array:
+        """The items that have one of these ids, sorted."""
+        if self.ids is None or self.by_id is None:
+            rows = wanted.as_integers(unsigned=False)
+            return np.unique(rows[(rows >= 0) & (rows < len(self))])
+        if self.ids.text is None:
+            keys = np.unique(wanted.as_integers(unsigned=self.ids.unsigned))
+            return np.unique(_matches(self.ids.keys, self.by_id, keys).values).astype(np.int64)
+        wanted = wanted.as_text()
+        found = np.unique(_matches(self.ids.keys, self.by_id, np.unique(wanted.keys)).values)
+        names = set(map(str, wanted.tolist(np.arange(len(wanted)))))
+        same_text = [str(name) in names for name in self.ids.tolist(found)]  # Hashes can collide.
+        return found[np.array(same_text, bool)].astype(np.int64)
+
+    def id_list(self, items: Array) -> list[ItemId]:
+        return items.tolist() if self.ids is None else self.ids.tolist(items)
+
+    def ids_of(self, items: Array) -> Ids:
+        return Ids(items.astype(np.int64)) if self.ids is None else self.ids.select(items)
+
+
+def index_items(nodes: Array, by_node: Array, ids: Ids | None) -> Items:
+    """Index the ids, and drop each row that repeats both the id and the sequence of another."""
+    if ids is None:
+        return Items(nodes, by_node)
+    if ids.text is None and ids.keys[0] == 0 and np.array_equal(ids.keys, np.arange(len(ids))):
+        return Items(nodes, by_node)
+    by_id = np.argsort(ids.keys).astype(np.int32)
+    repeats = _repeats(nodes, ids, by_id)
+    if len(repeats):
+        keep = np.ones(len(nodes), bool)
+        keep[repeats] = False
+        renumber = np.cumsum(keep, dtype=np.int32) - 1
+        nodes, ids = nodes[keep], ids.select(keep)
+        by_node, by_id = renumber[by_node[keep[by_node]]], renumber[by_id[keep[by_id]]]
+    return Items(nodes, by_node, ids, by_id)
+
+
+def _repeats(nodes: Array, ids: Ids, by_id: Array) -> Array:
+    """Find the repeated rows, and put ties in `by_id` into one fixed order."""
+    keys = ids.keys[by_id]
+    tied = np.flatnonzero(keys[1:] == keys[:-1])
+    places = np.union1d(tied, tied + 1)
+    rows = by_id[places]
+    by_id[places] = rows = rows[np.lexsort((rows, nodes[rows], keys[places]))]
+    earlier, later = rows[:-1], rows[1:]
+    same = (ids.keys[earlier] == ids.keys[later]) & (nodes[earlier] == nodes[later])
+    earlier, later = earlier[same], later[same]
+    if ids.text is None:
+        return later
+    pairs = zip(ids.tolist(earlier), ids.tolist(later), strict=True)
+    return later[np.array([str(one) == str(other) for one, other in pairs], bool)]

@@ -1,0 +1,100 @@
+"""The arrays that decoding walks."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.trie._walk import CLOSED, Walker, search_sorted
+from gen_plugins.trie.arrays import Array, Ragged, starts_of
+
+
+def _nothing() -> Array:
+    return np.empty(0, np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Nodes:
+    """Nodes numbered breadth-first from the root, 0, with siblings in token order.
+
+    So the children of node `n` are the nodes `offsets[n]` to `offsets[n + 1]`, and a level is in
+    the order of its token sequences. The deepest level holds only ends, and has neither offsets
+    nor reach.
+    """
+
+    tokens: Array  # int32 [nodes]: the token that leads to each node
+    offsets: Array  # int32 [inner + 1]
+    reach: Array  # uint16 [inner]: the fewest tokens to an item's end; 0 where one ends
+    vocabulary: Array  # int32: the distinct tokens, sorted
+    # A filter shares the arrays of `unfiltered`, and overrides the reach of a few sorted nodes.
+    changed: Array = field(default_factory=_nothing)
+    changed_reach: Array = field(default_factory=_nothing)  # CLOSED where no item is left
+    unfiltered: "Nodes | None" = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Nodes, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+    @cached_property
+    def walker(self) -> Walker:
+        return Walker(self.tokens, self.offsets, self.reach, self.changed, self.changed_reach)
+
+    @cached_property
+    def fits(self) -> set[tuple[int | None, tuple[int, ...]]]:
+        """The vocabulary sizes and EOS ids that these nodes have been found to suit."""
+        return set()
+
+    @cached_property
+    def levels(self) -> Array:
+        """The first node of each level, then the number of nodes."""
+        if self.unfiltered is not None:
+            return self.unfiltered.levels
+        firsts = [0, 1]
+        while firsts[-1] < len(self.tokens):
+            firsts.append(int(self.offsets[firsts[-1]]))
+        return np.array(firsts)
+
+    @cached_property
+    def depth(self) -> int:
+        """The length of the longest item."""
+        closed = np.searchsorted(self.changed[self.changed_reach == CLOSED], self.levels)
+        return int(np.count_nonzero(np.diff(self.levels - closed))) - 1
+
+    @cached_property
+    def end_count(self) -> int:
+        """The number of distinct sequences."""
+        if self.unfiltered is None:
+            return len(self.tokens) - int(np.count_nonzero(self.reach))
+        lost = np.count_nonzero(self.stored_reach(self.changed) == 0)
+        return self.unfiltered.end_count - int(lost)
+
+    def stored_reach(self, nodes: Array) -> Array:
+        """The reach of `nodes` before any filter."""
+        return np.where(nodes < len(self.reach), self.reach.take(nodes, mode="clip"), 0)
+
+    def parents(self, nodes: Array) -> Array:
+        return search_sorted(self.offsets, None, np.ascontiguousarray(nodes, np.int64), True) - 1
+
+    def sequences(self, nodes: Array) -> Ragged:
+        """The tokens that lead from the root to each of `nodes`."""
+        starts = starts_of(np.searchsorted(self.levels, nodes, "right") - 1)
+        values, places = np.empty(starts[-1], np.int32), starts[1:]
+        while (below_root := nodes > 0).any():
+            nodes, places = nodes[below_root], places[below_root] - 1
+            values[places] = self.tokens[nodes]
+            nodes = self.parents(nodes)
+        return Ragged(values, starts)
+
+    def end_through(self, token: int) -> int | None:
+        """The end of some item that holds `token`."""
+        at = np.searchsorted(self.vocabulary, token)
+        if at == len(self.vocabulary) or self.vocabulary[at] != token:
+            return None
+        holders = np.flatnonzero(self.tokens[1:] == token) + 1
+        holders = np.setdiff1d(holders, self.changed[self.changed_reach == CLOSED])
+        if not len(holders):
+            return None
+        node = int(holders[0])
+        while not self.walker.is_end(node):
+            node = self.walker.step(node, int(self.walker.next_tokens(node)[0]))
+        return node

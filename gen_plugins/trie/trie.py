@@ -1,0 +1,181 @@
+"""The public face of a catalog."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.trie import filters
+from gen_plugins.trie.arrays import Array, Ragged
+from gen_plugins.trie.build import build
+from gen_plugins.trie.encoder import Encoder
+from gen_plugins.trie.file import Contents, read_trie, write_trie
+from gen_plugins.trie.ids import Ids, ItemId, as_ids
+from gen_plugins.trie.sequences import as_sequences
+
+
+class Trie:
+    """An immutable catalog of token sequences, safe to share between threads.
+
+    Make one with `from_sequences`, `from_strings`, `from_catalog` or `load`.
+    """
+
+    __slots__ = ("_contents", "_excluded")
+
+    _contents: Contents
+    _excluded: Array  # The sorted numbers of the items that a filter hides.
+
+    def __init__(self) -> None:
+        raise InputTypeError("make a Trie with from_sequences, from_strings, from_catalog or load")
+
+    @classmethod
+    def from_sequences(
+        cls, sequences: Any, *, item_ids: Iterable[ItemId] | None = None, tokenizer: Any = None
+    ) -> "Trie":
+        """From lists of token ids or a 2-D array, in any order and without EOS.
+
+        Ids default to row numbers. With `tokenizer`, the tokens are checked against it, and the
+        trie remembers which tokenizer it is for.
+        """
+        rows = as_sequences(sequences)
+        encoder = None if tokenizer is None else Encoder.of(tokenizer)
+        if encoder is not None:
+            encoder.check(rows)
+        return assemble(rows, None if item_ids is None else as_ids(item_ids), encoder)
+
+    @classmethod
+    def from_strings(
+        cls,
+        strings: Iterable[str],
+        tokenizer: Any,
+        *,
+        item_ids: Iterable[ItemId] | None = None,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> "Trie":
+        """From the tokens of `prefix + string + suffix`. Ids default to the strings."""
+        if isinstance(strings, str | bytes) or not isinstance(strings, Iterable):
+            raise InputTypeError(f"strings must be a list of strings, not {strings!r:.60}")
+        texts, encoder = list(strings), Encoder.of(tokenizer)
+        rows = encoder.encode(texts, prefix=prefix, suffix=suffix)
+        encoder.check(rows)
+        return assemble(rows, as_ids(texts if item_ids is None else item_ids), encoder)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> "Trie":
+        """Read and check a saved trie.
+
+        With `mmap`, processes share one copy, but overwriting the file in place kills them.
+        """
+        return _new(read_trie(as_path(path), mapped=mmap))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the trie. Until the new file is whole, `path` keeps the old one."""
+        write_trie(as_path(path), self._rebuilt(None) if len(self._excluded) else self._contents)
+
+    def __len__(self) -> int:
+        """The number of distinct sequences."""
+        return self._contents.nodes.end_count
+
+    def __contains__(self, tokens: Iterable[int]) -> bool:
+        return self._contents.nodes.walker.is_end(self._walk(tokens))
+
+    def __repr__(self) -> str:
+        return f"<Trie of {len(self):,} sequences, up to {self.max_length} tokens long>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new, (self._contents, self._excluded)
+
+    @property
+    def max_length(self) -> int:
+        """The number of tokens in the longest item, without EOS."""
+        return self._contents.nodes.depth
+
+    def next_tokens(self, prefix: Iterable[int]) -> list[int]:
+        """The tokens that may follow `prefix`: sorted, never EOS, and none off the trie."""
+        return self._contents.nodes.walker.next_tokens(self._walk(prefix)).tolist()
+
+    def lookup(self, tokens: Iterable[int]) -> list[ItemId]:
+        """The id of every item with this sequence, in catalog order."""
+        return items_at(self, np.array([self._walk(tokens)]))[0]
+
+    def filter(
+        self, *, include: Iterable[ItemId] | None = None, exclude: Iterable[ItemId] | None = None
+    ) -> "Trie":
+        """The trie of the items in `include` (all, if None) that are not in `exclude`.
+
+        Unknown ids are ignored. The cost follows the lists, not the catalog.
+        """
+        nodes, items, _ = self._contents
+        excluded = self._excluded
+        if exclude is not None:
+            excluded = np.union1d(excluded, items.named(as_ids(exclude, "exclude")))
+        if include is not None:
+            kept = np.setdiff1d(items.named(as_ids(include, "include")), excluded, True)
+            if len(kept):
+                return _new(self._rebuilt(kept))
+        elif len(excluded) == len(self._excluded):
+            return self
+        elif len(excluded) < len(items):
+            narrowed = filters.without(nodes, items, excluded)
+            return _new(self._contents._replace(nodes=narrowed), excluded)
+        raise InputError("the filter leaves no item of the catalog")
+
+    def _rebuilt(self, kept: Array | None) -> Contents:
+        nodes, items, fingerprint = self._contents
+        if kept is None:
+            kept = np.delete(np.arange(len(items)), self._excluded)
+        return Contents(*filters.only(nodes, items, kept), fingerprint)
+
+    def _walk(self, tokens: Any) -> int:
+        try:
+            listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+            return self._contents.nodes.walker.walk(listed)
+        except (AttributeError, TypeError):
+            raise InputTypeError(f"expected a list of token ids, not {tokens!r:.60}") from None
+
+
+# The rest is for this package's own modules. As functions, they stay off the public class.
+
+
+def _new(contents: Contents, excluded: Array | None = None) -> Trie:
+    trie = object.__new__(Trie)
+    trie._contents = contents
+    trie._excluded = np.empty(0, np.int64) if excluded is None else excluded
+    return trie
+
+
+def assemble(sequences: Ragged, ids: Ids | None, encoder: Encoder | None) -> Trie:
+    """The trie of sequences that have passed `as_sequences` and `encoder.check`."""
+    nodes, items = build(sequences, ids)
+    return _new(Contents(nodes, items, encoder and encoder.fingerprint(nodes.vocabulary)))
+
+
+def contents_of(trie: object) -> Contents:
+    if not isinstance(trie, Trie):
+        raise InputTypeError(f"expected a Trie, not {trie!r:.60}")
+    return trie._contents
+
+
+def items_at(trie: Trie, nodes: Array) -> list[list[ItemId]]:
+    """The ids of the items that end at each of `nodes`."""
+    items = trie._contents.items
+    found = items.at(nodes)
+    ids = items.id_list(found.values)
+    shown = np.isin(found.values, trie._excluded, invert=True).tolist()
+    starts = found.starts.tolist()
+    return [
+        [ids[at] for at in range(starts[row], starts[row + 1]) if shown[at]]
+        for row in range(len(found))
+    ]
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputTypeError(f"expected a path, not {path!r:.60}")
+    if "\0" in str(path):
+        raise InputError(f"{path!r} is not a valid path")
+    return Path(path)

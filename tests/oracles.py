@@ -1,0 +1,65 @@
+"""Slow, plain twins of the trie and of its beam search."""
+
+import math
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import strategies as st
+
+from gen_plugins import GenPluginsError
+
+
+def catalogs(tokens=st.integers(0, 4), longest=5, most=30):  # noqa: B008
+    """Few distinct tokens, so that items collide and are prefixes of each other."""
+    return st.lists(st.lists(tokens, min_size=1, max_size=longest), min_size=1, max_size=most)
+
+
+def prefixes(sequences):
+    return {tuple(tokens[:n]) for tokens in sequences for n in range(len(tokens) + 1)}
+
+
+def next_tokens(sequences, prefix):
+    n = len(prefix)
+    return sorted({s[n] for s in sequences if len(s) > n and tuple(s[:n]) == tuple(prefix)})
+
+
+def allowed(sequences, prefix, eos):
+    onward = next_tokens(sequences, prefix)
+    ends = not onward or tuple(prefix) in set(map(tuple, sequences))
+    return sorted({*onward, *(eos if ends else ())})
+
+
+def beam_search(sequences, logprobs, eos, width, limit=None, penalty=1.0, renormalize=False):
+    """`(tokens, logprob, score)`, best first. `logprobs(prefix)` is indexed by token."""
+    items = set(map(tuple, sequences))
+    limit = limit or max(map(len, items)) + 1
+    within = [item for item in items if len(item) <= limit]
+    live, pool = {(): 0.0} if within else {}, []
+    for length in range(1, limit + 1):
+        children = {}
+        for prefix, total in live.items():
+            scores = logprobs(prefix)
+            if renormalize:
+                total -= math.log(sum(math.exp(scores[t]) for t in allowed(items, prefix, eos)))
+            if prefix in items:
+                pool.append((prefix, total + max(float(scores[t]) for t in eos), length))
+            for token in next_tokens(within, prefix):
+                children[(*prefix, token)] = total + float(scores[token])
+        live = dict(sorted(children.items(), key=lambda child: (-child[1], child[0]))[:width])
+    pool += [(tokens, total, limit) for tokens, total in live.items()]
+    ranked = [(list(tokens), total, total / length**penalty) for tokens, total, length in pool]
+    return sorted(ranked, key=lambda hit: (-hit[2], hit[0]))[:width]
+
+
+def assert_hits(hits, expected, tolerance=1e-9):
+    assert [hit.token_ids for hit in hits] == [tokens for tokens, _, _ in expected]
+    assert [hit.logprob for hit in hits] == pytest.approx([e[1] for e in expected], abs=tolerance)
+    assert [hit.score for hit in hits] == pytest.approx([e[2] for e in expected], abs=tolerance)
+
+
+@contextmanager
+def refused(message, kind=ValueError):
+    """Expect our error, which is also the built-in `kind`."""
+    with pytest.raises(GenPluginsError, match=message) as caught:
+        yield
+    assert isinstance(caught.value, kind)
