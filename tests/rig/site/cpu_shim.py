@@ -1,0 +1,77 @@
+"""A vLLM plugin that supplies, in PyTorch, the CPU kernels that the CUDA wheel leaves out.
+
+It stands in for the KV cache's writes and for causal attention. The rest of vLLM is real.
+"""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+# Triton's interpreter pays for each tile, and these kernels cut the vocabulary into many.
+TILED_KERNELS = frozenset(
+    f"_{name}_kernel"
+    for name in (
+        "apply_grammar_bitmask",
+        "gumbel_sample",
+        "min_p",
+        "penalties",
+        "ranks",
+        "temperature",
+        "topk_log_softmax",
+    )
+)
+
+
+def register():
+    kernels = torch.ops._C
+    kernels.cpu_attn_reshape_and_cache = store
+    kernels.cpu_attention_with_kv_cache = attend
+    kernels.get_scheduler_metadata = lambda *_: None
+    kernels.init_cpu_memory_env = prepare_worker  # Each worker calls it once, and nobody else.
+    kernels.gelu_new = None  # GPT-2 needs the name to exist, but never calls it.
+
+
+def store(keys, values, key_cache, value_cache, slots, *_):
+    """Write [token, head, dim] into caches of [block, head, place, dim]. Padding has slot -1."""
+    slots = slots[: len(keys)]
+    real = slots >= 0
+    blocks, places = slots[real] // key_cache.size(2), slots[real] % key_cache.size(2)
+    for cache, fresh in ((key_cache, keys), (value_cache, values)):
+        cache[blocks, :, places] = fresh[: len(slots)][real]
+
+
+def attend(queries, key_cache, value_cache, output, bounds, lengths, scale, *options):
+    causal, alibi, window, block_table, softcap, _, sinks = options[:7]
+    if not causal or window != -1 or softcap or alibi is not None or sinks is not None:
+        raise NotImplementedError("the rig only has plain causal attention")
+    for request, length in enumerate(lengths.tolist()):
+        rows = slice(*bounds[request : request + 2].tolist())
+        if rows.start == rows.stop:
+            continue
+        history = torch.arange(length)
+        blocks = block_table[request, history // key_cache.size(2)].long()
+        places = history % key_cache.size(2)
+        keys, values = key_cache[blocks, :, places], value_cache[blocks, :, places]
+        visible = history <= history[rows.start - rows.stop :, None]
+        by_head = (part.transpose(0, 1)[None] for part in (queries[rows], keys, values))
+        mixed = scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
+        output[rows] = mixed[0].transpose(0, 1)
+
+
+def prepare_worker(*_):
+    from triton.runtime.interpreter import GridExecutor
+    from vllm.v1.sample.ops import topk_topp_sampler
+
+    topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
+    launch = GridExecutor.__call__
+
+    def launch_untiled(executor, *args, **kwargs):
+        if executor.fn.__name__ in TILED_KERNELS:
+            arguments = {**dict(zip(executor.arg_names, args, strict=False)), **kwargs}
+            kwargs["BLOCK_SIZE"] = 2 ** (arguments["vocab_size"] - 1).bit_length()
+            if not callable(executor.grid):
+                executor.grid = executor.grid[:1]
+            if (tile_maxima := arguments.get("local_max_ptr")) is not None:
+                tile_maxima.fill_(-torch.inf)  # Only the first tile will be written.
+        return launch(executor, *args, **kwargs)
+
+    GridExecutor.__call__ = launch_untiled
