@@ -1,0 +1,293 @@
+# cython: binding=False, boundscheck=False, wraparound=False, auto_pickle=False
+"""The table from id to bytes, and the reader that turns those bytes into text."""
+
+cimport cython
+from cpython.list cimport PyList_GET_ITEM
+from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
+from cpython.number cimport PyNumber_Index
+from cpython.unicode cimport PyUnicode_DecodeUTF8, PyUnicode_DecodeUTF8Stateful
+from libc.string cimport memcpy
+
+from gen_plugins.errors import InputTypeError
+from gen_plugins.text.vocabulary import Vocabulary
+
+cdef enum:  # Flags of an entry.
+    UNKNOWN = 1
+    SPECIAL = 2
+    WHOLE = 4  # Valid UTF-8 on its own.
+
+cdef enum:
+    STRIDE = 16  # A copy of this fixed size is one instruction. Buffers leave room for it.
+    BLOCK = 256  # Ids looked up at a time in bulk.
+    STACK = 256
+
+
+cdef Py_ssize_t unusual_id(object token_id) except -2:
+    try:
+        value = PyNumber_Index(token_id)
+    except TypeError:
+        raise InputTypeError(
+            f"a token id must be an integer, not {type(token_id).__name__}"
+        ) from None
+    return value if 0 <= value < 1 << 31 else -1
+
+
+cdef list as_list(object ids):
+    """A list, array, tensor or other iterable of ids as a list."""
+    if type(ids) is list:
+        return ids
+    items = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(items, (str, bytes)):
+        try:
+            return list(iter(items))
+        except TypeError:
+            pass
+    raise InputTypeError(f"token ids must be a sequence of integers, not {type(items).__name__}")
+
+
+cpdef list as_ids(object ids):
+    """A new list of plain ints, each checked."""
+    return [item if type(item) is int else as_id(item) for item in as_list(ids)]
+
+
+cdef class Reader:
+    """Turns the ids of one sequence into text, holding back what may yet change."""
+
+    cpdef str read(self, Py_ssize_t token_id):
+        """The text that the token completes."""
+        raise NotImplementedError
+
+    cpdef str read_all(self, list ids):
+        return "".join([self.read(as_id(token_id)) for token_id in ids])
+
+    cpdef str flush(self):
+        """Give up whatever is held back."""
+        raise NotImplementedError
+
+    cpdef bint mid_character(self):
+        """Whether the bytes so far are known to end inside a character."""
+        return False
+
+    cpdef bytes piece(self, Py_ssize_t token_id):
+        """The token's own bytes."""
+        raise NotImplementedError
+
+
+@cython.final
+cdef class Table:
+    """A `Vocabulary` packed for look-up. One more row, marked UNKNOWN, serves all other ids."""
+
+    def __cinit__(self, vocabulary):
+        cdef list pieces = list(vocabulary.pieces)
+        cdef list openers = list(vocabulary.openers or ())
+        cdef Py_ssize_t row, end = 0
+        cdef bytes piece, opener
+        self.size = len(pieces)
+        self.opens_until_text = vocabulary.opens_until_text
+        self.texts = [None] * (self.size + 1)
+        self.entries = self.openers = <Entry*>PyMem_Calloc(
+            (self.size + 1) * (2 if openers else 1), sizeof(Entry)
+        )
+        if self.entries == NULL:
+            raise MemoryError
+        for row in range(self.size):
+            piece = pieces[row]
+            self.entries[row] = Entry(end, len(piece), flags_of(piece))
+            end += len(piece)
+        self.entries[self.size].flags = UNKNOWN
+        for token_id in vocabulary.special:
+            self.entries[self.row(as_id(token_id))].flags |= SPECIAL
+
+        if openers:
+            self.openers += self.size + 1
+        for row in range(min(len(openers), self.size)):
+            piece, opener = pieces[row], openers[row]
+            self.openers[row].length = len(opener)
+            if opener and not piece:
+                self.entries[row].flags ^= UNKNOWN | WHOLE
+            if piece.endswith(opener):  # Nearly always, so it needs no bytes of its own.
+                self.openers[row].start = self.entries[row].start + len(piece) - len(opener)
+            else:
+                self.openers[row].start = end
+                pieces.append(opener)
+                end += len(opener)
+        pieces.append(bytes(STRIDE))
+        self.blob = b"".join(pieces)
+
+    def __dealloc__(self):
+        PyMem_Free(self.entries)
+
+    def __reduce__(self):
+        return Table, (self.vocabulary(),)
+
+    def vocabulary(self):
+        """Unpack the table."""
+        return Vocabulary(
+            [self.bytes_of(self.entries[row]) for row in range(self.size)],
+            {row for row in range(self.size) if self.entries[row].flags & SPECIAL},
+            None
+            if self.openers == self.entries
+            else [self.bytes_of(self.openers[row]) for row in range(self.size)],
+            self.opens_until_text,
+        )
+
+    def reader(self, prompt_ids, bint skip_special_tokens):
+        return TableReader(self, as_list(prompt_ids), skip_special_tokens)
+
+    def decode(self, ids, bint skip_special_tokens):
+        cdef TableReader reader = TableReader(self, [], skip_special_tokens)
+        return reader.read_all(as_list(ids)) + reader.flush()
+
+    def token_bytes(self, token_id):
+        return self.bytes_of(self.entries[self.row(as_id(token_id))])
+
+    def whole_texts(self, ids):
+        """Each token's own text, or U+FFFD if it is not valid UTF-8 on its own."""
+        cdef list texts = []
+        cdef Py_ssize_t row
+        for token_id in as_list(ids):
+            row = self.row(as_id(token_id))
+            whole = self.entries[row].flags & (WHOLE | UNKNOWN)
+            texts.append(self.text_of(row) if whole else "\ufffd")
+        return texts
+
+    cdef inline Py_ssize_t row(self, Py_ssize_t token_id) noexcept:
+        return token_id if <size_t>token_id < <size_t>self.size else self.size
+
+    cdef bytes bytes_of(self, Entry entry):
+        return (<const char*>self.blob)[entry.start : entry.start + entry.length]
+
+    cdef inline str text_of(self, Py_ssize_t row):
+        """Made on first use and then shared, so that a step allocates nothing."""
+        text = self.texts[row]
+        if text is None:
+            text = self.texts[row] = self.bytes_of(self.entries[row]).decode()
+        return <str>text
+
+
+cdef int flags_of(bytes piece) except -1:
+    if not piece:
+        return UNKNOWN
+    try:
+        PyUnicode_DecodeUTF8(piece, len(piece), NULL)
+    except UnicodeDecodeError:
+        return 0
+    return WHOLE
+
+
+@cython.final
+cdef class TableReader(Reader):
+    """Looks each id up once. Its state is the start of one character: three bytes at most."""
+
+    def __cinit__(self, Table table not None, list prompt_ids not None, bint skip_special_tokens):
+        self.table = table
+        self.hidden = UNKNOWN | (SPECIAL if skip_special_tokens else 0)
+        self.started = table.openers == table.entries
+        self.prime(prompt_ids)
+
+    cdef int prime(self, list prompt_ids) except -1:
+        """UTF-8 finds its footing within four bytes, so the rest of a prompt is never read."""
+        cdef Py_ssize_t row, size = 0
+        cdef list tail = []
+        for token_id in prompt_ids.__reversed__():
+            row = self.table.row(as_id(token_id))
+            if not self.table.entries[row].flags & self.hidden:
+                tail.append(row)
+                size += self.table.entries[row].length
+                if size >= 4 and self.table.openers[row].length:
+                    break
+        for row in reversed(tail):
+            self.read(row)
+        return 0
+
+    cpdef str read(self, Py_ssize_t token_id):
+        cdef Py_ssize_t row = self.table.row(token_id)
+        cdef uint8_t flags = self.table.entries[row].flags
+        if flags & (WHOLE | self.hidden) == WHOLE and self.started and not self.carried:
+            return self.table.text_of(row)
+        return self.feed(self.take(row))
+
+    cpdef str read_all(self, list ids):
+        """Two passes over each block of ids, so that the look-ups' cache misses overlap."""
+        cdef Entry[BLOCK] block
+        cdef const char* blob = self.table.blob
+        cdef char* data = NULL
+        cdef Py_ssize_t i, count, token_id, done = 0, size = self.carried, needed = size, room = 0
+        try:
+            while done < len(ids):
+                count = 0
+                while count < BLOCK and done < len(ids):  # An `__index__` could shorten the list.
+                    token_id = small_id(PyList_GET_ITEM(ids, done))
+                    if token_id < 0:
+                        token_id = unusual_id(ids[done])
+                    block[count] = self.take(self.table.row(token_id))
+                    needed += block[count].length
+                    count += 1
+                    done += 1
+                if needed + STRIDE > room:
+                    room = max(2 * needed, 6 * len(ids)) + STRIDE
+                    data = resize(data, room)
+                for i in range(count):
+                    if block[i].length <= STRIDE:
+                        memcpy(data + size, blob + block[i].start, STRIDE)
+                    else:
+                        memcpy(data + size, blob + block[i].start, block[i].length)
+                    size += block[i].length
+            if data == NULL:
+                return ""
+            memcpy(data, self.carry, min(self.carried, size))
+            return self.settle(data, size)
+        finally:
+            PyMem_Free(data)
+
+    cpdef str flush(self):
+        if not self.carried:
+            return ""
+        self.carried = 0
+        return "\ufffd"
+
+    cpdef bint mid_character(self):
+        return self.carried > 0
+
+    cpdef bytes piece(self, Py_ssize_t token_id):
+        return self.table.bytes_of(self.table.entries[self.table.row(token_id)])
+
+    cdef inline Entry take(self, Py_ssize_t row) noexcept:
+        """The bytes that a token adds at this point of the text."""
+        cdef Entry entry = self.table.entries[row]
+        if entry.flags & self.hidden:
+            entry.length = 0
+        elif not self.started:
+            entry = self.table.openers[row]
+            self.started = entry.length or not self.table.opens_until_text
+        return entry
+
+    cdef str feed(self, Entry entry):
+        cdef char[STACK] joined
+        cdef Py_ssize_t size = self.carried + entry.length
+        if not entry.length:
+            return ""
+        if size > STACK:
+            long_piece = self.carry[: self.carried] + self.table.bytes_of(entry)
+            return self.settle(long_piece, size)
+        memcpy(joined, self.carry, sizeof(self.carry))
+        memcpy(joined + self.carried, <const char*>self.table.blob + entry.start, entry.length)
+        return self.settle(joined, size)
+
+    cdef str settle(self, const char* data, Py_ssize_t size):
+        """Decode all but an unfinished last character, which becomes the carry."""
+        cdef Py_ssize_t used
+        cdef str text = PyUnicode_DecodeUTF8Stateful(data, size, "replace", &used)
+        if size - used == 2 and <uint8_t>data[used] == 0xED and <uint8_t>data[used + 1] >= 0xA0:
+            # Python waits for the third byte of a surrogate, though none can make it valid.
+            text, used = text + "\ufffd\ufffd", size
+        self.carried = size - used
+        memcpy(self.carry, data + used, self.carried)
+        return text
+
+
+cdef char* resize(char* data, Py_ssize_t size) except NULL:
+    cdef char* resized = <char*>PyMem_Realloc(data, size)
+    if resized == NULL:
+        raise MemoryError
+    return resized

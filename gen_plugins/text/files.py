@@ -1,0 +1,144 @@
+"""Finds a tokenizer's file and tells its format by its contents."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gen_plugins.errors import (
+    FileError,
+    InputError,
+    InputTypeError,
+    MissingExtraError,
+    MissingFileError,
+    file_errors,
+    require,
+)
+from gen_plugins.text import live
+from gen_plugins.text.families import hub, ranks, sentence_piece
+from gen_plugins.text.limits import MAX_FILE_BYTES
+from gen_plugins.text.source import Source
+from gen_plugins.text.vocabulary import Vocabulary
+
+CONFIG = "tokenizer_config.json"
+# In a folder, the first of these that exists is the tokenizer.
+PREFERRED = ["tokenizer.json", "tekken.json", "*.tiktoken", "tiktoken.model", "*.model"]
+PREFERRED += ["tokenizer.model.v*"]
+_FOR_TRANSFORMERS = ["config.json", "vocab.*", "merges.txt", "*_tokens*.json", "*.spm"]
+
+
+def locate(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
+    """A file or folder on this machine, downloaded first if it is a name on the Hub."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise InputTypeError(f"expected a name or a path, not {type(name_or_path).__name__}")
+    name = os.fspath(name_or_path)
+    if os.path.exists(path := os.path.expanduser(name)):
+        return Path(path)
+    is_name = isinstance(name_or_path, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
+    if not is_name or name.endswith((".json", ".model", ".tiktoken")):
+        raise MissingFileError(f"cannot read {name}: no such file or folder")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = [CONFIG, *PREFERRED, *_FOR_TRANSFORMERS]
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
+    except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        raise MissingFileError(
+            f"{name} is not a file or folder, and the Hub did not give it: {error}"
+        ) from error
+
+
+def choose(path: Path) -> Path:
+    """The file to read. A folder stays a folder if only transformers can make sense of it."""
+    if not path.is_dir():
+        return path
+    with file_errors("read", path):
+        file = next((file for name in PREFERRED for file in sorted(path.glob(name))), None)
+    if not (path / CONFIG).exists():
+        if file is None and not any(path.glob("vocab.*")):
+            raise MissingFileError(f"{path} has no tokenizer: looked for {', '.join(PREFERRED)}")
+        return file or path
+    # The class that a configuration names may renumber a SentencePiece model, as XLM-R's does.
+    return path if file is None or _is_protobuf(_read(file)) else file
+
+
+@contextmanager
+def blame(path: Path) -> Iterator[None]:
+    """Whatever a parser or a library makes of a broken file becomes an error that names it."""
+    try:
+        yield
+    except (FileError, MissingExtraError, MemoryError):
+        raise
+    except BaseException as error:
+        if not isinstance(error, Exception) and not hub.is_panic(error):
+            raise
+        cause = f"the field {error} is missing" if isinstance(error, KeyError) else str(error)
+        if isinstance(error, TypeError | AttributeError):
+            cause = f"a field has the wrong type ({error})"
+        raise InputError(f"{path} is not a usable tokenizer: {cause}") from error
+
+
+def describe(path: Path) -> Source | Vocabulary:
+    if path.is_dir():
+        auto = require("transformers", "transformers").AutoTokenizer
+        return live.describe(auto.from_pretrained(path, trust_remote_code=False))
+
+    if _is_protobuf(data := _read(path)):
+        return sentence_piece.from_model_file(data)
+    text = _as_text(data)
+    if text.startswith("version https://git-lfs"):
+        raise InputError("it is a Git LFS pointer. Run `git lfs pull` to get the file")
+    if not text.lstrip().startswith(("{", "[")):
+        return ranks.from_rank_file(text, _read_config(path.with_name(CONFIG)))
+    document = _parse(text)
+    if "model" in document:
+        return hub.from_json(document)
+    if "config" in document:
+        return ranks.from_tekken_json(document)
+    raise InputError("it is JSON, but neither a tokenizer.json nor a tekken.json. Try its folder")
+
+
+def _read(path: Path) -> bytes:
+    with file_errors("read", path), path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size <= MAX_FILE_BYTES:
+            data = bytearray()  # A pipe or a device has no size, so count as it comes.
+            while len(data) <= MAX_FILE_BYTES and (block := file.read(1 << 20)):
+                data += block
+            if len(data) <= MAX_FILE_BYTES:
+                return bytes(data)
+    raise FileError(f"cannot read {path}: a tokenizer file is at most {MAX_FILE_BYTES:,} bytes")
+
+
+def _is_protobuf(data: bytes) -> bool:
+    """A SentencePiece model opens with its first piece, whose score has the tag 0x15."""
+    return data.startswith(b"\n") and b"\x15" in data[:256]
+
+
+def _as_text(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"it is neither a SentencePiece model nor UTF-8 text (see byte {error.start})"
+        ) from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"it is not valid JSON ({error})") from None
+    if not isinstance(document, dict):
+        raise InputError("it is not a JSON object")
+    return document
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    with blame(path):
+        return _parse(_as_text(_read(path))) if path.exists() else {}
