@@ -1,0 +1,74 @@
+"""Corrects the fields of responses that vLLM works out from a token's text, not from its id."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+from gen_plugins.text.detokenizer import BYTES_PREFIX
+from gen_plugins.vllm import hooks
+from gen_plugins.vllm.text.tables import detokenizer_for
+
+Original = Callable[..., Any]
+
+
+def install() -> None:
+    hooks.wrap(hooks.CHAT_LOGPROBS, _chat)
+    hooks.wrap(hooks.RESPONSE_LOGPROBS, _response)
+    hooks.wrap(hooks.GENERATE_LOGPROB, _generate)
+    hooks.wrap(hooks.COMPLETION_LOGPROBS, _completion)
+
+
+def _chat(
+    original: Original,
+    self: Any,
+    token_ids: Any,
+    top_logprobs: Any,
+    tokenizer: Any,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    result = original(self, token_ids, top_logprobs, tokenizer, *args, **kw)
+    _give_own_bytes(result.content, token_ids, top_logprobs, tokenizer)
+    return result
+
+
+def _response(
+    original: Original,
+    self: Any,
+    token_ids: Any,
+    logprobs: Any,
+    tokenizer: Any,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    entries = original(self, token_ids, logprobs, tokenizer, *args, **kw)
+    _give_own_bytes(entries, token_ids, logprobs, tokenizer)
+    return entries
+
+
+def _give_own_bytes(entries: Any, token_ids: Any, positions: Any, tokenizer: Any) -> None:
+    """Each of `positions` maps candidates' ids to logprobs, in the order of `top_logprobs`."""
+    if tokenizer is None or (detokenizer := detokenizer_for(tokenizer)) is None:
+        return
+    for entry, token_id, candidates in zip(entries, token_ids, positions, strict=False):
+        tops = zip(entry.top_logprobs, candidates or (), strict=False)
+        for item, item_id in [(entry, token_id), *tops]:
+            if item.bytes != (own := list(detokenizer.token_bytes(item_id))):
+                item.bytes = own  # Seldom, and pydantic makes it cost more than the comparison.
+
+
+def _generate(original: Original, token_id: int, logprob: Any, tokenizer: Any) -> Any:
+    text, encoded = original(token_id, logprob, tokenizer)
+    if tokenizer is None or (detokenizer := detokenizer_for(tokenizer)) is None:
+        return text, encoded
+    return text, list(detokenizer.token_bytes(token_id))
+
+
+def _completion(original: Original, *args: Any, **kw: Any) -> Any:
+    """A token that is spelled as bytes takes no room in the text, so offsets must not count it."""
+    result = original(*args, **kw)
+    if result.text_offset:
+        spelled = BYTES_PREFIX + "\\x"
+        lengths = [0 if token.startswith(spelled) else len(token) for token in result.tokens[:-1]]
+        result.text_offset = list(accumulate(lengths, initial=result.text_offset[0]))
+    return result

@@ -1,0 +1,71 @@
+"""The `gen_plugins_token_text` plugin: the text of logprob candidates comes from a table.
+
+vLLM decodes each candidate alone, and then revisits those that end in U+FFFD, with the tokens
+before them. We answer both questions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from gen_plugins.text import Detokenizer
+from gen_plugins.text.detokenizer import decoder_of
+from gen_plugins.vllm import hooks
+from gen_plugins.vllm.text import responses
+from gen_plugins.vllm.text.tables import announce, detokenizer_for
+
+
+def install() -> None:
+    hooks.wrap(hooks.START_OUTPUTS, _start)
+    hooks.wrap(hooks.CANDIDATE_TEXTS, _candidate_texts)
+    hooks.wrap(hooks.PARTIAL_TEXTS, _partial_texts)
+    responses.install()
+
+
+def _start(original: Callable[..., None], self: Any, tokenizer: Any, *args: Any, **kw: Any) -> None:
+    original(self, tokenizer, *args, **kw)
+    announce("token_text", tokenizer)
+
+
+def _candidate_texts(original: Callable[..., Any], tokenizer: Any, token_ids: Any) -> list[str]:
+    if (detokenizer := detokenizer_for(tokenizer)) is None:
+        return original(tokenizer, token_ids)
+    return decoder_of(detokenizer).whole_texts(token_ids)
+
+
+def _partial_texts(
+    original: Callable[..., Any],
+    self: Any,
+    decoded_tokens_list: list[str],
+    tokens: list[int],
+    context_token_ids: list[int] | None = None,
+) -> list[str]:
+    if (detokenizer := detokenizer_for(self.tokenizer)) is None:
+        return original(self, decoded_tokens_list, tokens, context_token_ids)
+    unfinished = _unfinished(detokenizer, context_token_ids or [])
+    return [
+        _in_context(detokenizer, unfinished, token_id) if text == "\ufffd" else text
+        for text, token_id in zip(decoded_tokens_list, tokens, strict=False)
+    ]
+
+
+def _unfinished(detokenizer: Detokenizer, context: list[int]) -> bytes:
+    """The bytes of the last tokens, if they are good text that ends inside a character."""
+    joined = b""
+    for token_id in reversed(context):
+        joined = detokenizer.token_bytes(token_id) + joined
+        try:
+            joined.decode()
+        except UnicodeDecodeError as error:
+            if error.reason == "unexpected end of data":
+                return joined
+        else:
+            break
+    return b""
+
+
+def _in_context(detokenizer: Detokenizer, unfinished: bytes, token_id: int) -> str:
+    """A token that finishes a character stands for all the text since the last whole token."""
+    try:
+        return (unfinished + detokenizer.token_bytes(token_id)).decode()
+    except UnicodeDecodeError:
+        return detokenizer.token_text(token_id)
