@@ -1,0 +1,65 @@
+"""Our two entry-point groups. An entry is imported only when it is asked for by name."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.trie.trie import Trie, as_path
+
+TRIES = "gen_plugins.tries"
+FORMATS = "gen_plugins.catalog_formats"
+
+
+def entries(group: str) -> dict[str, EntryPoint]:
+    """The installed entries by name. Of two with one name, a built-in wins, and then the first."""
+    found: dict[str, EntryPoint] = {}
+    for entry in entry_points(group=group):
+        if entry.name not in found or is_built_in(entry):
+            found[entry.name] = entry
+    return dict(sorted(found.items()))
+
+
+def is_built_in(entry: EntryPoint) -> bool:
+    return entry.value.startswith("gen_plugins.")
+
+
+def load(group: str, name: str) -> Any:
+    """The function that an entry names."""
+    found = entries(group)
+    if name not in found:
+        known = ", ".join(found) or "none"
+        raise InputError(f"{group} has no entry {name!r:.60}. Installed: {known}")
+    with blaming(group, name):
+        function = found[name].load()
+    if not callable(function):
+        raise InputTypeError(f"the {group} entry {name!r} is {function!r:.60}, not a function")
+    return function
+
+
+def named_trie(name: str) -> Trie | Path:
+    """The trie, or the path of the trie file, that an entry gives."""
+    function = load(TRIES, name)
+    with blaming(TRIES, name):
+        given = function()
+        if isinstance(given, str | os.PathLike):
+            return as_path(given)
+    if not isinstance(given, Trie):
+        raise InputTypeError(
+            f"the {TRIES} entry {name!r} returned {given!r:.60}, not a Trie or a path"
+        )
+    return given
+
+
+@contextmanager
+def blaming(group: str, name: str) -> Iterator[None]:
+    """Name the entry in whatever its code raises."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"the {group} entry {name!r} failed: {type(error).__name__}: {error}"
+        ) from error
