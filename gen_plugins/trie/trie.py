@@ -1,7 +1,7 @@
 """The public face of a catalog."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.trie import filters
 from gen_plugins.trie.arrays import Array, Ragged
 from gen_plugins.trie.build import build
+from gen_plugins.trie.catalog.options import Column, Kind, Options
 from gen_plugins.trie.encoder import Encoder
 from gen_plugins.trie.file import Contents, read_trie, write_trie
 from gen_plugins.trie.ids import Ids, ItemId, as_ids
@@ -63,6 +64,72 @@ class Trie:
         rows = encoder.encode(texts, prefix=prefix, suffix=suffix)
         encoder.check(rows)
         return assemble(rows, as_ids(texts if item_ids is None else item_ids), encoder)
+
+    @classmethod
+    def from_catalog(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        tokenizer: Any = None,
+        format: str | None = None,
+        column: Column | Sequence[Column] = (),
+        id_column: Column | None = None,
+        header: bool | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
+        transpose: bool | None = None,
+        skip_empty: bool = False,
+        kind: Kind | None = None,
+        template: str | Sequence[str] = (),
+        offsets: Sequence[int] = (),
+        prefix: str = "",
+        suffix: str = "",
+        prefix_ids: Sequence[int] = (),
+        suffix_ids: Sequence[int] = (),
+        progress: bool = False,
+    ) -> "Trie":
+        """From a text, CSV, TSV, Parquet, JSON, JSON Lines, .npy, .pt or safetensors file.
+
+        What is left as None is found from the file, or the error names the option to set.
+
+        Args:
+            format: The reader, where the extension does not name it.
+            column: The items' column, by name or by number from 1. A list has one for each level.
+            id_column: The column of ids. They default to an item's text, or else its row number.
+            header: Whether a table has a header.
+            delimiter: What separates a table's cells.
+            encoding: For text that is not UTF-8 or UTF-16.
+            transpose: Whether an array is levels x items.
+            skip_empty: Leave out the rows that have no item, and do not refuse them.
+            kind: Whether the items are "text", whole "tokens" such as `<a_3>`, or token "ids".
+            template: The token of a raw code, such as `<s_{level}_{code}>`, or one for each level.
+            offsets: What to add to the raw codes of each level to get token ids.
+            prefix, suffix: Text before and after each item.
+            prefix_ids, suffix_ids: Token ids before and after all that.
+            progress: Show a bar on standard error.
+        """
+        from gen_plugins.trie.catalog.collect import build_catalog
+        from gen_plugins.trie.catalog.progress import progress_bar
+
+        options = Options(
+            format=format,
+            column=column,
+            id_column=id_column,
+            header=header,
+            delimiter=delimiter,
+            encoding=encoding,
+            transpose=transpose,
+            skip_empty=skip_empty,
+            kind=kind,
+            template=template,
+            offsets=offsets,
+            prefix=prefix,
+            suffix=suffix,
+            prefix_ids=prefix_ids,
+            suffix_ids=suffix_ids,
+        )
+        with progress_bar(shown=progress) as report:
+            return build_catalog(as_path(path), tokenizer, options, report).trie
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> "Trie":

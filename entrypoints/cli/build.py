@@ -1,0 +1,120 @@
+"""`gen-plugins build`: from a catalog file to a trie file."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from gen_plugins.errors import InputError, file_errors
+from gen_plugins.trie.catalog.collect import build_catalog
+from gen_plugins.trie.catalog.options import Options
+from gen_plugins.trie.catalog.progress import progress_bar
+
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
+
+
+def _file(help: str, *names: str, metavar: str | None = None) -> Any:
+    panel = "Reading the file"
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
+
+
+def _tokens(help: str, metavar: str) -> Any:
+    return typer.Option(help=help, metavar=metavar, rich_help_panel="Making tokens")
+
+
+def build(
+    catalog: Annotated[
+        Path, typer.Argument(help="Text, CSV, TSV, Parquet, JSON, JSONL, .npy, .pt or safetensors.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The trie file to write.")],
+    *,
+    tokenizer: Annotated[
+        str | None, _tokens("The model's tokenizer: a Hub name, a folder or a file.", "NAME")
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        _file("The items' column, by name or number from 1. Repeat for a column a level."),
+    ] = None,
+    id_column: Annotated[str | None, _file("The column of item ids.")] = None,
+    header: Annotated[
+        bool | None, _file("Whether a table has a header.", "--header/--no-header")
+    ] = None,
+    delimiter: Annotated[str | None, _file("What separates cells.", metavar="CHAR")] = None,
+    encoding: Annotated[str | None, _file("For text that is not Unicode, such as cp1252.")] = None,
+    transpose: Annotated[
+        bool | None, _file("Whether an array is levels x items.", "--transpose/--no-transpose")
+    ] = None,
+    skip_empty: Annotated[bool, _file("Leave out rows that have no item.", "--skip-empty")] = False,
+    format: Annotated[str | None, _file("The reader, if not the extension's.")] = None,
+    kind: Annotated[str | None, _tokens("What the items are.", "text|tokens|ids")] = None,
+    template: Annotated[
+        list[str] | None,
+        _tokens("A code's token, such as '<s_{level}_{code}>'. Repeat for one a level.", "TEXT"),
+    ] = None,
+    offsets: Annotated[str | None, _tokens("What to add to each level's codes.", "N,N")] = None,
+    prefix: Annotated[str | None, _tokens("Text before each item.", "TEXT")] = None,
+    suffix: Annotated[
+        str | None, _tokens(r"Text after each item; \n is a newline.", "TEXT")
+    ] = None,
+    prefix_ids: Annotated[str | None, _tokens("Token ids before each item.", "N,N")] = None,
+    suffix_ids: Annotated[str | None, _tokens("Token ids after each item.", "N,N")] = None,
+) -> None:
+    """Build a trie from a catalog."""
+    options = Options(
+        format=format,
+        column=column or (),
+        id_column=id_column,
+        header=header,
+        delimiter=delimiter and _unescaped(delimiter),
+        encoding=encoding,
+        transpose=transpose,
+        skip_empty=skip_empty,
+        kind=kind,  # type: ignore[arg-type]  # `Options` checks it.
+        template=template or (),
+        offsets=_integers(offsets, "--offsets"),
+        prefix=_unescaped(prefix or ""),
+        suffix=_unescaped(suffix or ""),
+        prefix_ids=_integers(prefix_ids, "--prefix-ids"),
+        suffix_ids=_integers(suffix_ids, "--suffix-ids"),
+    )
+    _check_output(output, catalog)
+    with progress_bar(shown=True) as report:
+        built = build_catalog(catalog, tokenizer, options, report)
+        report("Writing", None)
+        built.trie.save(output)
+    summary = {
+        "first item": built.first,
+        "items": f"{built.items:,}",
+        "duplicates": f"{built.duplicates:,}",
+        "collisions": f"{built.collisions:,}",
+        "skipped rows": f"{built.skipped:,}",
+        "size": decimal(output.stat().st_size),
+    }
+    lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in summary.items())]
+    typer.echo("\n".join(lines).encode(errors="backslashreplace"))
+
+
+def _check_output(output: Path, catalog: Path) -> None:
+    """Fail now, and not after the long work."""
+    with file_errors("write", output):
+        if output.exists():
+            if os.path.exists(catalog) and output.samefile(catalog):
+                raise InputError(f"the output {output} would overwrite the catalog")
+            if not output.is_file():
+                raise OSError("it is not a regular file")
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(output))).close()
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text)
+
+
+def _integers(text: str | None, flag: str) -> list[int]:
+    try:
+        return [int(part) for part in (text or "").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"{flag} takes integers such as 100,356, not {text!r:.60}") from None

@@ -1,0 +1,1 @@
+"""Reads the catalog files that people keep."""

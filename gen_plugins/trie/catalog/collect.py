@@ -1,0 +1,121 @@
+"""Reads a catalog a batch at a time, keeping only flat arrays, and builds its trie."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.errors import InputError
+from gen_plugins.trie.arrays import Array, Ragged
+from gen_plugins.trie.catalog.batch import Batch, Cells, as_list
+from gen_plugins.trie.catalog.item_ids import pack_ids
+from gen_plugins.trie.catalog.options import Options
+from gen_plugins.trie.catalog.progress import Report
+from gen_plugins.trie.catalog.readers import batches
+from gen_plugins.trie.catalog.tokens import Converter
+from gen_plugins.trie.encoder import Encoder
+from gen_plugins.trie.ids import Ids, as_ids
+from gen_plugins.trie.trie import Trie, assemble, contents_of
+
+
+@dataclass(frozen=True)
+class Built:
+    trie: Trie
+    items: int
+    duplicates: int  # Rows that repeat both the id and the tokens of an earlier one.
+    collisions: int  # Items that have the tokens of an earlier item with another id.
+    skipped: int
+    first: str  # The first item and where it stands, to show how the file was read.
+
+
+def build_catalog(path: Path, tokenizer: Any, options: Options, report: Report) -> Built:
+    stream = batches(path, options)
+    encoder = None if tokenizer is None else Encoder.of(tokenizer)
+    rows = _Rows(Converter(options, encoder))
+    for batch in stream:
+        rows.add(batch)
+        report(f"Reading: {rows.count:,} items", batch.done)
+    if not rows.count:
+        raise InputError(f"{path}: the catalog is empty, and a trie needs at least one item")
+    report(f"Building the trie of {rows.count:,} items", None)
+    trie = assemble(rows.take_sequences(), rows.take_ids(), encoder)
+    items = len(contents_of(trie).items)
+    return Built(trie, items, rows.count - items, items - len(trie), rows.skipped, rows.first)
+
+
+class _Rows:
+    def __init__(self, converter: Converter) -> None:
+        self.converter = converter
+        self.count = self.skipped = 0
+        self.first = ""
+        # A bytearray grows in place, where joining the batches would hold the tokens twice.
+        self._tokens, self._starts = bytearray(), bytearray(8)
+        self._ids: list[Ids] = []
+        self._ids_are_untyped = False
+        self._without_item: list[int] = []  # These rows keep their numbers.
+
+    def add(self, batch: Batch) -> None:
+        self.skipped += batch.skipped
+        if empty := _empty_rows(batch.items):
+            batch = self._without(batch, empty)
+        if not len(batch.items):
+            return
+        sequences, texts = self.converter.convert(batch.items, batch.place)
+        if batch.ids is not None:
+            self._ids.append(pack_ids(batch.ids, batch.place, untyped=batch.ids_are_untyped))
+            self._ids_are_untyped = batch.ids_are_untyped
+        elif texts is not None:
+            self._ids.append(as_ids(texts))
+        if not self.count:
+            self.first = f"{as_list(batch.items)[0]!r:.60} ({batch.place(0)})"
+        self._starts += (sequences.starts[1:] + len(self._tokens) // 4).data
+        self._tokens += sequences.values.data
+        self.count += len(sequences)
+
+    def _without(self, batch: Batch, empty: list[int]) -> Batch:
+        if not self.converter.options.skip_empty:
+            raise InputError(
+                f"{batch.place(empty[0])}: the item is empty. --skip-empty leaves such rows out"
+            )
+        self._without_item += [self.count + len(self._without_item) + row for row in empty]
+        self.skipped += len(empty)
+        kept = np.delete(np.arange(len(batch.items)), empty)
+        return replace(
+            batch,
+            items=_take(batch.items, kept),
+            ids=None if batch.ids is None else _take(batch.ids, kept),
+            place=lambda row: batch.place(int(kept[row])),
+        )
+
+    def take_sequences(self) -> Ragged:
+        tokens, starts = self._tokens, self._starts
+        del self._tokens, self._starts
+        return Ragged(np.frombuffer(tokens, np.int32), np.frombuffer(starts, np.int64))
+
+    def take_ids(self) -> Ids | None:
+        parts, self._ids = self._ids, []
+        if parts:
+            ids = Ids.join(parts)
+            return replace(ids, integers=None) if self._ids_are_untyped else ids
+        if self._without_item:
+            numbers = np.arange(self.count + len(self._without_item))
+            return Ids(np.delete(numbers, self._without_item))
+        return None
+
+
+def _empty_rows(items: Cells) -> list[int]:
+    if isinstance(items, Ragged):
+        return np.flatnonzero(items.lengths == 0).tolist()
+    if isinstance(items, np.ndarray):
+        return []
+    if all(items) and not any(item.isspace() for item in items if type(item) is str):
+        return []
+    stripped = (item.strip() if isinstance(item, str) else item for item in items)
+    return [row for row, item in enumerate(stripped) if item in (None, "", [], ())]
+
+
+def _take(cells: Cells, rows: Array) -> Cells:
+    if isinstance(cells, list):
+        return [cells[row] for row in rows.tolist()]
+    return cells.take(rows) if isinstance(cells, Ragged) else cells[rows]

@@ -1,0 +1,1 @@
+"""The built-in readers. Each takes a path and the options, and yields `Batch`es."""

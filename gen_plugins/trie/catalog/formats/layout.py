@@ -1,0 +1,133 @@
+"""Finds a table's delimiter and header from its first lines, or says that it cannot."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gen_plugins.errors import InputError
+from gen_plugins.trie.catalog.cells import shape_of
+from gen_plugins.trie.catalog.columns import is_number, named, plain
+from gen_plugins.trie.catalog.formats.records import Record, records
+from gen_plugins.trie.catalog.limits import MAX_TITLE_ROWS
+from gen_plugins.trie.catalog.options import Options
+
+SAMPLE_LINES = 10 * MAX_TITLE_ROWS
+
+_DECLARED = re.compile(r'"?sep=([^"])"?\s*', re.IGNORECASE)  # Excel's way to name the delimiter.
+_USUAL_NAME = re.compile(
+    r"(item|product|semantic|token)?(id|sid|sku|asin|name|title|text|label|code|level)s?[0-9]?"
+    r"|(item|product|token|sequence)s?"
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    names: Sequence[str | None]
+    header: list[str] | None  # As it is written.
+    first_line: int  # Of the rows under the header.
+    rows_above: int
+    fewest_cells: int  # Some programs leave out the empty cells that end a row.
+
+
+def layout_of(path: Path, lines: list[str], options: Options, usual: str) -> Layout:
+    declared = _DECLARED.fullmatch(lines[0])
+    top = 2 if declared else 1
+    lines = lines[top - 1 :]
+    delimiter = options.delimiter or (declared[1] if declared else _delimiter(path, lines, usual))
+    rows = _filled_rows(path, lines, delimiter, top)
+    at = _header_row(path, rows, options) if rows else None
+    if at is None:
+        width = _commonest_width(rows)
+        width = max((_used(cells[:width]) for _, cells in rows), default=1)
+        return Layout(delimiter, [None] * width, None, top, top - 1, width)
+    line, header = rows[at]
+    names = [cell.strip() for cell in header[: _used(header)]]
+    first_line = line + 1 + sum(cell.count("\n") for cell in header)
+    return Layout(delimiter, names, header, first_line, line - 1, min(2, len(names)))
+
+
+def _filled_rows(path: Path, lines: list[str], delimiter: str, top: int = 1) -> list[Record]:
+    rows: list[Record] = []
+    with suppress(InputError):  # The sample may end inside quotes. A real fault is met again.
+        rows.extend(row for row in records(path, lines, delimiter, first_line=top) if _used(row[1]))
+    return rows
+
+
+def _used(cells: list[str]) -> int:
+    """The number of cells up to the last one that is filled."""
+    return next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)
+
+
+def _commonest_width(rows: list[Record]) -> int:
+    widths = Counter(len(cells) for _, cells in rows)
+    return max(widths, key=lambda width: (widths[width], width), default=1)
+
+
+def _delimiter(path: Path, lines: list[str], usual: str) -> str:
+    """The one that splits the most rows into the same number of cells."""
+    scores = {}
+    for delimiter in "\t,;|":
+        rows = _filled_rows(path, lines, delimiter)
+        width = _commonest_width(rows)
+        if width > 1:
+            scores[delimiter] = sum(len(cells) == width for _, cells in rows)
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1 and best[0] != "\t":
+        raise InputError(
+            f"{path}: both {best[0]!r} and {best[1]!r} split its rows evenly. "
+            "Say which is meant with --delimiter"
+        )
+    return best[0] if best else usual
+
+
+def _header_row(path: Path, rows: list[Record], options: Options) -> int | None:
+    """Which of `rows` is the header. Those above it are a title."""
+    if options.header is False:
+        return None
+    top = [[cell.strip() for cell in cells] for _, cells in rows[:MAX_TITLE_ROWS]]
+    width = _commonest_width(rows)
+    if names := [name for name in options.wanted if not is_number(name)]:
+        having = [at for at, cells in enumerate(top) if all(named(cells, name) for name in names)]
+        if having:
+            return next((at for at in having if len(top[at]) >= width), having[0])
+    used = Counter(_used(cells) for _, cells in rows).most_common(1)[0][0]
+    at = next((at for at, cells in enumerate(top) if _used(cells) >= used), 0)
+    if width == 1 and (titled := _under_a_title(rows)) is not None:
+        at = titled
+    cells = top[at][: _used(top[at])]
+    if options.header or names:
+        return at
+    numbered = len(cells) > 1 and [*filter(None, cells)] == list(map(str, range(len(cells))))
+    if not numbered:  # pandas names columns 0, 1, 2, which are good codes too.
+        if any(shape_of(cell) != "text" for cell in cells):
+            return None
+        below = [cells for _, cells in rows[at + 1 :]]
+        if any(map(_is_usual_name, cells)) or (len(cells) > 1 and _has_typed_column(below)):
+            return at
+    raise InputError(
+        f"{path}, line {rows[at][0]}: is {', '.join(cells)!r:.80} a header? "
+        "Say with --header or --no-header"
+    )
+
+
+def _is_usual_name(cell: str) -> bool:
+    return bool(_USUAL_NAME.fullmatch(plain(cell)))
+
+
+def _under_a_title(rows: list[Record]) -> int | None:
+    """In a single column, only an empty line sets a title apart from the header."""
+    for at in range(1, min(len(rows), 6)):
+        if rows[at][0] > rows[at - 1][0] + 1:
+            alone = not _is_usual_name(rows[0][1][0])
+            return at if alone and _is_usual_name(rows[at][1][0]) else None
+    return None
+
+
+def _has_typed_column(rows: list[list[str]]) -> bool:
+    """Whether some column holds only numbers or codes."""
+    columns = zip(*rows, strict=False)
+    return any(all(shape_of(cell) != "text" for cell in column) for column in columns)
