@@ -68,6 +68,13 @@ class Nodes:
         lost = np.count_nonzero(self.stored_reach(self.changed) == 0)
         return self.unfiltered.end_count - int(lost)
 
+    @cached_property
+    def fan_outs(self) -> list[int]:
+        """The most children that a node has, at each level but the deepest."""
+        if self.unfiltered is not None:
+            return self.unfiltered.fan_outs
+        return np.maximum.reduceat(np.diff(self.offsets), self.levels[:-2]).tolist()
+
     def stored_reach(self, nodes: Array) -> Array:
         """The reach of `nodes` before any filter."""
         return np.where(nodes < len(self.reach), self.reach.take(nodes, mode="clip"), 0)

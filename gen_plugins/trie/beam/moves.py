@@ -94,7 +94,7 @@ class Step:
         return moves.chances - self.ops.xp.log(-self.ops.xp.log(uniform))
 
     def _allowed(self) -> tuple[Vector, Vector, Vector, Vector, int]:
-        """Rows, tokens, nodes and reach: first of so many children, then of each EOS at each end."""
+        """Rows, tokens, nodes and reach of so many children, then of each EOS at each end."""
         ops, xp, arrays = self.ops, self.ops.xp, self.ops.arrays(self.nodes)
         first, counts = ops.children(arrays, self.live)
         rows = ops.repeat(ops.arange(len(self.live)), counts)

@@ -1,0 +1,146 @@
+"""Checks what callers pass, and hands it to a backend."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.kernels.backends import choose
+from gen_plugins.kernels.bits import MINUS_INFINITY
+from gen_plugins.trie.fit import as_eos_ids, check_model
+from gen_plugins.trie.trie import Trie, contents_of
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+
+
+def apply_bitmask(
+    logits: Tensor,
+    bitmask: Tensor,
+    *,
+    rows: Tensor | Sequence[int] | None = None,
+    backend: str = "auto",
+) -> None:
+    """Set to -inf, in place, each logit whose bit is 0 or lies past the mask.
+
+    logits: [batch, vocabulary]. bitmask: int32 [batch, words], low bit first, 1 = allowed.
+    rows: the rows to mask, each by the same row of the bitmask. Default: all.
+    """
+    logits = _checked_logits(logits)
+    bitmask = _checked("bitmask", _as_batch(bitmask), logits, 2, (torch.int32,))
+    if rows is None and len(bitmask) < len(logits):
+        raise InputError(f"bitmask has {len(bitmask)} rows, and logits has {len(logits)}")
+    if rows is not None:
+        logits = logits[: len(bitmask)]
+        rows = _indices("rows", rows, logits, 1, below=len(logits)).long().contiguous()
+    kernels = choose(backend, logits.device)
+    if logits.numel() and (rows is None or len(rows)):
+        with _packed_rows(logits) as packed:
+            kernels.apply_bitmask(packed, bitmask.contiguous(), rows)
+
+
+def mask_logits(
+    logits: Tensor,
+    trie: Trie,
+    tokens: Tensor | Sequence[Sequence[int]],
+    lengths: Tensor | Sequence[int],
+    eos_token_ids: int | Sequence[int],
+    *,
+    backend: str = "auto",
+) -> None:
+    """Set to -inf, in place, each logit that the trie does not allow next.
+
+    logits: [batch, vocabulary]. Row `i` has generated `tokens[i, :lengths[i]]`.
+    A finished or off-trie row allows only EOS. If all that a row allows is -inf, it becomes 0.
+    """
+    logits = _checked_logits(logits)
+    tokens = _indices("tokens", tokens, logits, 2)
+    lengths = _indices("lengths", lengths, logits, 1, below=tokens.shape[1] + 1)
+    if not len(logits) == len(tokens) == len(lengths):
+        raise InputError(
+            f"logits, tokens and lengths have {len(logits)}, {len(tokens)} and {len(lengths)} "
+            "rows; they must have the same number"
+        )
+    mask_rows(logits, trie, tokens, lengths, as_eos_ids(eos_token_ids), backend=backend)
+
+
+def mask_rows(
+    logits: Tensor,
+    trie: Trie,
+    tokens: Tensor,
+    lengths: Tensor,
+    eos_token_ids: tuple[int, ...],
+    *,
+    rows: Tensor | None = None,
+    backend: str = "auto",
+) -> int:
+    """`mask_logits` for the adapters, whose tensors are known to fit.
+
+    rows: int64, the distinct row of `logits` for each row of `tokens`.
+    Returns how many rows had nothing left; on a device, where counting would wait, 0.
+    """
+    check_model(trie, eos_token_ids, logits.shape[1])
+    kernels = choose(backend, logits.device)
+    if not len(tokens):
+        return 0
+    with _packed_rows(logits) as packed:
+        nodes = contents_of(trie).nodes
+        return kernels.mask_rows(packed, nodes, tokens, lengths, eos_token_ids, rows)
+
+
+@contextmanager
+def _packed_rows(logits: Tensor) -> Iterator[Tensor]:
+    """The logits with adjacent columns, as the kernels need them."""
+    packed = (
+        logits if logits.stride(1) == 1 else logits.clone(memory_format=torch.contiguous_format)
+    )
+    yield packed
+    if packed is not logits:
+        logits.copy_(packed)
+
+
+def _as_batch(tensor: Any) -> Any:
+    return tensor[None] if isinstance(tensor, Tensor) and tensor.ndim == 1 else tensor
+
+
+def _checked_logits(logits: Tensor) -> Tensor:
+    logits = _checked("logits", _as_batch(logits), logits, 2, tuple(MINUS_INFINITY)).detach()
+    (near, count), (far, rest) = sorted(zip(logits.stride(), logits.shape, strict=True))
+    if (count > 1 and near == 0) or (rest > 1 and far < max(near * (count - 1) + 1, 1)):
+        raise InputError("logits are changed in place, so their rows cannot share memory")
+    return logits
+
+
+def _checked(
+    name: str, tensor: Any, logits: Tensor, ndim: int, dtypes: tuple[torch.dtype, ...]
+) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        raise InputTypeError(f"{name} must be a dense torch tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise InputTypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if tensor.ndim != ndim:
+        raise InputError(f"{name} must have {ndim} dimensions, not shape {tuple(tensor.shape)}")
+    if tensor.device != logits.device:
+        raise InputError(f"{name} is on {tensor.device}, and logits is on {logits.device}")
+    return tensor
+
+
+def _indices(name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None) -> Tensor:
+    """Values on the host are checked here. Those on a device are guarded by the kernels."""
+    listed = not isinstance(given, Tensor)
+    if listed:
+        try:
+            given = torch.tensor(given, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputTypeError(f"{name} must be a tensor of integers: {error}") from None
+        given = given if given.numel() else given.long()
+    _checked(name, given, given if listed else logits, ndim, _INDEX_TYPES)
+    if below is not None and given.is_cpu and given.numel():
+        low, high = map(int, given.aminmax())
+        if low < 0 or high >= below:
+            raise InputError(
+                f"{name} must be from 0 to {below - 1}, not {low if low < 0 else high}"
+            )
+    return given.to(logits.device)

@@ -1,0 +1,70 @@
+"""The "torch" backend, for any device. Its shapes are fixed, so it never waits for the device."""
+
+import torch
+from torch import Tensor
+
+from gen_plugins.kernels.device import DeviceOps
+from gen_plugins.trie._walk import CLOSED
+from gen_plugins.trie.nodes import Nodes
+
+
+def apply_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> None:
+    count, columns = logits.shape
+    places = torch.arange(32, dtype=torch.int32, device=logits.device)
+    allowed = (bitmask[:count, :, None] >> places & 1).flatten(1)[:, :columns]
+    banned = torch.nn.functional.pad(allowed, (0, columns - allowed.shape[1])) == 0
+    if rows is not None:
+        banned &= _flags(rows[None], (rows[None] >= 0) & (rows[None] < count), count).T
+    logits.masked_fill_(banned, -torch.inf)
+
+
+def mask_rows(
+    logits: Tensor,
+    nodes: Nodes,
+    tokens: Tensor,
+    lengths: Tensor,
+    eos_token_ids: tuple[int, ...],
+    rows: Tensor | None,
+) -> int:
+    ops = DeviceOps(logits.device)
+    arrays, at = ops.arrays(nodes), walk(nodes, tokens, lengths)
+    first, counts = ops.children(arrays, at)
+    places = ops.arange(max(nodes.fan_outs))
+    children = (first[:, None] + places).clip(max=len(nodes.tokens) - 1)
+    is_open = (places < counts[:, None]) & (ops.reach(arrays, children) < CLOSED)
+    ends = (at < 0) | (ops.reach(arrays, at) == 0)
+    eos = arrays.eos(eos_token_ids).expand(len(at), -1)
+    wanted = torch.cat([arrays.tokens[children], eos], 1)
+    chosen = torch.cat([is_open, ends[:, None].expand_as(eos)], 1) & (wanted < logits.shape[1])
+    allowed = _flags(wanted, chosen, logits.shape[1])
+    values = logits if rows is None else logits[rows]
+    values.masked_fill_(~allowed, -torch.inf)
+    stuck = values.amax(1, keepdim=True) == -torch.inf
+    values.masked_fill_(allowed & stuck, 0)
+    if rows is not None:
+        logits[rows] = values
+    return int(stuck.sum()) if logits.is_cpu else 0
+
+
+def walk(nodes: Nodes, tokens: Tensor, lengths: Tensor) -> Tensor:
+    """The node of each row, or -1 off the trie."""
+    ops = DeviceOps(tokens.device)
+    arrays, last = ops.arrays(nodes), len(nodes.tokens) - 1
+    depths = min(tokens.shape[1], len(nodes.fan_outs))
+    at = torch.where((lengths >= 0) & (lengths <= depths), 0, -1)
+    for depth in range(depths):
+        token, (child, counts) = tokens[:, depth], ops.children(arrays, at)
+        end = child + counts
+        for bit in reversed(range((nodes.fan_outs[depth] - 1).bit_length())):
+            probe = child + (1 << bit)
+            onward = (probe < end) & (arrays.tokens[probe.clip(max=last)] <= token)
+            child = torch.where(onward, probe, child)
+        found = (counts > 0) & (arrays.tokens[child.clip(max=last)] == token)
+        at = torch.where(depth < lengths, torch.where(found, child, -1), at)
+    return torch.where(ops.reach(arrays, at) < CLOSED, at, -1)
+
+
+def _flags(indices: Tensor, chosen: Tensor, width: int) -> Tensor:
+    """[rows, width], true at the chosen indices of each row."""
+    flags = torch.zeros(len(indices), width + 1, dtype=torch.bool, device=indices.device)
+    return flags.scatter_(1, torch.where(chosen, indices, width), True)[:, :width]

@@ -1,0 +1,84 @@
+"""The "triton" backend: launches the CUDA kernels. Nothing here copies from the host or waits."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from gen_plugins.kernels import triton_kernels
+from gen_plugins.kernels.bits import as_bits
+from gen_plugins.kernels.device import on_device
+from gen_plugins.trie.nodes import Nodes
+
+INTERPRETED = not isinstance(triton_kernels.apply_bitmask, triton.runtime.JITFunction)
+TILE = 4096  # Columns that one program masks.
+LANES = 512  # Children that one program compares at once.
+
+
+class Launch(NamedTuple):
+    """A kernel call as data, so that it can also be compiled where there is no GPU."""
+
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+
+
+def apply_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> None:
+    _run(logits, bitmask_launches(logits, bitmask, rows))
+
+
+def mask_rows(
+    logits: Tensor,
+    nodes: Nodes,
+    tokens: Tensor,
+    lengths: Tensor,
+    eos_token_ids: tuple[int, ...],
+    rows: Tensor | None,
+) -> int:
+    _run(logits, trie_launches(logits, nodes, tokens, lengths, eos_token_ids, rows))
+    return 0
+
+
+def bitmask_launches(
+    logits: Tensor, bitmask: Tensor, rows: Tensor | None, *, by_entry: bool = False
+) -> Iterator[Launch]:
+    programs = len(logits if rows is None else rows) * triton.cdiv(logits.shape[1], TILE)
+    arguments = (*_shared_arguments(logits, bitmask, rows), by_entry and rows is not None, TILE)
+    yield Launch(triton_kernels.apply_bitmask, programs, arguments)
+
+
+def trie_launches(
+    logits: Tensor,
+    nodes: Nodes,
+    tokens: Tensor,
+    lengths: Tensor,
+    eos_token_ids: tuple[int, ...],
+    rows: Tensor | None,
+) -> Iterator[Launch]:
+    trie = on_device(nodes, logits.device)
+    shape = (len(tokens), triton.cdiv(logits.shape[1], 32))
+    bitmask = torch.empty(shape, dtype=torch.int32, device=logits.device)
+    tokens = tokens if tokens.stride(1) == 1 else tokens.contiguous()
+    arguments = (
+        *_shared_arguments(logits, bitmask, rows),
+        *(tokens, tokens.stride(0), tokens.shape[1], lengths.contiguous()),
+        *(trie.tokens, trie.offsets, trie.reach, len(trie.reach)),
+        *(trie.changed, trie.changed_reach, len(trie.changed)),
+        *(trie.eos(eos_token_ids), len(eos_token_ids), LANES),
+    )
+    yield Launch(triton_kernels.fill_bitmask, len(tokens), arguments)
+    yield from bitmask_launches(logits, bitmask, rows, by_entry=True)
+
+
+def _shared_arguments(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> tuple[Any, ...]:
+    bits, banned = as_bits(logits)
+    return bits, bits.stride(0), *bits.shape, banned, rows, bitmask, bitmask.shape[1]
+
+
+def _run(logits: Tensor, launches: Iterator[Launch]) -> None:
+    with torch.cuda.device(logits.device) if logits.is_cuda else nullcontext():
+        for kernel, programs, arguments in launches:
+            kernel[(programs,)](*arguments)

@@ -1,0 +1,73 @@
+"""Compiles the launches that the backend makes, as Triton would for a GPU, and prints the facts.
+
+A script of its own, because a process runs Triton either compiled or interpreted.
+"""
+
+import json
+import re
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from gen_plugins import Trie
+from gen_plugins.kernels.triton_backend import bitmask_launches, trie_launches
+from gen_plugins.trie.trie import contents_of
+
+COLUMNS = 151_936
+
+
+def launches(batch, step, items, dtype, indexed):
+    logits = torch.empty(batch, COLUMNS, dtype=dtype)
+    rows = torch.arange(batch + 1)[1:] if indexed else None
+    trie = Trie.from_sequences([[n, 1] for n in range(items)]).filter(exclude=range(1, items, 2))
+    tokens = torch.zeros(batch, 2 * step, dtype=torch.int64)[:, step:]
+    lengths, eos = torch.zeros(batch, dtype=torch.int64), tuple(range(900, 901 + step))
+    yield from trie_launches(logits, contents_of(trie).nodes, tokens, lengths, eos, rows)
+    yield from bitmask_launches(logits, torch.empty(batch, COLUMNS // 32, dtype=torch.int32), rows)
+
+
+def source(launch, target):
+    """Specialised by Triton's own code, exactly as a launch is."""
+    kernel, backend = launch.kernel, make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, options = bind(*launch.arguments)
+    _, signature, constants, attributes = kernel._pack_args(
+        backend, {}, bound, specialization, options
+    )
+    return ASTSource(kernel, signature, constants, attributes)
+
+
+def main():
+    compiled = []
+    for arch in (80, 90, 100):
+        target = GPUTarget("cuda", arch, 32)
+        for dtype, indexed in ((torch.float32, False), (torch.bfloat16, True)):
+            for launch in launches(128, 2, 5, dtype, indexed):
+                asm = triton.compile(source(launch, target), target=target).asm
+                compiled.append(
+                    {
+                        "kernel": launch.kernel.__name__,
+                        "arch": arch,
+                        "is_cubin": asm["cubin"].startswith(b"\x7fELF"),
+                        "wide_stores": len(re.findall(r"st\.global\.v[48]\.b32", asm["ptx"])),
+                        "loads": sorted(set(re.findall(r"tt\.load.*!tt\.ptr<(\w+)>", asm["ttir"]))),
+                        "half": dtype != torch.float32,
+                    }
+                )
+    shapes = [(1, 0, 1), (2, 1, 2), (16, 16, 16), (17, 3, 33), (128, 4, 64)]
+    variants = {
+        indexed: {
+            source(launch, target).hash()
+            for shape in shapes
+            for launch in launches(*shape, torch.float32, indexed)
+        }
+        for indexed in (False, True)
+    }
+    print(json.dumps({"compiled": compiled, "variants": list(map(len, variants.values()))}))
+
+
+if __name__ == "__main__":
+    main()

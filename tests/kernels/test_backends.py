@@ -1,0 +1,70 @@
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gen_plugins import Trie
+from gen_plugins.kernels import apply_bitmask, backends, triton_backend
+from gen_plugins.kernels.device import DeviceOps, on_device
+from gen_plugins.trie.trie import contents_of
+from tests.kernels.conftest import DEVICE
+from tests.oracles import catalogs, refused
+from tests.trie.test_beam import check_against_the_plain_search, model, run
+
+
+@pytest.fixture
+def unchecked():
+    backends.triton_passes.cache_clear()
+    yield
+    backends.triton_passes.cache_clear()
+
+
+def test_the_kernels_pass_their_check_at_first_use(unchecked):
+    assert backends.triton_passes(DEVICE)
+
+
+def test_a_kernel_that_fails_its_check_gives_one_warning(unchecked, monkeypatch):
+    monkeypatch.setattr(triton_backend, "apply_bitmask", lambda *_: None)
+    with pytest.warns(RuntimeWarning, match="torch backend: .* wrong result") as caught:
+        assert not backends.triton_passes(DEVICE)
+        assert not backends.triton_passes(DEVICE)
+    assert len(caught) == 1
+
+
+def test_without_triton_cuda_gets_the_torch_backend(unchecked, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.warns(RuntimeWarning, match="triton is not installed"):
+        assert backends.automatic(torch.device("cuda:0")) == "torch"
+    with refused("'triton' extra", ImportError):
+        apply_bitmask(torch.zeros(8), torch.zeros(1, dtype=torch.int32), backend="triton")
+
+
+def test_a_trie_is_uploaded_once_and_a_filter_adds_only_its_nodes():
+    trie = Trie.from_sequences([[n, n] for n in range(100)])
+    whole = on_device(contents_of(trie).nodes, DEVICE)
+    view = on_device(contents_of(trie.filter(exclude=[7])).nodes, DEVICE)
+    assert on_device(contents_of(trie).nodes, DEVICE) is whole
+    assert view.tokens is whole.tokens
+    assert view.changed.tolist() == [8, 108]
+    copy = weakref.ref(whole)
+    del trie, whole, view
+    gc.collect()
+    assert copy() is None
+
+
+@given(st.data())
+def test_the_search_in_torch_equals_the_plain_search(data):
+    check_against_the_plain_search(data, ops=DeviceOps(DEVICE))
+
+
+@given(catalogs(), st.integers(0, 2**64 - 1))
+def test_a_seed_draws_the_same_items_in_torch(sequences, seed):
+    trie, options = (
+        Trie.from_sequences(sequences),
+        {"num_beams": 3, "do_sample": True, "seed": seed},
+    )
+    assert run(trie, model(0), ops=DeviceOps(DEVICE), **options) == run(trie, model(0), **options)

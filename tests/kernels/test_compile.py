@@ -1,0 +1,36 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def facts(tmp_path_factory):
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    env["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
+    script = Path(__file__).with_name("compile_for_cuda.py")
+    return json.loads(subprocess.check_output([sys.executable, script], env=env))
+
+
+def test_each_kernel_compiles_to_a_cubin_for_each_architecture(facts):
+    assert all(entry["is_cubin"] for entry in facts["compiled"])
+    assert {(entry["kernel"], entry["arch"]) for entry in facts["compiled"]} == {
+        (kernel, arch) for kernel in ("apply_bitmask", "fill_bitmask") for arch in (80, 90, 100)
+    }
+
+
+def test_full_tiles_are_stored_in_vectors_and_logits_are_never_read(facts):
+    masks = [entry for entry in facts["compiled"] if entry["kernel"] == "apply_bitmask"]
+    assert all(entry["wide_stores"] for entry in masks)
+    # Half-precision logits are i16; the bitmask is i32 and the row indices are i64.
+    assert {tuple(entry["loads"]) for entry in masks if entry["half"]} == {("i32", "i64")}
+
+
+def test_a_new_batch_size_step_or_trie_compiles_nothing_new(facts):
+    # One per kernel. With row indices, the trie's bitmask is laid out by entry: one more.
+    assert facts["variants"] == [2, 3]
