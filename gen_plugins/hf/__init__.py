@@ -1,1 +1,12 @@
 """The transformers adapter."""
+
+from gen_plugins.errors import require
+
+require("torch", "transformers")
+require("transformers", "transformers")
+
+from gen_plugins.hf.beam_search import TrieBeamSearch  # noqa: E402
+from gen_plugins.hf.hits import search  # noqa: E402
+from gen_plugins.hf.processor import TrieLogitsProcessor  # noqa: E402
+
+__all__ = ["TrieBeamSearch", "TrieLogitsProcessor", "search"]

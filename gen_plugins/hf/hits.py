@@ -1,0 +1,136 @@
+"""`search`: prompts in, ranked catalog items out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.hf.common import as_tries, per_prompt
+from gen_plugins.hf.decoder import Decoder
+from gen_plugins.hf.driver import run_searches
+from gen_plugins.trie.beam.options import Options, check_count
+from gen_plugins.trie.beam.search import Hit
+from gen_plugins.trie.trie import Trie
+
+# `generate` only prepares the encoder, the positions and the cache here. These settings keep a
+# model's own defaults from changing that, or from drawing warnings about options that go unused.
+_PLAIN = {
+    "max_new_tokens": 2,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "use_cache": True,
+    "cache_implementation": "dynamic",
+    **dict.fromkeys(["max_length", "min_length", "min_new_tokens", "stop_strings"]),
+    **dict.fromkeys(["early_stopping", "length_penalty"]),
+}
+
+
+def search(
+    model: Any,
+    trie: Trie | Sequence[Trie],
+    input_ids: Tensor | Sequence[Sequence[int]],
+    *,
+    attention_mask: Tensor | Sequence[Sequence[int]] | None = None,
+    num_beams: int = 10,
+    max_new_tokens: int | None = None,
+    length_penalty: float = 1.0,
+    renormalize: bool = False,
+    do_sample: bool = False,
+    temperature: float = 1.0,
+    seed: int | None = None,
+    batch_size: int | None = None,
+) -> list[list[Hit]]:
+    """Up to `num_beams` distinct items for each prompt, best first.
+
+    input_ids: [prompts, length], padded on either side, or lists of any lengths.
+    Scores are the model's own: of its generation config, only the special tokens are read.
+    `batch_size` is how many prompts run at once; by default, all.
+    """
+    options = Options(
+        num_beams=num_beams,
+        max_new_tokens=max_new_tokens,
+        length_penalty=length_penalty,
+        renormalize=renormalize,
+        do_sample=do_sample,
+        temperature=temperature,
+        seed=seed,
+    )
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    prompts = _unpadded(input_ids, attention_mask)
+    tries = per_prompt(as_tries(trie), len(prompts))
+    for number, (prompt, each) in enumerate(zip(prompts, tries, strict=True)):
+        _check_prompt(
+            model, number, prompt, min(max_new_tokens or each.max_length + 1, each.max_length + 1)
+        )
+    size, hits = batch_size or len(prompts) or 1, []
+    for at in range(0, len(prompts), size):
+        hits += _search_batch(model, tries[at : at + size], prompts[at : at + size], options)
+    return hits
+
+
+def _search_batch(
+    model: Any, tries: list[Trie], prompts: list[Tensor], options: Options
+) -> list[list[Hit]]:
+    def method(
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> list[list[Hit]]:
+        decoder = Decoder(model, input_ids, 1, generation_config, model_kwargs)
+        found = run_searches(decoder, tries, generation_config.eos_token_id, options)
+        return [[finish.hit for finish in finishes] for finishes in found]
+
+    def padded(rows: list[Tensor]) -> Tensor:
+        side = "right" if model.config.is_encoder_decoder else "left"
+        return torch.nn.utils.rnn.pad_sequence(rows, True, padding_side=side).to(model.device)
+
+    settings = _PLAIN | (
+        {"pad_token_id": 0} if model.generation_config.pad_token_id is None else {}
+    )
+    mask = padded([torch.ones_like(prompt) for prompt in prompts])
+    return model.generate(padded(prompts), attention_mask=mask, custom_generate=method, **settings)
+
+
+def _unpadded(input_ids: Any, attention_mask: Any) -> list[Tensor]:
+    try:
+        rows = [torch.as_tensor(row) for row in _on_host(input_ids)]
+        if attention_mask is not None:
+            masks = _on_host(attention_mask)
+            rows = [row[torch.as_tensor(mask) != 0] for row, mask in zip(rows, masks, strict=True)]
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"input_ids must be rows of token ids, and attention_mask of the same shape: {error}"
+        ) from None
+    if any(row.ndim != 1 for row in rows):
+        raise InputError("input_ids must have two dimensions: prompts x tokens")
+    if any(len(row) and row.is_floating_point() for row in rows):
+        raise InputTypeError("input_ids must be integers")
+    return [row.long() for row in rows]
+
+
+def _on_host(rows: Any) -> Any:
+    return rows.cpu() if isinstance(rows, Tensor) else rows
+
+
+def _check_prompt(model: Any, number: int, prompt: Tensor, new_tokens: int) -> None:
+    if not len(prompt):
+        raise InputError(f"prompt {number} is empty")
+    vocab_size = getattr(model.get_input_embeddings(), "num_embeddings", None)
+    if prompt.min() < 0 or (vocab_size and prompt.max() >= vocab_size):
+        raise InputError(f"prompt {number} holds a token id outside the model's vocabulary")
+    room = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if model.config.is_encoder_decoder:
+        needed = max(len(prompt), new_tokens + 1)
+    else:
+        needed = len(prompt) + new_tokens - 1
+    if room and needed > room:
+        raise InputError(
+            f"prompt {number} and the longest item need {needed:,} positions, and the model has "
+            f"{room:,}. Shorten the prompt or set max_new_tokens"
+        )

@@ -1,0 +1,110 @@
+"""A logits processor that keeps every row of `generate` on a trie."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from gen_plugins.errors import InputError
+from gen_plugins.hf.common import OverruleWarning, as_tries
+from gen_plugins.hf.prompt_tracker import PromptTracker
+from gen_plugins.kernels.api import mask_rows
+from gen_plugins.kernels.bits import MINUS_INFINITY
+from gen_plugins.kernels.torch_backend import walk
+from gen_plugins.trie.beam.options import check_count
+from gen_plugins.trie.fit import as_eos_ids, check_model
+from gen_plugins.trie.trie import Trie, contents_of
+
+
+class TrieLogitsProcessor(LogitsProcessor):
+    """Allows only the tokens that lead to an item, in any decoding mode.
+
+    `trie` may be a list, one per prompt. Without `prompt_length`, the first input is the prompt,
+    and so is any later input that cannot be a continuation.
+    """
+
+    def __init__(
+        self,
+        trie: Trie | Sequence[Trie],
+        eos_token_id: int | Sequence[int],
+        *,
+        prompt_length: int | None = None,
+    ) -> None:
+        self._tries, self._eos = as_tries(trie), as_eos_ids(eos_token_id)
+        for each in self._tries:
+            check_model(each, self._eos, None)
+        if prompt_length is not None:
+            check_count("prompt_length", prompt_length, 0)
+        self._prompt_length = prompt_length
+        self._forced_bos: int | None = None
+        self._warn = OverruleWarning()
+        self._tracker = PromptTracker()
+
+    @classmethod
+    def for_model(
+        cls, model: Any, trie: Trie | Sequence[Trie], *, prompt_length: int | None = None
+    ) -> "TrieLogitsProcessor":
+        """Take the EOS ids and any forced BOS from the model's generation config."""
+        config = model.generation_config
+        processor = cls(trie, config.eos_token_id, prompt_length=prompt_length)
+        processor._forced_bos = config.forced_bos_token_id
+        return processor
+
+    def reset(self) -> None:
+        """Take the next input as a new prompt, even if it continues the last output."""
+        self._tracker = PromptTracker()
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if len(scores) != len(input_ids) or len(scores) % len(self._tries):
+            raise InputError(
+                f"{len(self._tries)} tries, {len(input_ids)} rows of ids and {len(scores)} rows "
+                "of scores do not fit: give one trie, or one per prompt"
+            )
+        input_ids = input_ids.to(scores.device)
+        if self._forced_bos is not None and input_ids.shape[1] == 1:
+            self.reset()  # The next input, which holds the forced token, is the prompt.
+            forced = torch.full_like(scores, -torch.inf)
+            forced[:, self._forced_bos] = 0
+            return forced
+        prompt = self._find_prompt(input_ids)
+        # A copy, because prompt lookup passes the same scores again.
+        dtype = scores.dtype if scores.dtype in MINUS_INFINITY else torch.float32
+        masked = scores.to(dtype, copy=True)
+        for trie, rows in self._groups(len(scores)):
+            if mask_rows(masked[rows], trie, *_generated(input_ids[rows], prompt, trie), self._eos):
+                self._warn()
+        return masked.to(scores.dtype)
+
+    def _groups(self, rows: int) -> Iterator[tuple[Trie, slice]]:
+        size = rows // len(self._tries)
+        for index, trie in enumerate(self._tries):
+            yield trie, slice(index * size, (index + 1) * size)
+
+    def _find_prompt(self, input_ids: Tensor) -> Tensor:
+        def on_trie(prompt: Tensor) -> Tensor:
+            nodes = [
+                walk(contents_of(trie).nodes, *_generated(input_ids[rows], prompt, trie))
+                for trie, rows in self._groups(len(input_ids))
+            ]
+            return (torch.cat(nodes) >= 0).any()
+
+        length = self._prompt_length
+        if length is None:
+            return self._tracker.length(input_ids, on_trie)
+        if length > input_ids.shape[1]:
+            raise InputError(
+                f"prompt_length is {length}, but the input has {input_ids.shape[1]} tokens. With "
+                "an encoder-decoder model, it counts the decoder's tokens"
+            )
+        length += self._forced_bos is not None and length == 1
+        return torch.full((), length, device=input_ids.device)
+
+
+def _generated(input_ids: Tensor, prompt: Tensor, trie: Trie) -> tuple[Tensor, Tensor]:
+    """Each row's tokens after the prompt. A row longer than any item is off the trie anyway."""
+    rows, length = input_ids.shape
+    width = min(length, trie.max_length + 1)
+    places = (prompt + torch.arange(width, device=input_ids.device)).clip(max=length - 1)
+    return input_ids.index_select(1, places), (length - prompt).clip(max=width).expand(rows)

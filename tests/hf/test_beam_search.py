@@ -1,0 +1,141 @@
+import copy
+
+import pytest
+import torch
+import transformers
+
+from gen_plugins import Trie
+from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor, search
+from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
+from tests.oracles import refused
+
+pytestmark = pytest.mark.engine
+
+
+def generate(model, trie, width, inputs=None, **options):
+    defaults = {"num_return_sequences": width, "max_new_tokens": 6, "output_scores": True}
+    return model.generate(
+        **inputs or {"input_ids": torch.tensor([PROMPT])},
+        num_beams=width,
+        custom_generate=TrieBeamSearch(trie),
+        return_dict_in_generate=True,
+        **defaults | options,
+    )
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_returns_the_hits_of_search_in_generate_s_own_form(name):
+    it, trie, prompts = subject(name), Trie.from_sequences(MIXED), [[40, 41], PROMPT]
+    out = generate(it.model, trie, 4, it.pad(prompts), num_return_sequences=3, output_logits=True)
+    hits = [hit for hits in search(it.model, trie, prompts, num_beams=4) for hit in hits[:3]]
+    assert it.items(out.sequences) == [hit.token_ids for hit in hits]
+    assert out.sequences_scores.tolist() == pytest.approx([hit.score for hit in hits], abs=1e-3)
+    assert (
+        "EncoderDecoder" in type(out).__name__ if it.start else "DecoderOnly" in type(out).__name__
+    )
+    for steps, normalize in ((out.scores, False), (out.logits, True)):
+        parts = it.model.compute_transition_scores(
+            out.sequences, steps, out.beam_indices, normalize
+        )
+        assert parts.sum(1).tolist() == pytest.approx([hit.logprob for hit in hits], abs=1e-3)
+    plain = it.model.generate(
+        **it.pad(prompts), num_beams=4, max_new_tokens=6, custom_generate=TrieBeamSearch(trie)
+    )
+    assert it.items(plain) == [hits[0].token_ids, hits[3].token_ids]
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_spare_rows_are_padding_scored_minus_infinity(name):
+    it = subject(name)
+    out = generate(it.model, Trie.from_sequences([[5, 6], [7]]), 5)
+    assert sorted(it.items(out.sequences[:2])) == [[5, 6], [7]]
+    assert out.sequences_scores.isneginf().tolist() == [False, False, True, True, True]
+    assert out.sequences[2:, it.skip() :].eq(it.model.generation_config.pad_token_id).all()
+
+
+@pytest.mark.parametrize("name", ["smollm", *TINY])
+def test_a_model_s_sampling_defaults_cost_no_beam(name, monkeypatch):
+    it, trie = subject(name), Trie.from_sequences(random_ids(200))
+    config = copy.deepcopy(it.model.generation_config)
+    config.update(do_sample=True, top_k=20, top_p=0.8, temperature=0.7)
+    monkeypatch.setattr(it.model, "generation_config", config)
+    generated = it.items(generate(it.model, trie, 50).sequences)
+    searched = [hit.token_ids for hit in search(it.model, trie, [PROMPT], num_beams=50)[0]]
+    for items in (generated, searched):
+        assert len(set(map(tuple, items))) == 50
+        assert all(item in trie for item in items)
+
+
+def test_a_forced_eos_cuts_no_item():
+    it, ids = subject("tiny-bart"), random_ids(20)
+    out = generate(it.model, Trie.from_sequences(ids), 4, max_new_tokens=it.budget(3))
+    assert all(item in ids for item in it.items(out.sequences))
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 3.0},
+        {"encoder_repetition_penalty": 3.0},
+        {"bad_words_ids": [[101]]},
+        {"sequence_bias": [[[103], 9.0]]},
+        {"renormalize_logits": True},
+        {"use_cache": False},
+        {"prefix_allowed_tokens_fn": lambda batch, _: [0, *range(100 + batch, 112, 2)]},
+    ],
+)
+def test_honours_the_options_of_stock_beam_search(name, options):
+    it, prompts = subject(name), [[100, 101], [102, 103, 104]]
+    trie = Trie.from_sequences(random_ids(9000, codes=8))
+    options = options | {"max_new_tokens": it.budget(3), "forced_eos_token_id": None}
+    ours = generate(it.model, trie, 4, it.pad(prompts), **options)
+    stock = it.model.generate(
+        **it.pad(prompts),
+        num_beams=4,
+        num_return_sequences=4,
+        logits_processor=[TrieLogitsProcessor.for_model(it.model, trie)],
+        **options,
+    )
+    assert ours.sequences.tolist() == stock.tolist()
+
+
+def test_a_ban_drops_an_item_but_the_trie_wins_where_nothing_is_left():
+    it = subject("tiny-llama")
+    out = generate(it.model, Trie.from_sequences([[5], [5, 6]]), 2, min_new_tokens=2)
+    assert it.items(out.sequences[out.sequences_scores.isfinite()]) == [[5, 6]]
+    with pytest.warns(UserWarning, match="The trie wins") as caught:
+        out = generate(it.model, Trie.from_sequences([[5], [7, 6]]), 2, min_new_tokens=5)
+    assert sorted(it.items(out.sequences)) == [[5], [7, 6]]
+    assert len(caught) == 1
+
+
+def test_prompt_embeddings_and_a_filled_cache():
+    model, trie = subject("tiny-llama").model, Trie.from_sequences(MIXED)
+    ids = torch.tensor([PROMPT])
+    expected = generate(model, trie, 3).sequences
+    embedded = generate(model, trie, 3, {"inputs_embeds": model.get_input_embeddings()(ids)})
+    assert embedded.sequences.tolist() == expected[:, len(PROMPT) :].tolist()
+    with torch.no_grad():
+        cache = model(ids[:, :2].repeat(3, 1)).cache
+    assert generate(model, trie, 3, cache=cache).sequences.tolist() == expected.tolist()
+
+
+class Never(transformers.StoppingCriteria):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"cache_implementation": "static"}, "cache_implementation"),
+        ({"guidance_scale": 2.0}, "guidance_scale"),
+        ({"max_time": 1.0}, "max_time"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"do_sample": True, "min_p": 0.1}, "min_p"),
+        ({"stopping_criteria": [Never()]}, "Never"),
+    ],
+)
+def test_refuses_other_options_by_name(options, name):
+    with refused(f"cannot honour {name}"):
+        generate(subject("tiny-llama").model, Trie.from_sequences(MIXED), 2, **options)

@@ -1,0 +1,182 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gen_plugins import Trie
+from gen_plugins.hf import TrieLogitsProcessor
+from tests import oracles
+from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
+from tests.oracles import refused
+
+pytestmark = pytest.mark.engine
+
+TRIE = Trie.from_sequences(MIXED + random_ids(40))
+MODES = {
+    "greedy": {},
+    "sampling": {"do_sample": True, "top_k": 5, "num_return_sequences": 6},
+    "beams": {"num_beams": 6, "num_return_sequences": 6},
+}
+
+
+def generate(it, processor, prompts=(PROMPT,), **options):
+    out = it.model.generate(
+        **it.pad(prompts), logits_processor=[processor], max_new_tokens=8, **options
+    )
+    return it.items(out, max(map(len, prompts)))
+
+
+def greedy_by_hand(it, items, prompt=PROMPT):
+    after, tokens = it.logprobs(prompt), ()
+    while True:
+        token = max(oracles.allowed(items, tokens, it.eos), key=after(tokens).__getitem__)
+        if token in it.eos:
+            return list(tokens)
+        tokens += (token,)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_one_instance_serves_every_mode_in_turn(name):
+    it = subject(name)
+    processor = TrieLogitsProcessor.for_model(it.model, TRIE)
+    torch.manual_seed(0)
+    for options in (*MODES.values(), *MODES.values()):
+        items = generate(it, processor, [[40, 41], PROMPT], **options)
+        assert all(item in TRIE for item in items)
+    assert generate(it, processor) == [greedy_by_hand(it, MIXED + random_ids(40))]
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "t5", "smollm", "tiny-bart"])
+@pytest.mark.parametrize("width", [1, 8, 32, 128])
+def test_beams_are_valid_and_distinct(name, width):
+    it, trie = subject(name), Trie.from_sequences(random_ids(600))
+    processor = TrieLogitsProcessor.for_model(it.model, trie)
+    items = generate(it, processor, num_beams=width, num_return_sequences=width)
+    assert len({tuple(item) for item in items if item in trie}) == width
+
+
+def test_stock_beams_are_distinct_when_the_processor_has_one_of_several_eos_ids():
+    it, trie = subject("tiny-llama"), Trie.from_sequences(random_ids(600))
+    items = generate(it, TrieLogitsProcessor(trie, 3), num_beams=32, num_return_sequences=32)
+    assert len({tuple(item) for item in items if item in trie}) == 32
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("mode", ["greedy", "beams"])
+def test_a_trie_per_prompt_in_a_padded_batch_gives_what_each_gets_alone(name, mode):
+    it, prompts = subject(name), [[40, 41], PROMPT]
+    tries = [Trie.from_sequences(MIXED), Trie.from_sequences(random_ids(40))]
+    alone = [
+        item
+        for trie, prompt in zip(tries, prompts, strict=True)
+        for item in generate(
+            it, TrieLogitsProcessor.for_model(it.model, trie), [prompt], **MODES[mode]
+        )
+    ]
+    processor = TrieLogitsProcessor.for_model(it.model, tries)
+    assert generate(it, processor, prompts, **MODES[mode]) == alone
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("how", ["assistant", "lookup"])
+def test_drafts_change_nothing(name, how):
+    it, items = subject(name), random_ids(500, length=6, codes=3)
+    torch.manual_seed(1)
+    assistant = type(it.model)(it.model.config).eval()
+    assistant.generation_config.assistant_confidence_threshold = 0
+    options = (
+        {"assistant_model": assistant} if how == "assistant" else {"prompt_lookup_num_tokens": 3}
+    )
+    processor = TrieLogitsProcessor.for_model(it.model, Trie.from_sequences(items))
+    for prompt in random_ids(5, length=9, codes=4, seed=1):
+        assert generate(it, processor, [prompt], **options) == [greedy_by_hand(it, items, prompt)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_prompt_embeddings(mode):
+    it = subject("tiny-llama")
+    embeds = it.model.get_input_embeddings()(torch.tensor([PROMPT]))
+    processor = TrieLogitsProcessor.for_model(it.model, TRIE)
+    for _ in range(2):
+        out = it.model.generate(
+            inputs_embeds=embeds, logits_processor=[processor], max_new_tokens=6, **MODES[mode]
+        )
+        assert all(item in TRIE for item in it.items(out, 0))
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_more_beams_than_items_never_raise(name, do_sample):
+    it = subject(name)
+    processor = TrieLogitsProcessor.for_model(it.model, Trie.from_sequences([[5, 6], [7]]))
+    torch.manual_seed(0)
+    items = generate(it, processor, num_beams=5, num_return_sequences=5, do_sample=do_sample)
+    assert items[0] in ([5, 6], [7])
+
+
+@pytest.mark.parametrize("mode", ["greedy", "sampling"])
+@pytest.mark.parametrize("ban", [{"min_new_tokens": 6}, {"suppress_tokens": [6]}])
+def test_the_trie_wins_with_one_warning(mode, ban):
+    it = subject("tiny-llama")
+    processor = TrieLogitsProcessor.for_model(it.model, Trie.from_sequences([[5, 6, 6]]))
+    with pytest.warns(UserWarning, match="The trie wins") as caught:
+        assert generate(it, processor, **MODES[mode], **ban)[0] == [5, 6, 6]
+    assert len(caught) == 1
+
+
+def allowed_after(processor, *inputs):
+    for rows in inputs:
+        scores = torch.zeros(len(rows), 10)
+        masked = processor(torch.tensor(rows), scores)
+        assert not scores.any()
+    return [row.isfinite().nonzero().flatten().tolist() for row in masked]
+
+
+def test_rows_follow_their_own_tokens_through_a_parent_switch():
+    processor = TrieLogitsProcessor(Trie.from_sequences([[1, 2, 3], [4, 5, 6], [4, 7, 8]]), 0)
+    steps = [[9], [9]], [[9, 1], [9, 4]], [[9, 4, 7], [9, 4, 5]]
+    assert allowed_after(processor, *steps) == [[8], [6]]
+
+
+@pytest.mark.parametrize(
+    "prompt", [[9], [8, 1], [9, 7], [9, 1, 7], [9, 7, 7, 7], [8, 1, 2, 0], [9, 1, 2, 0, 5]]
+)
+def test_an_input_that_cannot_continue_the_last_is_a_new_prompt(prompt):
+    processor = TrieLogitsProcessor(Trie.from_sequences([[1, 2]]), 0)
+    assert allowed_after(processor, [[9]], [[9, 1]], [[9, 1, 2]], [prompt]) == [[1]]
+
+
+def test_a_prompt_that_continues_the_last_output_needs_reset_or_a_length():
+    trie, steps = Trie.from_sequences([[1, 2]]), ([[9]], [[9, 1]], [[9, 1, 2]])
+    processor = TrieLogitsProcessor(trie, [0, 3])
+    assert allowed_after(processor, *steps, [[9, 1, 2, 0]]) == [[0, 3]]
+    processor.reset()
+    assert allowed_after(processor, [[9, 1, 2, 0]]) == [[1]]
+    assert allowed_after(TrieLogitsProcessor(trie, 0, prompt_length=2), [[9, 9, 1]]) == [[2]]
+
+
+def test_off_the_host_a_step_never_reads_a_value_back():
+    """Meta tensors have no values, so `.item()` or `.tolist()` on one would raise."""
+    processor, seen = TrieLogitsProcessor(TRIE, 2), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    for length in (4, 5, 6, 5):
+        ids, scores = torch.ones(3, length, dtype=torch.long), torch.ones(3, 300)
+        with Watch():
+            assert processor(ids.to("meta"), scores.to("meta")).shape == (3, 300)
+    assert any("scatter" in name for name in seen)
+    assert not any("nonzero" in name or "local_scalar" in name for name in seen)
+
+
+def test_bad_arguments_name_the_cause():
+    with refused("row 0 holds the EOS token"):
+        TrieLogitsProcessor(TRIE, 50)
+    with refused("expected a Trie", TypeError):
+        TrieLogitsProcessor("catalog.trie", 2)
+    with refused("one per prompt"):
+        TrieLogitsProcessor([TRIE, TRIE], 2)(torch.ones(3, 1).long(), torch.ones(3, 300))
+    with refused("prompt_length is 5"):
+        TrieLogitsProcessor(TRIE, 2, prompt_length=5)(torch.ones(1, 1).long(), torch.ones(1, 300))
