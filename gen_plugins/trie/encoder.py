@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
+from array import array
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.trie.arrays import Array, Ragged, starts_of
+from gen_plugins.trie.arrays import Array, Ragged
 from gen_plugins.trie.build import distinct_tokens
 from gen_plugins.trie.file import Fingerprint
 from gen_plugins.trie.sequences import Place, as_sequences, row_number
@@ -28,6 +31,7 @@ class Encoder:
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer, eos_token = load_tokenizer(os.fspath(tokenizer))
         self._tokenizer = tokenizer
+        self._seen: Array = np.empty(0, np.int32)  # Ids that `check` found in the vocabulary.
         self._spell: Callable[[int], str | None]
         if hasattr(tokenizer, "convert_ids_to_tokens"):
             self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -57,6 +61,8 @@ class Encoder:
 
     def token_id(self, token: str, default: int | None = None) -> int | None:
         """The id of one whole token, which is never spelled out in pieces."""
+        if not _is_unicode(token):
+            return default
         if self._backend is not None:
             found = self._backend.token_to_id(token)
         else:
@@ -75,16 +81,18 @@ class Encoder:
         """Checked token rows for `prefix + string + suffix`, without added special tokens."""
         if not isinstance(prefix, str) or not isinstance(suffix, str):
             raise InputTypeError("prefix and suffix must be strings")
+        if not _is_unicode(prefix + suffix):
+            raise InputError("prefix and suffix must be valid Unicode")
         _check_text(strings, place)
-        parts = [Ragged(np.empty(0, np.int32), np.zeros(1, np.int64))]
+        values, starts = array("I"), array("q", [0])
         try:
-            for rows in self._batches(strings, prefix, suffix):
-                starts = starts_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-                values = np.fromiter(chain.from_iterable(rows), np.int32, starts[-1])
-                parts.append(Ragged(values, starts))
+            for row in self._rows(strings, prefix, suffix):
+                values.fromlist(row)  # One list lives at a time, so the collector stays idle.
+                starts.append(len(values))
         except Exception as error:  # `tokenizers` raises the base class.
             raise InputError(f"the tokenizer cannot encode the items: {error}") from error
-        sequences = as_sequences(Ragged.join(parts), place)
+        rows = Ragged(np.frombuffer(values, np.int32), np.frombuffer(starts, np.int64))
+        sequences = as_sequences(rows, place)
         if self._unknown_id != self.eos_token_id:
             row = _first_row_with(sequences, self._unknown_id)
             if row is not None:
@@ -94,7 +102,7 @@ class Encoder:
                 )
         return sequences
 
-    def _batches(self, strings: Sequence[str], prefix: str, suffix: str) -> Iterator[list[Any]]:
+    def _rows(self, strings: Sequence[str], prefix: str, suffix: str) -> Iterator[list[int]]:
         backend, options = self._backend, dict[str, Any](add_special_tokens=False)
         if backend is not None and not hasattr(backend, "no_padding"):  # tokenizers 1.0
             options |= {"padding": None, "truncation": None}
@@ -105,10 +113,10 @@ class Encoder:
         for at in range(0, len(strings), BATCH_ITEMS):
             texts = [prefix + text + suffix for text in strings[at : at + BATCH_ITEMS]]
             if backend is None:
-                yield [self._tokenizer.encode(text, **options) for text in texts]
+                yield from (self._tokenizer.encode(text, **options) for text in texts)
             else:
                 encode = getattr(backend, "encode_batch_fast", backend.encode_batch)
-                yield [encoding.ids for encoding in encode(texts, **options)]
+                yield from map(attrgetter("ids"), encode(texts, **options))
 
     def check(self, sequences: Ragged, place: Place = row_number) -> None:
         """Refuse rows that hold this tokenizer's EOS, or an id that it lacks."""
@@ -117,12 +125,16 @@ class Encoder:
                 f"{place(row)}: the item holds the EOS token ({self.eos_token_id}). "
                 "Leave it out: EOS is allowed wherever an item ends"
             )
-        for token in distinct_tokens(sequences.values).tolist() if len(sequences) else ():
+        if not len(sequences):
+            return
+        unseen = np.setdiff1d(distinct_tokens(sequences.values), self._seen, assume_unique=True)
+        for token in unseen.tolist():
             if self._spell(token) is None:
                 raise InputError(
                     f"{place(_first_row_with(sequences, token) or 0)}: token id {token} is beyond "
                     "the tokenizer's vocabulary"
                 )
+        self._seen = np.concatenate([self._seen, unseen])
 
     def fingerprint(self, tokens: Array) -> Fingerprint:
         spellings = json.dumps([self._spell(token) for token in tokens.tolist()])
@@ -136,13 +148,18 @@ def _first_row_with(sequences: Ragged, token: int | None) -> int | None:
 
 
 def _check_text(strings: Sequence[str], place: Place) -> None:
+    with suppress(TypeError, UnicodeEncodeError):  # The loop is only needed to name the row.
+        if all(map(str.encode, strings)):
+            return
     for row, text in enumerate(strings):
         if not isinstance(text, str):
             raise InputTypeError(f"{place(row)}: an item must be a string, not {text!r:.60}")
         if not text:
             raise InputError(f"{place(row)}: the item is empty")
-        if not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise InputError(f"{place(row)}: {text!r:.60} is not valid Unicode") from None
+        if not _is_unicode(text):
+            raise InputError(f"{place(row)}: {text!r:.60} is not valid Unicode")
+
+
+def _is_unicode(text: str) -> bool:
+    """A Python string may hold a lone surrogate, which no tokenizer takes."""
+    return not re.search("[\ud800-\udfff]", text)

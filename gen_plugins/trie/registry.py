@@ -1,9 +1,11 @@
 """Our two entry-point groups. An entry is imported only when it is asked for by name."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import EntryPoint, entry_points
+from functools import lru_cache
+from importlib.metadata import EntryPoint, EntryPoints, entry_points
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +19,17 @@ FORMATS = "gen_plugins.catalog_formats"
 def entries(group: str) -> dict[str, EntryPoint]:
     """The installed entries by name. Of two with one name, a built-in wins, and then the first."""
     found: dict[str, EntryPoint] = {}
-    for entry in entry_points(group=group):
+    folders = tuple((path, os.stat(path).st_mtime_ns) for path in sys.path if os.path.exists(path))
+    for entry in _scan(group, folders):
         if entry.name not in found or is_built_in(entry):
             found[entry.name] = entry
     return dict(sorted(found.items()))
+
+
+@lru_cache(maxsize=2)
+def _scan(group: str, folders: object) -> EntryPoints:
+    """A scan opens every installed package, so it is kept until an install changes `folders`."""
+    return entry_points(group=group)
 
 
 def is_built_in(entry: EntryPoint) -> bool:

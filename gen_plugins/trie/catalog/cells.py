@@ -25,8 +25,8 @@ def shape_of(cell: Any) -> str:
     if isinstance(cell, str):
         if TOKENS.fullmatch(cell):
             return "tokens"
-        if LISTED_NUMBERS.fullmatch(cell):
-            return "ids"
+        if LISTED_NUMBERS.fullmatch(cell):  # "(1)" is a likely label.
+            return "ids" if len(NUMBER.findall(cell)) > 1 else "numbers"
         if BARE_NUMBERS.fullmatch(cell):
             return "digits" if NUMBER.fullmatch(cell.strip()) else "numbers"
         return "text"
@@ -40,7 +40,8 @@ def kind_of(sample: list[Any], place: Place, options: Options, *, can_encode: bo
     if options.kind or options.has_codes:
         return options.kind or "ids"
     shapes = list(map(shape_of, sample))
-    shape = Counter(shapes).most_common(1)[0][0]
+    counts = Counter(shapes)
+    shape = max(counts, key=lambda shape: (counts[shape], shape == "tokens", shape == "text"))
     row = shapes.index(shape)
     found = f"{place(row)}: {sample[row]!r:.60}"
     if shape == "tokens":

@@ -26,7 +26,7 @@ class Built:
     duplicates: int  # Rows that repeat both the id and the tokens of an earlier one.
     collisions: int  # Items that have the tokens of an earlier item with another id.
     skipped: int
-    first: str  # The first item and where it stands, to show how the file was read.
+    first: str  # The first item and its id, to show how the file was read.
 
 
 def build_catalog(path: Path, tokenizer: Any, options: Options, report: Report) -> Built:
@@ -68,7 +68,9 @@ class _Rows:
         elif texts is not None:
             self._ids.append(as_ids(texts))
         if not self.count:
-            self.first = f"{as_list(batch.items)[0]!r:.60} ({batch.place(0)})"
+            self.first = _shortened(repr(as_list(batch.items)[0]))
+            if batch.ids is not None:
+                self.first += f" with id {_shortened(repr(self._ids[0].tolist(np.arange(1))[0]))}"
         self._starts += (sequences.starts[1:] + len(self._tokens) // 4).data
         self._tokens += sequences.values.data
         self.count += len(sequences)
@@ -104,12 +106,17 @@ class _Rows:
         return None
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= 50 else f"{text[:37]}...{text[-10:]}"
+
+
 def _empty_rows(items: Cells) -> list[int]:
     if isinstance(items, Ragged):
         return np.flatnonzero(items.lengths == 0).tolist()
     if isinstance(items, np.ndarray):
         return []
-    if all(items) and not any(item.isspace() for item in items if type(item) is str):
+    kinds = set(map(type, items))
+    if len(kinds) == 1 and all(map(str.strip, items) if str in kinds else items):
         return []
     stripped = (item.strip() if isinstance(item, str) else item for item in items)
     return [row for row, item in enumerate(stripped) if item in (None, "", [], ())]

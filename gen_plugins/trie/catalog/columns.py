@@ -41,7 +41,7 @@ def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: s
             raise InputError(f"{path} has several columns {wanted!r}; give {flag} a number. {has}")
         if found:
             return found[0]
-        if is_number(wanted) and 1 <= int(wanted) <= len(names):
+        if _is_number(wanted) and 1 <= int(wanted) <= len(names):
             return int(wanted) - 1
         raise InputError(f"{path} has no column {wanted!r:.60} for {flag}. {has}")
 
@@ -70,7 +70,12 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def is_number(column: Column) -> bool:
+def names_in(options: Options) -> list[Column]:
+    """The columns that were asked for by name."""
+    return [column for column in options.wanted if not _is_number(column)]
+
+
+def _is_number(column: Column) -> bool:
     return bool(re.fullmatch(r"-?[0-9]{1,9}", column)) if isinstance(column, str) else True
 
 

@@ -10,7 +10,9 @@ from gen_plugins.trie.catalog.batch import Cells, as_list
 from gen_plugins.trie.ids import Ids, as_ids
 from gen_plugins.trie.sequences import Place
 
-_ROUNDED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]{2}")  # What a spreadsheet leaves of a long number.
+_WHOLE = re.compile(r"[0-9]{1,15}\.0")  # pandas writes 17 so, in a column that once had a gap.
+# What a spreadsheet leaves of a long number, or of a formula that failed.
+_SPOILED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]{2}|#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE)!")
 
 
 def pack_ids(cells: Cells, place: Place, *, untyped: bool) -> Ids:
@@ -19,15 +21,20 @@ def pack_ids(cells: Cells, place: Place, *, untyped: bool) -> Ids:
         return as_ids(cells)
     values = as_list(cells)
     if untyped:
+        if all(map(_WHOLE.fullmatch, values)):
+            values = [value.removesuffix(".0") for value in values]
         with suppress(ValueError):
             numbers = list(map(int, values))
             if list(map(str, numbers)) == values:
                 return as_ids(numbers)
-        if rounded := next(filter(_ROUNDED.fullmatch, values), None):
+        if spoiled := next(filter(_SPOILED.fullmatch, values), None):
             raise InputError(
-                f"{place(values.index(rounded))}: the item id {rounded} has lost its digits in a "
+                f"{place(values.index(spoiled))}: the item id {spoiled} was spoiled by a "
                 "spreadsheet. Export the column again as text"
             )
+    if float in set(map(type, values)):
+        whole = (type(value) is float and _WHOLE.fullmatch(str(value)) for value in values)
+        values = [int(v) if is_whole else v for v, is_whole in zip(values, whole, strict=True)]
     if "" not in values:
         with suppress(GenPluginsError):
             return as_ids(values)

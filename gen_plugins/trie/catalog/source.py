@@ -90,7 +90,7 @@ class Text:
         self.done = 0.0
 
     def chunks(self) -> Iterator[str]:
-        with opened(self.path) as (data, file), parsing(self.path, self.encoding):
+        with parsing(self.path, self.encoding), opened(self.path) as (data, file):
             size, line = self.path.stat().st_size, 1
             with io.TextIOWrapper(data, self.encoding, "gen_plugins.mark") as text:
                 while chunk := text.read(CHUNK_CHARS):

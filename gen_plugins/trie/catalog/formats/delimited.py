@@ -1,12 +1,13 @@
 """CSV and TSV. Every cell is text, so `007` and `NA` stay as they are."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 from gen_plugins.errors import InputError
 from gen_plugins.trie.catalog.batch import Batch, places
-from gen_plugins.trie.catalog.columns import choose
+from gen_plugins.trie.catalog.columns import choose, names_in
 from gen_plugins.trie.catalog.formats.layout import SAMPLE_LINES, Layout, layout_of
 from gen_plugins.trie.catalog.formats.records import Record, records
 from gen_plugins.trie.catalog.limits import BATCH_ROWS
@@ -15,14 +16,18 @@ from gen_plugins.trie.catalog.source import Text
 
 
 def read_csv(path: Path, options: Options) -> Iterator[Batch]:
-    return _read(path, options, ",")
+    return read_table(path, options, ",")
 
 
 def read_tsv(path: Path, options: Options) -> Iterator[Batch]:
-    return _read(path, options, "\t")
+    """Without a header to prove otherwise, commas are part of the cells."""
+    if options.delimiter is None and not names_in(options):
+        options = replace(options, delimiter="\t")
+    return read_table(path, options, "\t")
 
 
-def _read(path: Path, options: Options, usual: str) -> Iterator[Batch]:
+def read_table(path: Path, options: Options, usual: str) -> Iterator[Batch]:
+    """`usual` is the delimiter of a file that shows none."""
     text = Text(path, options.encoding)
     lines = chain.from_iterable(text.blocks())
     sample = list(islice(lines, SAMPLE_LINES))
@@ -49,16 +54,19 @@ def _read(path: Path, options: Options, usual: str) -> Iterator[Batch]:
 
 def _data_rows(path: Path, rows: Iterable[Record], layout: Layout) -> Iterator[Record]:
     """Leave out empty rows and repeats of the header, and hold the rest to the table's width."""
-    width = len(layout.names)
-    header = layout.header if width > 1 else None  # Alone, it could be an item.
+    width, named = layout.width, len(layout.names)
+    header = layout.header if named > 1 else None  # Alone, it could be an item.
+    fewest = named if header is None else 2  # Some programs leave out a row's last empty cells.
     for row in rows:
         line, cells = row
         if cells == header or not (cells[0].strip() or "".join(cells).strip()):
             continue
         if len(cells) == width:
             yield row
-        elif not "".join(cells[width:]).strip() and len(cells) >= layout.fewest_cells:
-            yield line, (cells + [""] * width)[:width]
+        elif fewest <= len(cells) < width or (
+            layout.is_full and len(cells) > width and not "".join(cells[width:]).strip()
+        ):
+            yield line, cells + [""] * width
         else:
             raise InputError(
                 f"{path}, line {line}: {layout.delimiter.join(cells)!r:.80} has {len(cells)} "

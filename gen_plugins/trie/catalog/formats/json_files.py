@@ -75,7 +75,6 @@ def _object(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterato
     if not (pairs := next(parts, None)):
         return
     if (rows := _wrapped_rows(pairs, options)) is not None:
-        next(parts, None)  # Checks the end of the file.
         yield from _list(path, _parts(iter(rows)), options)
         return
     key, value = pairs[0]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from gen_plugins.errors import InputError
 from gen_plugins.trie.catalog.cells import shape_of
-from gen_plugins.trie.catalog.columns import is_number, named, plain
+from gen_plugins.trie.catalog.columns import named, names_in, plain
 from gen_plugins.trie.catalog.formats.records import Record, records
 from gen_plugins.trie.catalog.limits import MAX_TITLE_ROWS
-from gen_plugins.trie.catalog.options import Options
+from gen_plugins.trie.catalog.options import Column, Options
 
 SAMPLE_LINES = 10 * MAX_TITLE_ROWS
 
@@ -30,24 +30,30 @@ class Layout:
     header: list[str] | None  # As it is written.
     first_line: int  # Of the rows under the header.
     rows_above: int
-    fewest_cells: int  # Some programs leave out the empty cells that end a row.
+    width: int  # With any empty cells that end every row.
+    is_full: bool  # The last column is never empty, so an empty cell after it has not been pushed.
 
 
 def layout_of(path: Path, lines: list[str], options: Options, usual: str) -> Layout:
     declared = _DECLARED.fullmatch(lines[0])
     top = 2 if declared else 1
     lines = lines[top - 1 :]
-    delimiter = options.delimiter or (declared[1] if declared else _delimiter(path, lines, usual))
+    given = options.delimiter or (declared and declared[1])
+    delimiter = given or _delimiter(path, lines, names_in(options), usual)
     rows = _filled_rows(path, lines, delimiter, top)
     at = _header_row(path, rows, options) if rows else None
+    width = _commonest_width(rows)
     if at is None:
-        width = _commonest_width(rows)
-        width = max((_used(cells[:width]) for _, cells in rows), default=1)
-        return Layout(delimiter, [None] * width, None, top, top - 1, width)
+        used = max((_used(cells[:width]) for _, cells in rows), default=1)
+        return Layout(delimiter, [None] * used, None, top, top - 1, width, is_full=False)
     line, header = rows[at]
     names = [cell.strip() for cell in header[: _used(header)]]
     first_line = line + 1 + sum(cell.count("\n") for cell in header)
-    return Layout(delimiter, names, header, first_line, line - 1, min(2, len(names)))
+    body = [cells for _, cells in rows[at + 1 :]]
+    is_full = all(_used(cells) >= len(names) for cells in body)
+    only_empty_more = all(_used(cells) <= len(names) for cells in body)
+    width = max(len(header), width if only_empty_more else 0)
+    return Layout(delimiter, names, header, first_line, line - 1, width, is_full)
 
 
 def _filled_rows(path: Path, lines: list[str], delimiter: str, top: int = 1) -> list[Record]:
@@ -67,13 +73,18 @@ def _commonest_width(rows: list[Record]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
-def _delimiter(path: Path, lines: list[str], usual: str) -> str:
-    """The one that splits the most rows into the same number of cells."""
+def _delimiter(path: Path, lines: list[str], names: list[Column], usual: str) -> str:
+    """The one that shows the named columns, or else that splits the most rows evenly."""
+    tables = {delimiter: _filled_rows(path, lines, delimiter) for delimiter in "\t,;|"}
+    widths = {
+        delimiter: max((len(rows[at][1]) for at in _naming(rows, names)), default=0)
+        for delimiter, rows in tables.items()
+    }
+    if widest := max(widths.values()):
+        return usual if widths[usual] == widest else max(widths, key=widths.__getitem__)
     scores = {}
-    for delimiter in "\t,;|":
-        rows = _filled_rows(path, lines, delimiter)
-        width = _commonest_width(rows)
-        if width > 1:
+    for delimiter, rows in tables.items():
+        if (width := _commonest_width(rows)) > 1:
             scores[delimiter] = sum(len(cells) == width for _, cells in rows)
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and best[0] != "\t":
@@ -90,10 +101,8 @@ def _header_row(path: Path, rows: list[Record], options: Options) -> int | None:
         return None
     top = [[cell.strip() for cell in cells] for _, cells in rows[:MAX_TITLE_ROWS]]
     width = _commonest_width(rows)
-    if names := [name for name in options.wanted if not is_number(name)]:
-        having = [at for at, cells in enumerate(top) if all(named(cells, name) for name in names)]
-        if having:
-            return next((at for at in having if len(top[at]) >= width), having[0])
+    if naming := _naming(rows, names := names_in(options)):
+        return next((at for at in naming if len(top[at]) >= width), naming[0])
     used = Counter(_used(cells) for _, cells in rows).most_common(1)[0][0]
     at = next((at for at, cells in enumerate(top) if _used(cells) >= used), 0)
     if width == 1 and (titled := _under_a_title(rows)) is not None:
@@ -110,8 +119,14 @@ def _header_row(path: Path, rows: list[Record], options: Options) -> int | None:
             return at
     raise InputError(
         f"{path}, line {rows[at][0]}: is {', '.join(cells)!r:.80} a header? "
-        "Say with --header or --no-header"
+        "Say with --header or --no-header, or if the header is further down, name its --column"
     )
+
+
+def _naming(rows: list[Record], names: list[Column]) -> list[int]:
+    """Which of the first rows hold all the names."""
+    top = enumerate(rows[:MAX_TITLE_ROWS] if names else [])
+    return [at for at, (_, cells) in top if all(named(cells, name) for name in names)]
 
 
 def _is_usual_name(cell: str) -> bool:

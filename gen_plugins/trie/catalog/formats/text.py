@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gen_plugins.errors import InputError
 from gen_plugins.trie.catalog.batch import Batch, places
-from gen_plugins.trie.catalog.formats.delimited import read_tsv
+from gen_plugins.trie.catalog.formats.delimited import read_table
 from gen_plugins.trie.catalog.options import Options
 from gen_plugins.trie.catalog.source import Text
 
@@ -13,7 +13,7 @@ from gen_plugins.trie.catalog.source import Text
 def read(path: Path, options: Options) -> Iterator[Batch]:
     """Asking for a column makes the file a table, since many are saved as .txt."""
     if options.wanted or options.delimiter:
-        return read_tsv(path, options)
+        return read_table(path, options, "\t")
     return _lines(path, options)
 
 

@@ -1,0 +1,110 @@
+import inspect
+import os
+import pty
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import fields
+
+import numpy as np
+import pytest
+from gen_plugins.entrypoints.cli import app
+from gen_plugins.entrypoints.cli.build import build as command
+from typer.testing import CliRunner
+
+from fuzz.catalog_files import tokenizer_json
+from gen_plugins import Trie
+from gen_plugins.trie.catalog.options import Options
+from tests.oracles import refused
+from tests.trie.catalog.support import ENCODER, items_of
+
+MAIN = "from gen_plugins.entrypoints.cli import main; main()"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tokenizer.json").write_text(tokenizer_json())
+    (tmp_path / "a.txt").write_text("1 2\n3 4\n")
+    return tmp_path
+
+
+def build(arguments):
+    result = CliRunner().invoke(app, f"build {arguments}", catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def run(code=MAIN, **streams):
+    arguments = [sys.executable, "-c", code, "build", "a.txt", "-o", "a.trie"]
+    return subprocess.run(arguments, text=True, **streams)
+
+
+def test_the_summary_counts_every_row(folder):
+    (folder / "a.csv").write_text("Catalog\nid,title\n1,[/b] nail\n\n2,vise\n2,vise\n3,vise\n4,\n")
+    flags = r"--tokenizer tokenizer.json --id-column id --skip-empty --prefix ' ' --suffix '\n'"
+    assert build(f"a.csv -o [red].trie {flags}").splitlines() == [
+        "Wrote [red].trie",
+        "  first item    '[/b] nail' with id 1",
+        "  items         3",
+        "  duplicates    1",
+        "  collisions    1",
+        "  skipped rows  3",
+        f"  size          {os.path.getsize('[red].trie') / 1000:.1f} kB",
+    ]
+    titles, around = ["[/b] nail", "vise", "vise"], {"prefix": " ", "suffix": "\n"}
+    expected = Trie.from_strings(titles, ENCODER, item_ids=[1, 2, 3], **around)
+    assert items_of(Trie.load("[red].trie")) == items_of(expected)
+
+
+def test_codes_from_an_array():
+    np.save("a.npy", np.array([[1, 2, 3], [4, 5, 6]]))
+    build("a.npy -o a.trie --transpose --offsets 10,20 --prefix-ids 7,8 --suffix-ids 9")
+    assert list(items_of(Trie.load("a.trie"))) == [(7, 8, 10 + n, 23 + n, 9) for n in (1, 2, 3)]
+
+
+def test_the_command_and_the_method_take_the_same_options():
+    shared = {field.name for field in fields(Options)} | {"tokenizer"}
+    assert set(inspect.signature(command).parameters) == shared | {"catalog", "output"}
+    assert set(inspect.signature(Trie.from_catalog).parameters) == shared | {"path", "progress"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message", "kind"),
+    [
+        ("a.txt -o ./a.txt", "would overwrite the catalog", ValueError),
+        ("a.txt -o link", "would overwrite the catalog", ValueError),
+        ("unread.txt -o absent/a.trie", "cannot write absent/a.trie", FileNotFoundError),
+        ("unread.txt -o .", "cannot write .: it is not a regular file", OSError),
+        ("a.txt -o a.trie --offsets 1,x", "--offsets takes integers", ValueError),
+    ],
+)
+def test_bad_arguments_fail_before_the_catalog_is_read(folder, arguments, message, kind):
+    (folder / "link").symlink_to("a.txt")
+    with refused(message, kind):
+        build(arguments)
+    assert (folder / "a.txt").read_text() == "1 2\n3 4\n"
+
+
+def test_a_failed_or_killed_build_leaves_the_old_file_whole(folder):
+    Trie.from_sequences([[9]]).save("a.trie")
+    killed = run(f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9); {MAIN}")
+    assert killed.returncode == -signal.SIGKILL
+    (folder / "a.txt").write_text("1 2\n3 4\n[/b]\n")
+    failed = run(f"import sys; sys.argv += ['--kind', 'ids']; {MAIN}", capture_output=True)
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert failed.stderr.startswith("error: a.txt, line 3: '[/b]' is not a list")
+    assert items_of(Trie.load("a.trie")) == {(9,): [0]}
+
+
+def test_progress_goes_to_a_terminal_s_standard_error():
+    screen, terminal = pty.openpty()
+    done = run(stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"})
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError), open(screen, "rb", buffering=0) as file:
+        while part := file.read(4096):
+            shown += part
+    assert b"Writing" in shown
+    assert done.stdout.startswith("Wrote a.trie\n")
