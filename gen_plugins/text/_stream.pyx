@@ -2,6 +2,7 @@
 """A reader with stop conditions: the stream that users hold."""
 
 cimport cython
+from libc.stdint cimport uint8_t
 
 from gen_plugins.text._stops cimport StopMatcher
 from gen_plugins.text._table cimport Reader, as_id, as_ids
@@ -19,6 +20,7 @@ cdef class Stream:
     cdef Reader reader
     cdef StopMatcher stops
     cdef frozenset stop_ids
+    cdef uint8_t[256] may_stop  # By an id's low byte. Asking the set would make an int each time.
     cdef bint include_stop
     cdef Py_ssize_t min_tokens
     cdef Py_ssize_t consumed
@@ -30,6 +32,8 @@ cdef class Stream:
         self.reader = reader
         self.stops = StopMatcher(stop) if stop else None
         self.stop_ids = frozenset(stop_token_ids)
+        for token_id in self.stop_ids:
+            self.may_stop[token_id & 255] = True
         self.include_stop = include_stop
         self.min_tokens = min_tokens
         self.plain = not stop and not self.stop_ids
@@ -70,14 +74,11 @@ cdef class Stream:
         """Whatever was held back. An unfinished character becomes U+FFFD."""
         if self.finish_reason is not None:
             return ""
-        try:
-            return self.screen(self.reader.flush()) + self.release()
-        except Exception as error:
-            return self.fail(error)
+        return self.screen(self.reader.flush()) + self.release()
 
     cdef str advance(self, Py_ssize_t token_id):
         self.consumed += 1
-        if self.stop_ids and self.consumed > self.min_tokens and token_id in self.stop_ids:
+        if self.may_stop[token_id & 255] and self.armed() and token_id in self.stop_ids:
             self.completed = self.reader.read(token_id) if self.include_stop else ""
             self.completed += self.reader.flush()
             text = self.screen(self.completed)
@@ -91,7 +92,7 @@ cdef class Stream:
         """The text, held or fresh, that is clear of stop strings."""
         if self.stops is None:
             return fresh
-        cdef Py_ssize_t end = self.stops.scan(fresh, self.consumed > self.min_tokens)
+        cdef Py_ssize_t end = self.stops.scan(fresh, self.armed())
         if end:
             self.close("stop", self.stops.found)
             text = self.release() + fresh[:end]
@@ -103,13 +104,17 @@ cdef class Stream:
         self.held = text[clear:]
         return text[:clear]
 
+    cdef inline bint armed(self) noexcept:
+        return self.consumed > self.min_tokens or not self.min_tokens
+
     cdef str release(self):
         text, self.held = self.held, ""
         return text
 
     cdef str fail(self, error):
+        text = self.finish()
         self.close("error", f"{type(error).__name__}: {error}")
-        return self.release()
+        return text
 
     cdef void close(self, finish_reason, stop_reason) noexcept:
         self.finish_reason, self.stop_reason, self.plain = finish_reason, stop_reason, False

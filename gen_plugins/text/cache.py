@@ -8,7 +8,10 @@ Built = TypeVar("Built")
 
 
 class PerTokenizer(Generic[Built]):
-    """Decorates a function of one tokenizer."""
+    """Decorates a function of one tokenizer.
+
+    A result that holds its tokenizer would never go, so give a `Detokenizer` a `weakref.proxy`.
+    """
 
     def __init__(self, build: Callable[[Any], Built]) -> None:
         self._build = build
@@ -18,6 +21,5 @@ class PerTokenizer(Generic[Built]):
         """A new `version` says that the tokenizer has changed."""
         found = self._built.get(tokenizer)
         if found is None or found[0] != version:
-            # A fallback holds on to its tokenizer, which would keep the entry alive for ever.
-            found = self._built[tokenizer] = version, self._build(weakref.proxy(tokenizer))
+            found = self._built[tokenizer] = version, self._build(tokenizer)
         return found[1]

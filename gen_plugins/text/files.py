@@ -21,7 +21,7 @@ from gen_plugins.errors import (
 from gen_plugins.text import live
 from gen_plugins.text.families import hub, ranks, sentence_piece
 from gen_plugins.text.limits import MAX_FILE_BYTES
-from gen_plugins.text.source import Source
+from gen_plugins.text.source import Source, is_failure
 from gen_plugins.text.vocabulary import Vocabulary
 
 CONFIG = "tokenizer_config.json"
@@ -75,7 +75,7 @@ def blame(path: Path) -> Iterator[None]:
     except (FileError, MissingExtraError, MemoryError):
         raise
     except BaseException as error:
-        if not isinstance(error, Exception) and not hub.is_panic(error):
+        if not is_failure(error):
             raise
         cause = f"the field {error} is missing" if isinstance(error, KeyError) else str(error)
         if isinstance(error, TypeError | AttributeError):

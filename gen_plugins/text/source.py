@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from gen_plugins.errors import InputError
 from gen_plugins.text._table import Table
 from gen_plugins.text.vocabulary import Vocabulary
 
@@ -28,6 +29,20 @@ class Source:
     """Whether a later token can change text that is already decoded."""
 
 
+def is_failure(error: BaseException) -> bool:
+    """An exception or a Rust panic, which `except Exception` lets through. Not an interrupt."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
+def run(decode: Decode, ids: list[int], skip_special_tokens: bool) -> str:
+    try:
+        return decode(ids, skip_special_tokens)
+    except BaseException as error:
+        if not is_failure(error):
+            raise
+        raise InputError(f"the tokenizer's decode raises {error!r} on ids {_brief(ids)}") from error
+
+
 def find_table(source: Source) -> Table | str:
     """The first guess that decodes as the tokenizer does, or else why there is none."""
     reason = source.why_no_guess
@@ -43,9 +58,9 @@ def _difference(table: Table, vocabulary: Vocabulary, source: Source) -> str:
         has_special = any(token_id in vocabulary.special for token_id in ids)
         for skip in (True, False) if has_special and not source.hides_special else (True,):
             try:
-                own = source.decode(ids, skip)
-            except Exception as error:
-                return f"its decode raises {error!r} on ids {_brief(ids)}"
+                own = run(source.decode, ids, skip)
+            except InputError as error:
+                return str(error)
             if own != table.decode(ids, skip):
                 return f"no table decodes ids {_brief(ids)} as it does"
     return ""

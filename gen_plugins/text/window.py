@@ -6,10 +6,10 @@ from itertools import product
 
 from gen_plugins.errors import InputError
 from gen_plugins.text._table import Reader, as_ids
-from gen_plugins.text.source import Source
+from gen_plugins.text.source import Source, run
 
 SHORT, LONG = 24, 96
-"""A window is cut when it passes SHORT ids, if that keeps its text, and in any case at LONG."""
+"""A window is cut when it passes SHORT ids, if that keeps its text, and in any case past LONG."""
 REWRITE_REACH = 32
 """Characters that are held back from a decoder that can rewrite its text."""
 
@@ -34,10 +34,7 @@ class Window:
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool) -> str:
         known = self.known(ids)
-        try:
-            return self._decode(known, skip_special_tokens) if known else ""
-        except Exception as error:
-            raise InputError(f"the tokenizer's decode raised {error!r}") from error
+        return run(self._decode, known, skip_special_tokens) if known else ""
 
     def token_bytes(self, token_id: int) -> bytes:
         ids = self.known([token_id])
@@ -52,7 +49,9 @@ class Window:
         rng, ids = random.Random(0), sorted(self._ids)
         samples = (rng.choices(ids, k=4) for _ in range(200 if ids else 0))
         texts = ((self._try(sample[:3], False), self._try(sample, False)) for sample in samples)
-        return any("\ufffd" not in old + new and not new.startswith(old) for old, new in texts)
+        return any(
+            new and "\ufffd" not in old + new and not new.startswith(old) for old, new in texts
+        )
 
     def _try(self, ids: list[int], skip_special_tokens: bool) -> str:
         try:
@@ -91,7 +90,8 @@ class WindowReader(Reader):
         self.waited = self.waited + 1 if doubtful else 0
         held = (doubtful if self.waited <= 3 else min(doubtful, 3)) + self.window.reach
         fresh = self._send(len(self.text) - held)
-        if len(self.ids) >= LONG or (len(self.ids) > SHORT and fresh and not doubtful):
+        settled = not 0 < self.waited <= 3
+        if settled and len(self.ids) > (SHORT if fresh and not doubtful else LONG):
             fresh += self._shorten()
         return fresh
 
@@ -114,7 +114,7 @@ class WindowReader(Reader):
             if keep < len(ids) and text.endswith(self.text[-unsent - 1 :]) and len(text) > unsent:
                 self.ids, self.text, self.sent = ids[-keep:], text, len(text) - unsent
                 return ""
-        if len(ids) < LONG:
+        if len(ids) <= LONG:
             return ""
         # The tail is silent. Keep the ids before the silence, and the last few.
         for self.ids in (ids[: LONG // 2 + 8] + ids[-8:], ids[-8:]):

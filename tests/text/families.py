@@ -43,7 +43,7 @@ TEKKEN = V1.with_name("tekken_240911.json")
 LLAMA3 = package_file("llama_models", "llama3/tokenizer.model")
 LLAMA4 = package_file("llama_models", "llama4/tokenizer.model")
 QWEN = package_file("dashscope", "resources/qwen.tiktoken")
-KIMI_ADDED = {151643: "[BOS]", 151644: "[EOS]", 151650: "<|tool_call_begin|>"}
+KIMI_ADDED = {151643: "[BOS]", 151644: "[EOS]", 151645: "<|tool_call_begin|>"}
 
 
 @cache

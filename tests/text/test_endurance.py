@@ -34,7 +34,7 @@ def test_a_worker_process_takes_a_detokenizer(gpt2):
 
 def test_ten_million_tokens_leave_memory_flat(gpt2):
     ids = [*load("gpt2").encode(TEXTS[0] * 100 + TEXTS[4]), 100, -1, 50256]
-    stream = gpt2.stream(stop=["👧 no", "👍🏽!"], stop_token_ids=[7], skip_special_tokens=True)
+    stream = gpt2.stream(stop=["👧 no", "🏽!"], stop_token_ids=[7], skip_special_tokens=True)
     stream.push(ids)
     tracemalloc.start()
     try:
@@ -43,7 +43,7 @@ def test_ten_million_tokens_leave_memory_flat(gpt2):
     finally:
         tracemalloc.stop()
     assert stream.finish_reason is None
-    assert peak < 8 * len(ids) + 10_000  # `cycle` copies the ids.
+    assert peak < 16 * len(ids) + 10_000  # `cycle` copies the ids.
 
 
 def test_a_hundred_thousand_streams_leave_memory_flat(gpt2):

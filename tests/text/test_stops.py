@@ -58,7 +58,7 @@ def test_stop_strings_equal_brute_force():
 
 
 def test_a_stop_string_ends_every_family(family):
-    stream = family.detok.stream(stop=["TREE", "tre", "tr"], skip_special_tokens=True)
+    stream = family.detok.stream(stop=["TR", "tre", "tr"], skip_special_tokens=True)
     ids = family.encode("THE LITTLE TREE the tree")
     text = "".join(stepped(stream, ids))
     assert text == family.decode(ids).partition(stream.stop_reason)[0]
@@ -81,6 +81,11 @@ def test_a_stop_token_waits_for_min_tokens_and_ends_an_unfinished_character(gpt2
 
 def test_a_stop_string_in_the_prompt_does_not_count(gpt2):
     assert gpt2.stream(prompt_ids=[HELLO], stop="o w").step(WORLD) == " world"
+
+
+def test_what_finish_releases_can_complete_a_stop_string(gpt2):
+    stream = gpt2.stream(prompt_ids=[160], stop="\ufffd")
+    assert (stream.finish(), stream.finish_reason) == ("", "stop")
 
 
 def test_a_token_has_the_text_that_it_completes_and_its_own_bytes(gpt2):

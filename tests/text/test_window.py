@@ -92,7 +92,7 @@ class Letters:
 def test_the_window_is_bounded_and_does_not_stall(token_id):
     decode = Letters()
     steps = stepped(Detokenizer(Source(decode, [0, 1, 2, 3])).stream(), [3] + [token_id] * 1000)
-    assert decode.longest <= window.LONG
+    assert decode.longest <= window.LONG + 4
     assert "".join(steps) == decode([3] + [token_id % 77] * 1000, False)
     assert len(steps[-1]) <= 3
 

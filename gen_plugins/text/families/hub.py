@@ -4,7 +4,6 @@ import json
 from functools import partial
 from typing import Any
 
-from gen_plugins.errors import InputError
 from gen_plugins.text.families import hub_decoders
 from gen_plugins.text.source import Source
 from gen_plugins.text.vocabulary import by_id, check_id
@@ -62,14 +61,4 @@ def _decoders(tokenizer: Any) -> list[list[hub_decoders.Step]]:
 
 
 def _decode(tokenizer: Any, ids: list[int], skip_special_tokens: bool) -> str:
-    try:
-        return tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
-    except BaseException as error:
-        if is_panic(error):
-            raise InputError(f"tokenizers panicked: {error}") from None
-        raise
-
-
-def is_panic(error: BaseException) -> bool:
-    """Whether this is a Rust panic, which `except Exception` lets through."""
-    return type(error).__name__ == "PanicException"
+    return tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)

@@ -30,7 +30,7 @@ def _new_detokenizer(original: Callable[..., Any], cls: Any, tokenizer: Any, req
         return failures.Guarded(original(cls, tokenizer, request))
     params = request.sampling_params
     reader = readers.reader(
-        request.prompt_token_ids or [],  # A prompt of embeddings has none.
+        [] if request.prompt_token_ids is None else request.prompt_token_ids,  # Embeddings.
         params.skip_special_tokens,
         params.spaces_between_special_tokens,
     )

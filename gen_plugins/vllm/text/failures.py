@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm.v1.engine import FinishReason
 
+from gen_plugins.text.source import is_failure
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.text.tables import logger
 
@@ -19,7 +20,7 @@ class Guarded:
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.stock, name)
@@ -27,7 +28,9 @@ class Guarded:
     def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
         try:
             return self.stock.update(new_token_ids, stop_terminated)
-        except Exception as error:
+        except BaseException as error:
+            if not is_failure(error):
+                raise
             self.error = error
             return repr(error)
 
@@ -37,7 +40,7 @@ def install() -> None:
     hooks.wrap(hooks.COUNT_FINISHED, _count_finished)
 
 
-def _error(state: Any) -> Exception | None:
+def _error(state: Any) -> BaseException | None:
     return getattr(state.detokenizer, "error", None)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from gen_plugins.text._table import Reader, Table
 from gen_plugins.text.cache import PerTokenizer
 from gen_plugins.text.detokenizer import decoder_of
-from gen_plugins.vllm.text.tables import backend_of, detokenizer_for
+from gen_plugins.vllm.text.tables import backend_of, detokenizer_for, logger
 
 PROMPT_REACH = 7
 """How far back vLLM looks for the prompt's last visible token."""
@@ -55,12 +55,18 @@ class PythonReaders:
 
 @PerTokenizer
 def readers_for(tokenizer: Any) -> RustReaders | PythonReaders | None:
-    """None for a tokenizer without a table."""
+    """None where vLLM's own detokenizer has to do the work."""
     detokenizer = detokenizer_for(tokenizer)
     if detokenizer is None or not isinstance(table := decoder_of(detokenizer), Table):
         return None
     backend = backend_of(tokenizer)
-    return PythonReaders(table, tokenizer) if backend is None else RustReaders(table, backend)
+    try:
+        return PythonReaders(table, tokenizer) if backend is None else RustReaders(table, backend)
+    except Exception as error:
+        logger.warning(
+            "gen-plugins cannot match vLLM on this tokenizer, so vLLM streams: %r", error
+        )
+        return None
 
 
 class Wrapped(Reader):

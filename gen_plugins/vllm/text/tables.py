@@ -1,6 +1,7 @@
 """The one detokenizer that both plugins share for a tokenizer."""
 
 import logging
+import weakref
 from typing import Any
 
 from transformers import TokenizersBackend
@@ -21,7 +22,7 @@ def detokenizer_for(tokenizer: Any) -> Detokenizer | None:
     """None for a tokenizer that we cannot read, which must not stop vLLM from serving it."""
     try:
         backend = backend_of(tokenizer)
-        return Detokenizer.from_tokenizer(tokenizer if backend is None else backend)
+        return Detokenizer.from_tokenizer(weakref.proxy(tokenizer) if backend is None else backend)
     except Exception as error:
         logger.warning("gen-plugins cannot read this tokenizer, so vLLM decodes: %r", error)
         return None
