@@ -86,8 +86,8 @@ class Encoder:
         _check_text(strings, place)
         values, starts = array("I"), array("q", [0])
         try:
-            for row in self._rows(strings, prefix, suffix):
-                values.fromlist(row)  # One list lives at a time, so the collector stays idle.
+            for ids in self._rows(strings, prefix, suffix):
+                values.fromlist(ids)  # One list lives at a time, so the collector stays idle.
                 starts.append(len(values))
         except Exception as error:  # `tokenizers` raises the base class.
             raise InputError(f"the tokenizer cannot encode the items: {error}") from error

@@ -218,7 +218,8 @@ def _new(contents: Contents, excluded: Array | None = None) -> Trie:
 def assemble(sequences: Ragged, ids: Ids | None, encoder: Encoder | None) -> Trie:
     """The trie of sequences that have passed `as_sequences` and `encoder.check`."""
     nodes, items = build(sequences, ids)
-    return _new(Contents(nodes, items, encoder and encoder.fingerprint(nodes.vocabulary)))
+    fingerprint = None if encoder is None else encoder.fingerprint(nodes.vocabulary)
+    return _new(Contents(nodes, items, fingerprint))
 
 
 def contents_of(trie: object) -> Contents:

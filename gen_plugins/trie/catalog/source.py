@@ -101,9 +101,10 @@ class Text:
 
     def blocks(self) -> Iterator[list[str]]:
         """Whole lines without their ends, many at a time."""
-        rest, line = "", 1
-        for chunk in self.chunks():
-            block, found, rest = (rest + chunk).rpartition("\n")
+        chunks, line = self.chunks(), 1
+        text = next(chunks, "")  # One chunk behind, so that an unended last line is no block alone.
+        for chunk in chunks:
+            block, found, rest = text.rpartition("\n")
             if found:
                 lines = _split(block)
                 line += len(lines)
@@ -112,8 +113,9 @@ class Text:
                 raise InputError(
                     f"{self.path}, line {line}: over the limit of {MAX_LINE_CHARS:,} characters"
                 )
-        if rest := rest.removesuffix("\x1a"):  # DOS ends a file with this.
-            yield _split(rest)
+            text = rest + chunk
+        if text := text.removesuffix("\x1a"):  # DOS ends a file with this.
+            yield _split(text.removesuffix("\n"))
 
     def _check(self, chunk: str, line: int) -> None:
         for mark in ("\0", _UNDECODABLE):

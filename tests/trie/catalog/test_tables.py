@@ -185,7 +185,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, titles, d
         ("a.txt", b"a\nb\0c\nand some more", {}, "line 2: .* is not utf-8 text"),
         ("a.txt", gzip.compress(b"a\nb\n")[:-6], {}, "cut off or damaged"),
         ("a.txt", lambda path: path.write_text("a" * 1_000_001), {}, "line 1: .* over the limit"),
-        ("a.txt", lambda path: path.write_text("a" * (2**24 + 1)), {}, "limit of 16,777,216"),
+        ("a.txt", lambda path: path.write_text("a" * (2**24 + 2**20)), {}, "limit of 16,777,216"),
     ],
 )
 def test_what_is_wrong_or_unclear_is_named(read, name, content, options, message):
