@@ -1,11 +1,12 @@
 # cython: binding=False, auto_pickle=False, embedsignature=True, embedsignature.format=clinic
+# cython: always_allow_keywords=False
 """A reader with stop conditions: the stream that users hold."""
 
 cimport cython
 from libc.stdint cimport uint8_t
 
 from gen_plugins.text._stops cimport StopMatcher
-from gen_plugins.text._table cimport Reader, as_id, as_ids
+from gen_plugins.text._table cimport Reader, TableReader, as_id, as_ids
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.text.chunk import Chunk, Token
@@ -24,7 +25,7 @@ cdef class Stream:
     cdef bint include_stop
     cdef Py_ssize_t min_tokens
     cdef Py_ssize_t consumed
-    cdef bint plain  # Open and without stop conditions: the reader's text goes straight out.
+    cdef bint plain  # No stop conditions, and a reader that cannot fail.
     cdef str held  # Text that may be the start of a stop string.
     cdef str completed  # What the latest token completed, held or not.
 
@@ -36,15 +37,15 @@ cdef class Stream:
             self.may_stop[token_id & 255] = True
         self.include_stop = include_stop
         self.min_tokens = min_tokens
-        self.plain = not stop and not self.stop_ids
+        self.plain = not stop and not self.stop_ids and isinstance(reader, TableReader)
         self.held = ""
 
-    def step(self, token_id):
+    def step(self, token_id, /):
         """The text that the id releases: "" while a character or a stop string is incomplete."""
         cdef Py_ssize_t checked = as_id(token_id)
+        if self.plain:
+            return self.reader.read(checked)
         try:
-            if self.plain:
-                return self.reader.read(checked)
             return "" if self.finish_reason is not None else self.advance(checked)
         except Exception as error:
             return self.fail(error)

@@ -2,14 +2,24 @@
 """The table from id to bytes, and the reader that turns those bytes into text."""
 
 cimport cython
-from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
 from cpython.number cimport PyNumber_Index
-from cpython.unicode cimport PyUnicode_DecodeUTF8, PyUnicode_DecodeUTF8Stateful
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from cpython.unicode cimport (
+    PyUnicode_4BYTE_KIND,
+    PyUnicode_DecodeUTF8,
+    PyUnicode_DecodeUTF8Stateful,
+    PyUnicode_FromKindAndData,
+)
 from libc.string cimport memcpy
 
 from gen_plugins.errors import InputTypeError
 from gen_plugins.text.vocabulary import Vocabulary
+
+
+cdef extern from "_utf8.h":
+    Py_ssize_t decode_utf8(const char*, Py_ssize_t, Py_UCS4*, Py_ssize_t*) noexcept
+
 
 cdef enum:  # Flags of an entry.
     UNKNOWN = 1
@@ -19,7 +29,7 @@ cdef enum:  # Flags of an entry.
 cdef enum:
     STRIDE = 16  # A copy of this fixed size is one instruction. Buffers leave room for it.
     BLOCK = 256  # Ids looked up at a time in bulk.
-    STACK = 256
+    SHORT = 64  # Bytes that `settle` takes.
 
 
 cdef Py_ssize_t unusual_id(object token_id) except -2:
@@ -158,10 +168,15 @@ cdef class Table:
         return (<const char*>self.blob)[entry.start : entry.start + entry.length]
 
     cdef inline str text_of(self, Py_ssize_t row):
-        """Made on first use and then shared, so that a step allocates nothing."""
+        """Made on first use and then shared, so that a step allocates nothing.
+
+        A special token's is not kept: a reader gives out a kept text without looking at flags.
+        """
         text = self.texts[row]
         if text is None:
-            text = self.texts[row] = self.bytes_of(self.entries[row]).decode()
+            text = self.bytes_of(self.entries[row]).decode()
+            if not self.entries[row].flags & SPECIAL:
+                self.texts[row] = text
         return <str>text
 
 
@@ -202,43 +217,63 @@ cdef class TableReader(Reader):
 
     cpdef str read(self, Py_ssize_t token_id):
         cdef Py_ssize_t row = self.table.row(token_id)
-        cdef uint8_t flags = self.table.entries[row].flags
-        if flags & (WHOLE | self.hidden) == WHOLE and self.started and not self.carried:
-            return self.table.text_of(row)
+        if self.started and not self.carried:
+            if self.table.texts[row] is not None:
+                return <str>self.table.texts[row]
+            if self.table.entries[row].flags & (WHOLE | self.hidden) == WHOLE:
+                return self.table.text_of(row)
         return self.feed(self.take(row))
 
     cpdef str read_all(self, list ids):
-        """Two passes over each block of ids, so that the look-ups' cache misses overlap."""
         cdef Entry[BLOCK] block
         cdef const char* blob = self.table.blob
         cdef char* data = NULL
-        cdef Py_ssize_t i, count, token_id, done = 0, size = self.carried, needed = size, room = 0
+        cdef Py_ssize_t i, count, length, done = 0, size = self.carried, needed = size, room = 0
         try:
             while done < len(ids):
-                count = 0
-                while count < BLOCK and done < len(ids):  # An `__index__` could shorten the list.
-                    token_id = small_id(PyList_GET_ITEM(ids, done))
-                    if token_id < 0:
-                        token_id = unusual_id(ids[done])
-                    block[count] = self.take(self.table.row(token_id))
-                    needed += block[count].length
-                    count += 1
-                    done += 1
+                count = self.look_up(ids, done, block)
+                done += count
+                for i in range(count):
+                    needed += block[i].length
                 if needed + STRIDE > room:
-                    room = max(2 * needed, 6 * len(ids)) + STRIDE
+                    room = max(2 * needed, 8 * len(ids)) + STRIDE
                     data = resize(data, room)
                 for i in range(count):
-                    if block[i].length <= STRIDE:
+                    length = block[i].length
+                    if length <= STRIDE:
                         memcpy(data + size, blob + block[i].start, STRIDE)
                     else:
-                        memcpy(data + size, blob + block[i].start, block[i].length)
-                    size += block[i].length
+                        memcpy(data + size, blob + block[i].start, length)
+                    size += length
             if data == NULL:
                 return ""
             memcpy(data, self.carry, min(self.carried, size))
-            return self.settle(data, size)
+            return self.settle_long(data, size)
         finally:
             PyMem_Free(data)
+
+    cdef Py_ssize_t look_up(self, list ids, Py_ssize_t start, Entry* block) except -1:
+        """Fill a block from `start` on, and return its length.
+
+        Looking up apart from copying lets the cache misses of each overlap.
+        """
+        cdef PyObject** items = PySequence_Fast_ITEMS(ids) + start
+        cdef const Entry* entries = self.table.entries
+        cdef Py_ssize_t token_id, size = self.table.size
+        cdef uint8_t hidden = self.hidden
+        cdef Py_ssize_t i = 0, count = min(BLOCK, len(ids) - start) if self.started else 0
+        while i < count:
+            token_id = small_id(items[i])
+            if token_id < 0:
+                break
+            block[i] = entries[min(token_id, size)]
+            if block[i].flags & hidden:
+                block[i].length = 0
+            i += 1
+        if i:
+            return i
+        block[0] = self.take(self.table.row(as_id(ids[start])))  # Can run code that changes `ids`.
+        return 1
 
     cpdef str flush(self):
         if not self.carried:
@@ -262,28 +297,31 @@ cdef class TableReader(Reader):
             self.started = entry.length or not self.table.opens_until_text
         return entry
 
-    cdef str feed(self, Entry entry):
-        cdef char[STACK] joined
+    cdef inline str feed(self, Entry entry):
+        cdef char[SHORT] joined
         cdef Py_ssize_t size = self.carried + entry.length
-        if not entry.length:
-            return ""
-        if size > STACK:
+        if entry.length > STRIDE:
             long_piece = self.carry[: self.carried] + self.table.bytes_of(entry)
-            return self.settle(long_piece, size)
+            return self.settle_long(long_piece, size)
         memcpy(joined, self.carry, sizeof(self.carry))
-        memcpy(joined + self.carried, <const char*>self.table.blob + entry.start, entry.length)
+        memcpy(joined + self.carried, <const char*>self.table.blob + entry.start, STRIDE)
         return self.settle(joined, size)
 
-    cdef str settle(self, const char* data, Py_ssize_t size):
-        """Decode all but an unfinished last character, which becomes the carry."""
+    cdef inline str settle(self, const char* data, Py_ssize_t size):
+        """Decode a few bytes, all but an unfinished last character, which becomes the carry."""
+        cdef Py_UCS4[SHORT] characters
+        cdef Py_ssize_t used, count = decode_utf8(data, size, characters, &used)
+        self.carried = size - used
+        memcpy(self.carry, data + used, sizeof(self.carry))
+        return PyUnicode_FromKindAndData(PyUnicode_4BYTE_KIND, characters, count) if count else ""
+
+    cdef str settle_long(self, const char* data, Py_ssize_t size):
+        """Python's decoder is the faster on long text, but may leave bytes that are past saving."""
+        cdef char[SHORT] rest
         cdef Py_ssize_t used
         cdef str text = PyUnicode_DecodeUTF8Stateful(data, size, "replace", &used)
-        if size - used == 2 and <uint8_t>data[used] == 0xED and <uint8_t>data[used + 1] >= 0xA0:
-            # Python waits for the third byte of a surrogate, though none can make it valid.
-            text, used = text + "\ufffd\ufffd", size
-        self.carried = size - used
-        memcpy(self.carry, data + used, self.carried)
-        return text
+        memcpy(rest, data + used, size - used)
+        return text + self.settle(rest, size - used)
 
 
 cdef char* resize(char* data, Py_ssize_t size) except NULL:

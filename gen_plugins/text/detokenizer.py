@@ -15,7 +15,8 @@ from gen_plugins.text.source import Source, find_table
 from gen_plugins.text.vocabulary import Vocabulary
 from gen_plugins.text.window import Window
 
-BYTES_PREFIX = "bytes:"
+SPELLING = "bytes:\\x"
+"""How the text of a token that is not valid UTF-8 begins."""
 
 
 class Detokenizer:
@@ -72,7 +73,7 @@ class Detokenizer:
         try:
             return piece.decode()
         except UnicodeDecodeError:
-            return BYTES_PREFIX + "\\x" + piece.hex(" ").replace(" ", "\\x")
+            return spell(piece)
 
     def stream(
         self,
@@ -96,6 +97,10 @@ class Detokenizer:
             include_stop,
             _checked_minimum(min_tokens),
         )
+
+
+def spell(piece: bytes) -> str:
+    return SPELLING + piece.hex(" ").replace(" ", "\\x")
 
 
 def decoder_of(detokenizer: Detokenizer) -> Table | Window:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from gen_plugins.text.detokenizer import BYTES_PREFIX
+from gen_plugins.text.detokenizer import SPELLING
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.text.tables import detokenizer_for
 
@@ -68,7 +68,6 @@ def _completion(original: Original, *args: Any, **kw: Any) -> Any:
     """A token that is spelled as bytes takes no room in the text, so offsets must not count it."""
     result = original(*args, **kw)
     if result.text_offset:
-        spelled = BYTES_PREFIX + "\\x"
-        lengths = [0 if token.startswith(spelled) else len(token) for token in result.tokens[:-1]]
+        lengths = [0 if token.startswith(SPELLING) else len(token) for token in result.tokens[:-1]]
         result.text_offset = list(accumulate(lengths, initial=result.text_offset[0]))
     return result

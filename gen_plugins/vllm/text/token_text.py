@@ -5,10 +5,13 @@ before them. We answer both questions.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from vllm.logprobs import Logprob
+
 from gen_plugins.text import Detokenizer
-from gen_plugins.text.detokenizer import decoder_of
+from gen_plugins.text.detokenizer import decoder_of, spell
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.text import responses
 from gen_plugins.vllm.text.tables import announce, detokenizer_for
@@ -18,12 +21,39 @@ def install() -> None:
     hooks.wrap(hooks.START_OUTPUTS, _start)
     hooks.wrap(hooks.CANDIDATE_TEXTS, _candidate_texts)
     hooks.wrap(hooks.PARTIAL_TEXTS, _partial_texts)
+    hooks.wrap(hooks.APPEND_ROWS, _append_rows)
     responses.install()
 
 
 def _start(original: Callable[..., None], self: Any, tokenizer: Any, *args: Any, **kw: Any) -> None:
     original(self, tokenizer, *args, **kw)
     announce("token_text", tokenizer)
+
+
+def _append_rows(
+    original: Callable[..., None],
+    self: Any,
+    container: Any,
+    num_logprobs: int,
+    token_ids: Any,
+    logprobs: Any,
+    ranks: Any,
+    detokenize: bool,
+) -> None:
+    """Once text is cheap, most of the time goes into making `Logprob`s, which `map` does faster."""
+    wanted = detokenize and self.tokenizer is not None and type(container) is list
+    if not wanted or (detokenizer := detokenizer_for(self.tokenizer)) is None:
+        return original(self, container, num_logprobs, token_ids, logprobs, ranks, detokenize)
+    width = None if num_logprobs == -1 else num_logprobs + 1
+    for ids, values, rank in zip(
+        token_ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True
+    ):
+        ids = ids[:width]
+        texts = decoder_of(detokenizer).whole_texts(ids)
+        if "\ufffd" in texts:
+            texts = self._verify_tokens(texts, ids, self._get_sampled_context_ids(container))
+        entries = map(Logprob, values, (rank, *range(1, len(ids))), texts)
+        container.append(dict(zip(ids, entries, strict=True)))
 
 
 def _candidate_texts(original: Callable[..., Any], tokenizer: Any, token_ids: Any) -> list[str]:
@@ -43,7 +73,7 @@ def _partial_texts(
         return original(self, decoded_tokens_list, tokens, context_token_ids)
     unfinished = _unfinished(detokenizer, context_token_ids or [])
     return [
-        _in_context(detokenizer, unfinished, token_id) if text == "\ufffd" else text
+        _in_context(unfinished, detokenizer.token_bytes(token_id)) if text == "\ufffd" else text
         for text, token_id in zip(decoded_tokens_list, tokens, strict=False)
     ]
 
@@ -63,9 +93,11 @@ def _unfinished(detokenizer: Detokenizer, context: list[int]) -> bytes:
     return b""
 
 
-def _in_context(detokenizer: Detokenizer, unfinished: bytes, token_id: int) -> str:
+def _in_context(unfinished: bytes, piece: bytes) -> str:
     """A token that finishes a character stands for all the text since the last whole token."""
-    try:
-        return (unfinished + detokenizer.token_bytes(token_id)).decode()
-    except UnicodeDecodeError:
-        return detokenizer.token_text(token_id)
+    if piece == "\ufffd".encode():
+        return "\ufffd"
+    if unfinished and 0x80 <= piece[0] < 0xC0:
+        with suppress(UnicodeDecodeError):
+            return (unfinished + piece).decode()
+    return spell(piece)

@@ -26,7 +26,9 @@ def stock():
     """vLLM as it is without the text plugins."""
     install()
     with ExitStack() as stack:
-        for target in {*hooks.LEDGER["detokenizer"], *hooks.LEDGER["token_text"]}:
+        for target in filter(
+            hooks.exists, hooks.LEDGER["detokenizer"] + hooks.LEDGER["token_text"]
+        ):
             owner, name, found = hooks._find(target)
             original = inspect.unwrap(getattr(found, "__func__", found))
             decorated = isinstance(found, classmethod | staticmethod)

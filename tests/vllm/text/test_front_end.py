@@ -140,6 +140,14 @@ def test_token_text_equals_vllms_where_it_has_any(name):
     assert [["" if text.startswith("bytes:") else text for text in row] for row in ours] == theirs
 
 
+@pytest.mark.parametrize("asked", [0, 2, -1])
+def test_logprobs_ranks_and_widths_equal_vllms(asked):
+    case = vllm_tokenizer("gpt2"), [0], [[15496], [995, 11, 0]]
+    with stock():
+        theirs = outputs(*case, candidates=[13, 995, 290], logprobs=asked)
+    assert outputs(*case, candidates=[13, 995, 290], logprobs=asked) == theirs
+
+
 def test_a_request_that_fails_is_aborted_and_its_neighbour_goes_on():
     processor = output_processor(vllm_tokenizer("gpt2"), request([0], "bad"), request([0], "good"))
     steps = [engine_output([15496, None, 995], "bad"), engine_output([995], "good")]
