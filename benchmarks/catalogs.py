@@ -23,7 +23,7 @@ from gen_plugins.trie.encoder import BATCH_ITEMS
 
 ROOT = Path(__file__).parents[1]
 TOKENIZER = "openai-community/gpt2"
-TITLES, SMALL, LARGE, HUGE = 1_000_000, 100_000, 1_000_000, 73_000_000
+TITLES, SMALL, LARGE, HUGE = 1_000_000, 50_000, 500_000, 73_000_000
 OFFSETS = [0, 256, 512, 768]
 CODES = {"column": "codes", "id_column": "id", "offsets": OFFSETS}
 

@@ -1,13 +1,15 @@
 """Checks token sequences as users give them, and packs them flat."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence, Sized
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.trie.arrays import Array, Ragged
+from gen_plugins.trie.arrays import Array, Ragged, starts_of
 from gen_plugins.trie.limits import MAX_ITEM_TOKENS, MAX_TOKEN_ID
 
 Place = Callable[[int], str]  # What an error calls a row, such as "row 3" or "a.csv, line 5".
@@ -31,6 +33,12 @@ def as_sequences(given: Any, place: Place = row_number) -> Ragged:
     return Ragged(np.ascontiguousarray(rows.values, np.int32), rows.starts)
 
 
+def packed(rows: Sequence[Sized], numbers: Iterable[int]) -> Ragged:
+    """`numbers`, cut to the lengths of `rows`."""
+    starts = starts_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Ragged(np.fromiter(numbers, np.int64, starts[-1]), starts)
+
+
 def _from_matrix(matrix: Array, place: Place) -> Ragged:
     if matrix.shape[:1] == (0,):
         return Ragged(np.empty(0, np.int32), np.zeros(1, np.int64))
@@ -49,6 +57,10 @@ def _from_matrix(matrix: Array, place: Place) -> Ragged:
 def _from_lists(lists: Any, place: Place) -> Ragged:
     if isinstance(lists, str | bytes) or not isinstance(lists, Iterable):
         raise InputTypeError(f"sequences must be lists of token ids, not {lists!r:.60}")
+    if isinstance(lists, list) and set(map(type, lists)) <= {list, tuple}:
+        with suppress(OverflowError):  # The loop below takes all else, and names a bad row.
+            if set(map(type, chain.from_iterable(lists))) == {int}:
+                return packed(lists, chain.from_iterable(lists))
     values, starts = array("q"), array("q", [0])
     for row, tokens in enumerate(lists):
         if isinstance(tokens, str | bytes):

@@ -2,22 +2,23 @@
 
 import re
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 from gen_plugins.errors import InputError
+from gen_plugins.trie.arrays import Ragged
 from gen_plugins.trie.catalog.options import Kind, Options
-from gen_plugins.trie.sequences import Place
+from gen_plugins.trie.sequences import Place, packed
 
 # Every repeat is possessive, so that a long cell that nearly matches costs one pass.
 _NUMBER = r"[0-9]{1,18}+"
-_NEXT = r"(?:\s*+[,;|_-]\s*+|\s++)"
+_NEXT = r"(?:\s*+[,;|_]\s*+|\s++|-)"  # "3-200" is two codes, and "3 -200" a mistake.
 TOKEN = re.compile(r"<[^<>\s]++>")
 NUMBER = re.compile(_NUMBER)
 TOKENS = re.compile(rf"""[\s\[('"]*+(?:{TOKEN.pattern}[\s,;'"]*+)++[\])]?\s*+""")
 BARE_NUMBERS = re.compile(rf"\s*+{_NUMBER}(?:{_NEXT}{_NUMBER})*+\s*+")
 LISTED_NUMBERS = re.compile(rf"\s*+[\[(]{BARE_NUMBERS.pattern},?[\])]\s*+")
 _NUMBERS = re.compile(f"{BARE_NUMBERS.pattern}|{LISTED_NUMBERS.pattern}")
-_NEGATIVE = re.compile(r"[\s,;|_]-")  # "3-200" is two codes, and "3, -200" a mistake.
 
 
 def shape_of(cell: Any) -> str:
@@ -61,14 +62,18 @@ def kind_of(sample: list[Any], place: Place, options: Options, *, can_encode: bo
     )
 
 
-def numbers_in(cells: list[Any], place: Place) -> list[Any]:
+def numbers_in(cells: list[Any], place: Place) -> list[Any] | Ragged:
     """Each cell as a list of integers. `as_sequences` refuses what is left over."""
-    if set(map(type, cells)) == {list} and all(type(cell[0]) is int for cell in cells):
+    kinds = set(map(type, cells))
+    if kinds == {list} and all(type(cell[0]) is int for cell in cells):
         return cells
+    if kinds == {str} and all(map(_NUMBERS.fullmatch, cells)):
+        digits = list(map(NUMBER.findall, cells))
+        return packed(digits, map(int, chain.from_iterable(digits)))
     rows: list[Any] = []
     for row, cell in enumerate(cells):
         if isinstance(cell, str):
-            if not _NUMBERS.fullmatch(cell) or ("-" in cell and _NEGATIVE.search(cell)):
+            if not _NUMBERS.fullmatch(cell):
                 raise _not_numbers(cell, place(row))
             cell = list(map(int, NUMBER.findall(cell)))
         elif isinstance(cell, list | tuple) and isinstance(cell[0], str):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError
-from gen_plugins.trie.arrays import Ragged, starts_of
+from gen_plugins.trie.arrays import Ragged
 from gen_plugins.trie.catalog import codes
 from gen_plugins.trie.catalog.batch import Cells, as_list
 from gen_plugins.trie.catalog.cells import TOKEN, kind_of, numbers_in, tokens_in
 from gen_plugins.trie.catalog.limits import MAX_ITEM_CHARS
 from gen_plugins.trie.catalog.options import Kind, Options
 from gen_plugins.trie.encoder import Encoder
-from gen_plugins.trie.sequences import Place, as_sequences
+from gen_plugins.trie.sequences import Place, as_sequences, packed
 
 _SAMPLE_ROWS = 1000
 
@@ -76,18 +76,16 @@ class Converter:
                 for token in tokens:
                     if token not in known:
                         self._look_up(token, place(row))
-        starts = starts_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-        values = np.fromiter(map(known.__getitem__, chain.from_iterable(rows)), np.int32)
-        return as_sequences(Ragged(values, starts), place)
+        return as_sequences(packed(rows, map(known.__getitem__, chain.from_iterable(rows))), place)
 
     def _look_up(self, token: str, where: str) -> int:
         if token not in self._ids:
             found = self.encoder(f"{where}: {token!r:.60} is a token").token_id(token)
             if found is None:
-                other_way = ", or pass --kind text" * (self.kind == "tokens" and "--" not in where)
+                is_item = self.kind == "tokens" and where not in ("--prefix", "--suffix")
                 raise InputError(
                     f"{where}: the tokenizer has no token {token!r:.60}. Use the tokenizer that "
-                    f"the code tokens were added to{other_way}"
+                    f"the code tokens were added to{', or pass --kind text' if is_item else ''}"
                 )
             self._ids[token] = found
         return self._ids[token]
@@ -102,14 +100,16 @@ class Converter:
         )
 
     def _fixed(self, text: str, flag: str) -> list[int]:
-        if not text:
-            return []
-        encoder = self.encoder(f"{flag} is text, unlike {flag}-ids")
-        for token in re.findall(TOKEN, text):
-            self._look_up(token, flag)
-        rows = encoder.encode([text], place=_called(flag))
-        encoder.check(rows, _called(flag))
-        return rows.values.tolist()
+        """Each `<token>` is looked up, and the text between them is encoded."""
+        ids = []
+        for piece in filter(None, re.split(f"({TOKEN.pattern})", text)):
+            encoder = self.encoder(f"{flag} is text, unlike {flag}-ids")
+            if TOKEN.fullmatch(piece):
+                ids.append(self._look_up(piece, flag))
+            else:
+                ids += encoder.encode([piece], place=_called(flag)).values.tolist()
+            encoder.check(as_sequences([ids]), _called(flag))
+        return ids
 
 
 def _called(name: str) -> Place:

@@ -3,6 +3,7 @@ import json
 import pickle
 import subprocess
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from tests.trie.catalog.support import (
     items_of,
 )
 
+ROOT = Path(__file__).parents[3]
 MATRIX, ID_ARRAY = np.array(CODES), np.array(IDS, np.uint64)
 BY_ROW = items_of(Trie.from_sequences(CODES))
 BY_ID = items_of(Trie.from_sequences(CODES, item_ids=IDS))
@@ -145,6 +147,10 @@ def test_parquet_text_tokens_and_levels(read):
     assert read("a.parquet", write, column=list("abc"), template=TEMPLATE) == expected
 
 
+def test_parquet_ids_stored_as_decimals(read):
+    assert read("a.parquet", arrow(id=[*map(Decimal, IDS)], codes=CODES), id_column="id") == BY_ID
+
+
 def test_parquet_gaps(read):
     write = arrow(id=[5, 6, 7, 8, 9], codes=[[1], None, [2, 3], [], [4]])
     with refused("row 1: the item is empty"):
@@ -197,13 +203,13 @@ def test_only_parquet_and_pt_need_an_extra(tmp_path):
                     raise ModuleNotFoundError(name=name)
         sys.meta_path.insert(0, Absent())
         from gen_plugins import Trie
-        for path in sorted(pathlib.Path().iterdir()):
+        for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):
             try:
                 Trie.from_catalog(path)
             except ImportError as error:
-                print(path, error)
+                print(path.name, error)
     """
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    output = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True)
     needs_pyarrow, needs_torch = output.splitlines()
     assert needs_pyarrow.startswith("a.parquet") and "'pyarrow' extra" in needs_pyarrow
     assert needs_torch.startswith("a.pt") and "'torch' extra" in needs_torch

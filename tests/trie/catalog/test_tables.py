@@ -83,6 +83,11 @@ def test_a_table_needs_no_header(read, name):
     assert read(name, table(ROWS, "\t"), column=2, id_column=1) == BY_TITLE
 
 
+def test_commas_split_a_tsv_only_if_more_columns_are_wanted(read):
+    assert read("a.tsv", CLEAN, column=2, id_column=1) == BY_TITLE
+    assert read("a.tsv", "1,2\n3,4\n", column=1, kind="ids") == {(1, 2): [0], (3, 4): [1]}
+
+
 def test_the_only_other_column_holds_the_items(read):
     assert read("a.csv", table(zip(TITLES, IDS, strict=True)), id_column=2) == BY_TITLE
 
@@ -169,6 +174,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, titles, d
         ("a.csv", CLEAN, {"column": 0}, "no column 0 for --column. Its columns are: 1"),
         ("a.csv", "a,A ,b\nx,y,1\n", {"column": "A_"}, "several columns 'A_'"),
         ("a.csv", "NA\n007\n", {}, "line 1: is 'NA' a header. Say with --header or --no-header"),
+        ("a.csv", "A17,nail\n18,vise\n", {"column": 2}, "is 'A17, nail' a header"),
+        ("a.csv", "title,2024\nnail,5\n", {"column": 1}, "is 'title, 2024' a header"),
         ("a.csv", "0,1\n5,6\n", {"column": [1, 2]}, "is '0, 1' a header"),
         ("a.csv", "1;2,3\n4;5,6\n", {"column": 2}, "both ',' and ';'.*--delimiter"),
         ("a.csv", CLEAN + "7,nail, steel,2\n", NAMED, "line 10: .* has 4 cells, where .* has 3"),

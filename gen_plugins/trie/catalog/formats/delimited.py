@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gen_plugins.errors import InputError
 from gen_plugins.trie.catalog.batch import Batch, places
-from gen_plugins.trie.catalog.columns import choose, names_in
+from gen_plugins.trie.catalog.columns import choose
 from gen_plugins.trie.catalog.formats.layout import SAMPLE_LINES, Layout, layout_of
 from gen_plugins.trie.catalog.formats.records import Record, records
 from gen_plugins.trie.catalog.limits import BATCH_ROWS
@@ -20,8 +20,8 @@ def read_csv(path: Path, options: Options) -> Iterator[Batch]:
 
 
 def read_tsv(path: Path, options: Options) -> Iterator[Batch]:
-    """Without a header to prove otherwise, commas are part of the cells."""
-    if options.delimiter is None and not names_in(options):
+    """Where a single column would do, its commas are part of the cells."""
+    if options.delimiter is None and set(options.wanted) <= {1, "1"}:
         options = replace(options, delimiter="\t")
     return read_table(path, options, "\t")
 

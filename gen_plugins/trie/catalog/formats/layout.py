@@ -110,17 +110,24 @@ def _header_row(path: Path, rows: list[Record], options: Options) -> int | None:
     cells = top[at][: _used(top[at])]
     if options.header or names:
         return at
-    numbered = len(cells) > 1 and [*filter(None, cells)] == list(map(str, range(len(cells))))
-    if not numbered:  # pandas names columns 0, 1, 2, which are good codes too.
-        if any(shape_of(cell) != "text" for cell in cells):
-            return None
-        below = [cells for _, cells in rows[at + 1 :]]
-        if any(map(_is_usual_name, cells)) or (len(cells) > 1 and _has_typed_column(below)):
-            return at
+    verdict = _is_header(cells, [cells for _, cells in rows[at + 1 :]])
+    if verdict is not None:
+        return at if verdict else None
     raise InputError(
         f"{path}, line {rows[at][0]}: is {', '.join(cells)!r:.80} a header? "
         "Say with --header or --no-header, or if the header is further down, name its --column"
     )
+
+
+def _is_header(cells: list[str], below: list[list[str]]) -> bool | None:
+    """None where the row could be either."""
+    if len(cells) > 1 and [*filter(None, cells)] == list(map(str, range(len(cells)))):
+        return None  # pandas names columns 0, 1, 2, which are good codes too.
+    has_name = any(map(_is_usual_name, cells))
+    if any(shape_of(cell) != "text" for cell in cells):
+        return None if has_name else False
+    has_serial = any(re.search("[0-9]{2}", cell) for cell in cells)  # "A17" above 18, 19 and 20.
+    return has_name or (len(cells) > 1 and not has_serial and _has_typed_column(below)) or None
 
 
 def _naming(rows: list[Record], names: list[Column]) -> list[int]:

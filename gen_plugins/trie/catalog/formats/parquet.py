@@ -53,6 +53,8 @@ def _cells(column: Any) -> Cells:
                         values.to_numpy(), starts_of(np.full(len(column), kind.list_size))
                     )
                 return Ragged(values.to_numpy(), starts_of(np.diff(column.offsets.to_numpy())))
+    if types.is_decimal(kind) and kind.scale == 0:  # Spark and Snowflake store integers so.
+        return [None if value is None else int(value) for value in column.to_pylist()]
     if types.is_binary(kind) or types.is_large_binary(kind):  # Older writers store strings so.
         column = column.cast("large_string")
     return column.to_pylist()
