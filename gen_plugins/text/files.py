@@ -93,7 +93,7 @@ def describe(path: Path) -> Source | Vocabulary:
     text = _as_text(data)
     if text.startswith("version https://git-lfs"):
         raise InputError("it is a Git LFS pointer. Run `git lfs pull` to get the file")
-    if not text.lstrip().startswith(("{", "[")):
+    if path.suffix != ".json" and not text.lstrip().startswith(("{", "[")):
         return ranks.from_rank_file(text, _read_config(path.with_name(CONFIG)))
     document = _parse(text)
     if "model" in document:

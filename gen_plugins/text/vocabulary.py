@@ -43,7 +43,9 @@ class Vocabulary:
         return replace(self, pieces=emptied(self.pieces), openers=openers) if ids else self
 
 
-def check_id(token_id: int) -> None:
+def check_id(token_id: object) -> None:
+    if not isinstance(token_id, int):
+        raise InputError(f"token id {token_id!r} is not an integer")
     if not 0 <= token_id < MAX_VOCABULARY:
         raise InputError(f"token id {token_id} is not between 0 and {MAX_VOCABULARY - 1:,}")
 

@@ -87,6 +87,8 @@ def test_a_folder_that_only_transformers_can_read(tmp_path):
         ('{"model": {}}', "the field 'vocab' is missing"),
         ('{"model": 3}', "wrong type"),
         (tokenizer_json({"a": 4_000_000_000}), "not between 0 and"),
+        (tokenizer_json({"a": "0"}), "token id '0' is not an integer"),
+        (json.dumps(TEKKEN).replace("4", "null"), "counts, None and 3, must be integers"),
         (tokenizer_json({}), "vocabulary is empty"),
         (tokenizer_json({"a": 0}, decoder={"type": "Novel"}), "(?i)decoder|Novel"),
         (json.dumps({**TEKKEN, "vocab": []}), "declares 4 tokens, 3 special, but lists 0"),
@@ -107,6 +109,12 @@ def test_a_broken_configuration_is_the_file_that_is_named(tmp_path):
     (tmp_path / "tiktoken.model").write_text(RANKS)
     (tmp_path / "tokenizer_config.json").write_text("{")
     with pytest.raises(ValueError, match=r"tokenizer_config\.json .* not valid JSON"):
+        Detokenizer.from_pretrained(tmp_path)
+
+
+def test_a_file_named_as_json_is_judged_as_json(tmp_path):
+    (tmp_path / "tokenizer.json").write_text("// exported\n{}")
+    with pytest.raises(ValueError, match="not valid JSON"):
         Detokenizer.from_pretrained(tmp_path)
 
 

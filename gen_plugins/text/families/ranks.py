@@ -59,6 +59,8 @@ def from_encoding(encoding: Any) -> Vocabulary:
 def from_tekken_json(document: dict[str, Any]) -> Vocabulary:
     size = document["config"]["default_vocab_size"]
     reserved = document["config"]["default_num_special_tokens"]
+    if not (isinstance(size, int) and isinstance(reserved, int)):
+        raise InputError(f"its token counts, {size!r} and {reserved!r}, must be integers")
     check_id(size - 1)
     if not 0 <= reserved <= size <= reserved + len(document["vocab"]):
         listed = len(document["vocab"])
