@@ -69,9 +69,14 @@ def random_case(rng, tokenizer):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_each_output_equals_vllms_on_valid_text(name):
     tokenizer, rng = vllm_tokenizer(name), random.Random(0)
+    import vllm  # Only now that the rig is set up.
+
     state = output_processor(tokenizer, request([1])).request_states["request"]
     assert type(state.detokenizer).__name__ == ("Guarded" if name == "byt5" else "RequestText")
     cases = [random_case(rng, tokenizer) for _ in range(40 if name in ("kimi", "byt5") else 300)]
+    if name == "tekken" and vllm.__version_tuple__ < (0, 35):
+        # Older releases garble split characters when they keep special tokens.
+        cases = [case for case in cases if case[2]["skip_special_tokens"]]
     with stock():
         expected = [
             outputs(tokenizer, prompt, steps, **settings) for prompt, steps, settings in cases
