@@ -78,7 +78,7 @@ def mask_rows(
 ) -> int:
     """`mask_logits` for the adapters, whose tensors are known to fit.
 
-    rows: int64, the distinct row of `logits` for each row of `tokens`.
+    rows: int64, the distinct row of `logits` for each row of `tokens`, or -1 to pass it over.
     Returns how many rows had nothing left; on a device, where counting would wait, 0.
     """
     check_model(trie, eos_token_ids, logits.shape[1])

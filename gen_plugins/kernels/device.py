@@ -43,12 +43,18 @@ def upload(array: Array, device: torch.device) -> Tensor:
         return torch.from_numpy(array).to(device)
 
 
+def send(array: Array, device: torch.device) -> Tensor:
+    """Copy a small array to the device without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def on_device(nodes: Nodes, device: torch.device) -> DeviceNodes:
     with _uploading:
         copies = _uploaded.setdefault(nodes, {})
         if device not in copies:
-            changed = upload(nodes.changed.astype(np.int64), device)
-            changed_reach = upload(nodes.changed_reach.astype(np.int64), device)
+            changes = np.array([nodes.changed, nodes.changed_reach], np.int64)
+            changed, changed_reach = upload(changes, device)
             if nodes.unfiltered is None:
                 arrays = nodes.tokens, nodes.offsets, nodes.reach.view(np.int16)
                 tokens, offsets, reach = (upload(array, device) for array in arrays)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gen_plugins.kernels.device import DeviceOps
 from gen_plugins.trie._walk import CLOSED
@@ -12,7 +13,7 @@ def apply_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> None:
     count, columns = logits.shape
     places = torch.arange(32, dtype=torch.int32, device=logits.device)
     allowed = (bitmask[:count, :, None] >> places & 1).flatten(1)[:, :columns]
-    banned = torch.nn.functional.pad(allowed, (0, columns - allowed.shape[1])) == 0
+    banned = pad(allowed, (0, columns - allowed.shape[1])) == 0
     if rows is not None:
         banned &= _flags(rows[None], (rows[None] >= 0) & (rows[None] < count), count).T
     logits.masked_fill_(banned, -torch.inf)
@@ -37,12 +38,14 @@ def mask_rows(
     wanted = torch.cat([arrays.tokens[children], eos], 1)
     chosen = torch.cat([is_open, ends[:, None].expand_as(eos)], 1) & (wanted < logits.shape[1])
     allowed = _flags(wanted, chosen, logits.shape[1])
-    values = logits if rows is None else logits[rows]
-    values.masked_fill_(~allowed, -torch.inf)
-    stuck = values.amax(1, keepdim=True) == -torch.inf
-    values.masked_fill_(allowed & stuck, 0)
-    if rows is not None:
-        logits[rows] = values
+    banned = ~allowed
+    if rows is not None:  # Spread the entries over their rows. The other rows take a blank.
+        targets = torch.where((rows >= 0) & (rows < len(logits)), rows, len(logits))
+        entries = ops.full(len(logits) + 1, len(rows)).scatter_(0, targets, ops.arange(len(rows)))
+        allowed, banned = (pad(flags, (0, 0, 0, 1))[entries[:-1]] for flags in (allowed, banned))
+    logits.masked_fill_(banned, -torch.inf)
+    stuck = logits.amax(1, keepdim=True) == -torch.inf
+    logits.masked_fill_(allowed & stuck, 0)
     return int(stuck.sum()) if logits.is_cpu else 0
 
 

@@ -113,6 +113,16 @@ cdef class Walker:
         cdef int32_t[::1] out = result
         return result[: self.open_tokens(node, &out[0], 1LL << 32)]
 
+    def children_within(self, Py_ssize_t node, int room):
+        """The children of `node` on the way to an end that `room` more tokens can reach."""
+        result = np.empty(self.fan_out(node), np.int64)
+        cdef int64_t[::1] out = result
+        cdef Py_ssize_t i, count = 0
+        for i in range(out.shape[0]):
+            out[count] = self.offsets[node] + i
+            count += self.reach_of(out[count]) < room
+        return result[:count]
+
     def fill_bitmask(self, int32_t[:, ::1] bitmask not None, Py_ssize_t row, Py_ssize_t node,
                      tuple eos_token_ids not None):
         """Overwrite one row of a bitmask with what `node` allows."""

@@ -142,8 +142,13 @@ def _read_header(file: BufferedReader, path: Path) -> Header:
     return Header(metadata, entries, raw, end)
 
 
-def read(path: Path, *, mapped: bool) -> tuple[dict[str, Array], dict[str, str]]:
-    """The flat integer arrays, read-only, and the metadata. Other arrays are passed over."""
+def read(
+    path: Path, *, mapped: bool, trusted: bool = False
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """The flat integer arrays, read-only, and the metadata. Other arrays are passed over.
+
+    `trusted` is for a mapped file that has been checked, and that no one can have changed since.
+    """
     with opened(path) as (file, header):
         checksum = header.metadata["checksum"]
         stated = checksum.encode(errors="replace")
@@ -151,14 +156,14 @@ def read(path: Path, *, mapped: bool) -> tuple[dict[str, Array], dict[str, str]]
         if mapped:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             data = np.frombuffer(mapping, np.uint8)[len(header.raw) :]
-            digest.update(data.data)
+            digest.update(b"" if trusted else data.data)
         else:
             data = np.empty(header.data_bytes, np.uint8)
             for at in range(0, len(data), _CHUNK_BYTES):
                 chunk = data[at : at + _CHUNK_BYTES].data
                 digest.update(chunk[: file.readinto(chunk)])
             data.flags.writeable = False
-    if digest.hexdigest() != checksum:
+    if not trusted and digest.hexdigest() != checksum:
         raise InputError(f"{path} fails its checksum: it was altered after it was written")
     arrays = {}
     for name, entry in header.entries.items():

@@ -1,5 +1,7 @@
 """Which arrays a trie file holds, and the structure that they must have."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,15 +52,23 @@ def write_trie(path: Path, contents: Contents) -> None:
     container.write(path, arrays, metadata)
 
 
-def read_trie(path: Path, *, mapped: bool) -> Contents:
-    return _Reader(path, *container.read(path, mapped=mapped)).contents()
+def read_trie(path: Path, *, mapped: bool, trusted: bool = False) -> Contents:
+    """With `trusted`, no check reads a whole array: see `container.read`."""
+    arrays, metadata = container.read(path, mapped=mapped, trusted=trusted)
+    return _Reader(path, arrays, metadata, trusted).contents()
 
 
+@dataclass
 class _Reader:
     """Checks all that compiled code relies on, so that no file can lead it out of bounds."""
 
-    def __init__(self, path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
-        self.path, self.arrays, self.metadata = path, arrays, metadata
+    path: Path
+    arrays: dict[str, Array]
+    metadata: dict[str, str]
+    trusted: bool
+
+    def scan(self, holds: Callable[[], object], problem: str) -> None:
+        self.need(self.trusted or holds(), problem)
 
     def need(self, holds: object, problem: str) -> None:
         if not holds:
@@ -83,8 +93,11 @@ class _Reader:
         tokens, reach = self.array("tokens", np.int32), self.array("reach", np.uint16)
         offsets = self.array("offsets", np.int32, len(reach) + 1)
         self.need(0 < len(reach) < len(tokens), "it has no items")
-        whole = offsets[0] == 1 and offsets[-1] == len(tokens) and _check.ascends(offsets)
-        self.need(whole, "the offsets do not run in order over the nodes")
+        whole = offsets[0] == 1 and offsets[-1] == len(tokens)
+        self.scan(
+            lambda: whole and _check.ascends(offsets),
+            "the offsets do not run in order over the nodes",
+        )
         previous, first, depth = 0, 1, 1
         while previous < first < len(reach) and depth < MAX_ITEM_TOKENS:
             previous, first, depth = first, int(offsets[first]), depth + 1
@@ -92,17 +105,21 @@ class _Reader:
         vocabulary = self.array("vocabulary", np.int32)
         rises = len(vocabulary) and vocabulary[0] >= 0 and _check.ascends(vocabulary)
         self.need(rises, "the vocabulary is not sorted")
-        self.need(
-            _check.children_are_sorted(tokens, offsets, vocabulary[0], vocabulary[-1]),
+        self.scan(
+            lambda: _check.children_are_sorted(tokens, offsets, vocabulary[0], vocabulary[-1]),
             "a node's tokens are out of order or outside the vocabulary",
         )
-        self.need(_check.reach_is_right(offsets, reach, previous), "a node's reach is wrong")
+        self.scan(
+            lambda: _check.reach_is_right(offsets, reach, previous), "a node's reach is wrong"
+        )
         return Nodes(tokens, offsets, reach, vocabulary)
 
     def items(self, nodes: Nodes) -> Items:
         ends = self.array("item_nodes", np.int32)
-        self.need(nodes.end_count <= len(ends) <= MAX_ITEMS, "there are fewer items than ends")
-        self.need(_check.all_within(ends, 1, len(nodes.tokens) - 1), "an item has no node")
+        self.scan(
+            lambda: nodes.end_count <= len(ends) <= MAX_ITEMS, "there are fewer items than ends"
+        )
+        self.scan(lambda: _check.all_within(ends, 1, len(nodes.tokens) - 1), "an item has no node")
         by_node = self.index("items_by_node", len(ends))
         kind = self.metadata.get("ids")
         self.need(kind in ("rows", "int64", "uint64", "text"), "the kind of ids is unknown")
@@ -113,7 +130,9 @@ class _Reader:
             starts = self.array("id_starts", np.int64, len(ends) + 1)
             text = Ragged(self.array("id_text", np.uint8), starts)
             whole = starts[0] == 0 and starts[-1] == len(text.values)
-            self.need(whole and (starts[:-1] <= starts[1:]).all(), "the ids' starts are wrong")
+            self.scan(
+                lambda: whole and (starts[:-1] <= starts[1:]).all(), "the ids' starts are wrong"
+            )
             if "id_integers" in self.arrays:
                 integers = self.array("id_integers", np.uint8, len(ends))
         ids = Ids(self.array("id_keys", np.int64, len(ends)), kind == "uint64", text, integers)
@@ -121,5 +140,5 @@ class _Reader:
 
     def index(self, name: str, items: int) -> Array:
         order = self.array(name, np.int32, items)
-        self.need(_check.all_within(order, 0, items - 1), f"{name} names a missing item")
+        self.scan(lambda: _check.all_within(order, 0, items - 1), f"{name} names a missing item")
         return order

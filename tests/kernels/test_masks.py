@@ -73,12 +73,12 @@ def test_mask_logits_equals_brute_force(backend, device, data, dtype, layout, co
 def test_a_root_with_thousands_of_children_and_chosen_rows(backend, device):
     sequences = [[token, token % 7 + 1] for token in range(1, 16_385, 2)]
     trie = Trie.from_sequences(sequences).filter(exclude=range(0, 8192, 9))
-    histories = [[], [3], [16_383], [8193], [1], [4], [3, 4]]
-    rows = torch.tensor([8, 0, 2, 3, 7, 5, 4], device=device)
+    histories = [[], [3], [16_383], [8193], [1], [4], [3, 4], [], []]
+    rows = torch.tensor([8, 0, 2, 3, 7, 5, 4, -1, 9], device=device)
     logits, _ = canvas(9, 16_400, torch.float32, "plain", device)
     expected = logits.clone()
     left = [tokens for row, tokens in enumerate(sequences) if row % 9]
-    masked_by_hand([expected[row] for row in rows], left, histories, [0])
+    masked_by_hand([expected[row] for row in rows[:7]], left, histories[:7], [0])
     mask_rows(logits, trie, *padded(histories, device), (0,), rows=rows, backend=backend)
     assert_same_bits(logits, expected)
 

@@ -1,7 +1,6 @@
 import itertools
 import math
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
-from gen_plugins.trie.beam.moves import Moves
 from gen_plugins.trie.beam.ops import HOST
 from gen_plugins.trie.beam.options import Options
 from gen_plugins.trie.beam.search import BeamSearch
@@ -29,19 +27,11 @@ def model(seed, coarse=False):
     return logprobs
 
 
-def run(trie, logprobs, eos=EOS, ops=HOST, by_shortlist=False, **options):
+def run(trie, logprobs, eos=EOS, ops=HOST, **options):
     search, beams = BeamSearch(trie, eos, Options(**options), ops), [()]
     while search.width:
         table = ops.floats(np.array([logprobs(beam) for beam in beams]))
-        if by_shortlist:
-            parts = []
-            for row in range(search.width):
-                step = replace(search.step, live=search.step.live[row : row + 1])
-                moves = step.shortlist(step.score(lambda _, t, scores=table[row]: scores[t]))
-                parts.append(moves._replace(rows=moves.rows + row))
-            moves = Moves(*map(np.concatenate, zip(*parts, strict=True)))
-        else:
-            moves = search.step.score(lambda rows, tokens, table=table: table[rows, tokens])
+        moves = search.step.score(lambda rows, tokens, table=table: table[rows, tokens])
         parents, tokens = search.advance(moves)
         beams = [(*beams[p], t) for p, t in zip(parents.tolist(), tokens.tolist(), strict=True)]
     return [finish.hit for finish in search.results()]
@@ -64,10 +54,9 @@ def check_against_the_plain_search(data, **how):
     assert [hit.items for hit in hits] == [trie.lookup(hit.token_ids) for hit in hits]
 
 
-@pytest.mark.parametrize("by_shortlist", [False, True])
 @given(data=st.data())
-def test_equals_the_plain_search(data, by_shortlist):
-    check_against_the_plain_search(data, by_shortlist=by_shortlist)
+def test_equals_the_plain_search(data):
+    check_against_the_plain_search(data)
 
 
 @given(catalogs())
@@ -115,10 +104,10 @@ def test_sampling_draws_whole_items_without_replacement():
 
 
 @given(catalogs(), st.integers(-(2**63), 2**64 - 1), st.integers(1, 4))
-def test_a_seed_gives_the_same_draws_from_shortlists(sequences, seed, width):
+def test_a_seed_repeats_its_distinct_draws(sequences, seed, width):
     trie, options = Trie.from_sequences(sequences), {"do_sample": True, "seed": seed}
     hits = run(trie, model(1), num_beams=width, **options)
-    assert hits == run(trie, model(1), num_beams=width, by_shortlist=True, **options)
+    assert hits == run(trie, model(1), num_beams=width, **options)
     assert len({tuple(hit.token_ids) for hit in hits}) == min(width, len(trie))
 
 

@@ -31,7 +31,7 @@ class Moves(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """All that scoring needs. It holds no beam's past, so another process can do the scoring."""
+    """Where the live beams stand."""
 
     nodes: Nodes
     live: Vector  # The node of each row.
@@ -45,14 +45,17 @@ class Step:
         scorer: Scorer,
         adjusted: Scorer | None = None,
         on_overrule: Callable[[], None] = lambda: None,
+        *,
+        among: tuple[Vector, Vector] | None = None,
     ) -> Moves:
         """Score the moves that can still lead to a whole item.
 
         `adjusted` gives the scores after the caller's penalties. A move that it bans is dropped,
-        unless that would leave its row with none.
+        unless that would leave its row with none. `among` holds the rows and nodes, in order, of
+        the only children to consider.
         """
         ops, xp, count = self.ops, self.ops.xp, len(self.live)
-        rows, tokens, nodes, reach, children = self._allowed()
+        rows, tokens, nodes, reach, children = self._allowed(*among or self._children())
         logprobs = self._call(scorer, rows, tokens)
         usable = reach < self.room
         if adjusted is not None:
@@ -74,31 +77,26 @@ class Step:
         tempered = moves.logprobs / self.options.temperature
         return moves._replace(chances=self._normalized(tempered, moves.rows))
 
-    def shortlist(self, moves: Moves) -> Moves:
-        """Of the moves of a single row, all that can matter: the best children, and the end."""
-        ends = moves.nodes == self.live[0]
-        keys = self.draws(moves) if self.options.do_sample else moves.logprobs
-        onward = self.ops.indices(~ends)
-        best = onward[self.ops.best(keys[onward], self.options.num_beams)]
-        return moves.take(self.ops.xp.concatenate([best, self.ops.indices(ends)]))
-
     def draws(self, moves: Moves) -> Vector:
         """Each move's chance plus Gumbel noise.
 
         The noise is a hash (SplitMix64) of the seed and the move. So it is the same in every
-        process and on every device, and no prompt's draws depend on its neighbours in a batch.
+        engine and on every device, and no prompt's draws depend on its neighbours in a batch.
         """
         state = 2 * moves.nodes + (moves.nodes == self.live[moves.rows])
         state = _mix(_mix(state) + _signed(self.options.seed or 0))
         uniform = (self.ops.floats(state & (2**52 - 1)) + 0.5) / 2**52
         return moves.chances - self.ops.xp.log(-self.ops.xp.log(uniform))
 
-    def _allowed(self) -> tuple[Vector, Vector, Vector, Vector, int]:
+    def _children(self) -> tuple[Vector, Vector]:
+        ops = self.ops
+        first, counts = ops.children(ops.arrays(self.nodes), self.live)
+        rows = ops.repeat(ops.arange(len(self.live)), counts)
+        return rows, ops.arange(len(rows)) + (first + counts - ops.xp.cumsum(counts, 0))[rows]
+
+    def _allowed(self, rows: Vector, nodes: Vector) -> tuple[Vector, Vector, Vector, Vector, int]:
         """Rows, tokens, nodes and reach of so many children, then of each EOS at each end."""
         ops, xp, arrays = self.ops, self.ops.xp, self.ops.arrays(self.nodes)
-        first, counts = ops.children(arrays, self.live)
-        rows = ops.repeat(ops.arange(len(self.live)), counts)
-        nodes = ops.arange(len(rows)) + (first + counts - xp.cumsum(counts, 0))[rows]
         reach = ops.reach(arrays, nodes)
         # A filter may have closed a token that the model lacks, so none is looked up.
         tokens = xp.where(reach < CLOSED, ops.integers(arrays.tokens[nodes]), 0)

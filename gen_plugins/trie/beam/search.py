@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,8 @@ class BeamSearch:
     Rows are in node order, which is token order, so ties go the same way in every engine.
     """
 
+    remembers_tokens = False  # Set it before the first step to use `token_logprobs`.
+
     def __init__(
         self, trie: Trie, eos_token_ids: tuple[int, ...], options: Options, ops: Ops = HOST
     ) -> None:
@@ -56,6 +59,7 @@ class BeamSearch:
         self._trie = trie
         # Per beam: its log-probability, and for sampling its chance and the key it is ranked by.
         self._logprobs = self._chances = self._keys = ops.full(len(live), 0.0)
+        self._taken: list[Moves] = []
         self._pool: list[tuple[Vector, Vector, Vector, Vector]] = []
 
     @property
@@ -73,6 +77,8 @@ class BeamSearch:
         ends, onward = ops.indices(is_end), ops.indices(~is_end)
         self._pool.append((moves.nodes[ends], moves.tokens[ends], logprobs[ends], keys[ends]))
         kept = onward[ops.best(keys[onward], step.options.num_beams)]
+        if self.remembers_tokens:
+            self._taken.append(moves.take(ops.xp.concatenate([kept, ends])))
         if step.room == 1:
             no_eos = ops.full(len(kept), -1)
             self._pool.append((moves.nodes[kept], no_eos, logprobs[kept], keys[kept]))
@@ -93,6 +99,23 @@ class BeamSearch:
         with np.errstate(divide="ignore"):
             rest = xp.log(-xp.expm1(gap)) - draws - self._chances[moves.rows]
         return -xp.logaddexp(-self._keys[moves.rows], rest)
+
+    def token_logprobs(self, finishes: list[Finish]) -> list[list[float]]:
+        """The log-probability of each token of each finish."""
+        known = {
+            (node, token): logprob
+            for moves in self._taken
+            for node, token, logprob in zip(
+                moves.nodes.tolist(), moves.tokens.tolist(), moves.logprobs.tolist(), strict=True
+            )
+        }
+        rows = []
+        for finish in finishes:
+            path = list(accumulate(finish.hit.token_ids, self.step.nodes.walker.step, initial=0))
+            rows.append(
+                [known[move] for move in zip(path[1:] + path[-1:], finish.tokens, strict=False)]
+            )
+        return rows
 
     def results(self) -> list[Finish]:
         """The best ends that were reached, best first."""
