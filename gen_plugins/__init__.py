@@ -3,6 +3,7 @@
 from gen_plugins.errors import GenPluginsError
 
 try:
+    from gen_plugins.text import Detokenizer
     from gen_plugins.trie.beam.search import Hit
     from gen_plugins.trie.trie import Trie
 except ModuleNotFoundError as error:
@@ -13,4 +14,4 @@ except ModuleNotFoundError as error:
         "source folder, which compiles it and needs a C compiler."
     ) from None
 
-__all__ = ["GenPluginsError", "Hit", "Trie"]
+__all__ = ["Detokenizer", "GenPluginsError", "Hit", "Trie"]

@@ -1,0 +1,99 @@
+"""`gen-plugins doctor`."""
+
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from gen_plugins.entrypoints.cli.output import print_table
+
+from gen_plugins import Detokenizer, GenPluginsError, Trie
+from gen_plugins.trie import registry
+from gen_plugins.trie.fit import check_tokenizer
+from gen_plugins.trie.trie import contents_of
+from gen_plugins.vllm import hooks
+
+Finding = tuple[str, str]
+PROBLEM = "PROBLEM: "
+
+
+def doctor(
+    tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's name or path.")] = None,
+    trie: Annotated[Path | None, typer.Option(help="A trie file.")] = None,
+) -> None:
+    """Show what will run here, and exit with 1 if something is wrong."""
+    findings = [*_versions(), *_hooks(), *_kernels(), *_entries(), *_files(tokenizer, trie)]
+    print_table(findings)
+    if any(text.startswith(PROBLEM) for _, text in findings):
+        raise typer.Exit(1)
+
+
+def _versions() -> Iterator[Finding]:
+    yield "python", platform.python_version()
+    for name in ("gen-plugins", "tokenizers", "torch", "triton", "transformers", "vllm"):
+        try:
+            yield name, metadata.version(name)
+        except metadata.PackageNotFoundError:
+            yield name, "not installed"
+
+
+def _hooks() -> Iterator[Finding]:
+    allowed = os.environ.get("VLLM_PLUGINS")
+    for plugin in hooks.LEDGER if find_spec("vllm") else ():
+        name = f"gen_plugins_{plugin}"
+        if hooks.disabled(plugin):
+            yield name, "off, by GEN_PLUGINS_DISABLE"
+        elif allowed is not None and name not in allowed.split(","):
+            yield name, "off, as VLLM_PLUGINS does not name it"
+        elif allowed is None and plugin == "routes":
+            yield name, "off until VLLM_PLUGINS names it"
+        elif reason := hooks.misfit(plugin):
+            yield name, PROBLEM + reason
+        else:
+            yield name, "all hooks fit"
+
+
+def _kernels() -> Iterator[Finding]:
+    if find_spec("torch"):
+        import torch
+
+        from gen_plugins.kernels.backends import automatic
+
+        for device in ("cpu", *(f"cuda:{n}" for n in range(torch.cuda.device_count()))):
+            yield f"kernels on {device}", f"the {automatic(torch.device(device))} backend"
+
+
+def _entries() -> Iterator[Finding]:
+    for group in (registry.FORMATS, registry.TRIES):
+        working = []
+        for name in registry.entries(group):
+            try:
+                registry.load(group, name)
+                working.append(name)
+            except GenPluginsError as error:
+                yield group, PROBLEM + str(error)
+        yield group, ", ".join(working) or "none"
+
+
+def _files(tokenizer: str | None, path: Path | None) -> Iterator[Finding]:
+    if tokenizer is not None:
+        try:
+            reason = Detokenizer.from_pretrained(tokenizer).fallback_reason
+            yield "detokenizer", f"exact but slower: {reason}" if reason else "fast path"
+        except GenPluginsError as error:
+            yield "detokenizer", PROBLEM + str(error)
+    if path is not None:
+        try:
+            trie = Trie.load(path)
+            yield "trie", f"whole, with {len(trie):,} sequences"
+            if contents_of(trie).fingerprint is None:
+                yield "trie", "built without a tokenizer, so none can be checked against it"
+            elif tokenizer is not None:
+                check_tokenizer(trie, tokenizer)
+                yield "trie", "matches the tokenizer"
+        except GenPluginsError as error:
+            yield "trie", PROBLEM + str(error)
