@@ -1,12 +1,36 @@
-"""The functions that vLLM calls, in each of its processes, through `vllm.general_plugins`."""
+"""What vLLM loads through its entry-point groups, in each of its processes."""
 
 import importlib
 import logging
+from typing import Any
 
+from gen_plugins.errors import InputError
 from gen_plugins.vllm import hooks
 
 # Below "vllm", so that it shares vLLM's handlers and level.
 logger = logging.getLogger("vllm.gen_plugins")
+
+
+def register_trie() -> None:
+    if not hooks.disabled("trie"):
+        importlib.import_module("gen_plugins.vllm.trie.plugin").install()
+
+
+class Routes:
+    """The endpoint plugin. vLLM loads it only when VLLM_PLUGINS names it."""
+
+    name = "gen_plugins_routes"
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: Any) -> None:
+        if hooks.disabled("trie") or hooks.disabled("routes"):
+            return
+        if reason := hooks.misfit("routes"):
+            raise InputError(f"{self.name} does not fit this version of vLLM: {reason}")
+        app.include_router(importlib.import_module("gen_plugins.vllm.trie.routes").router)
+
+    async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
+        """The routes find all that they need in vLLM's own state."""
 
 
 def register_detokenizer() -> None:

@@ -27,6 +27,13 @@ class Target:
         return f"{self.module}.{self.path}"
 
 
+TESTED_VERSIONS = ("0.33.", "0.34.", "0.35.")
+
+_CHAT = "vllm.entrypoints.openai.chat_completion"
+_COMPLETION = "vllm.entrypoints.openai.completion"
+_GRAMMARS = "vllm.v1.structured_output"
+_INPUTS = "vllm.v1.engine.input_processor"
+_REQUEST = "request raw_request"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _LOGPROBS = "vllm.v1.engine.logprobs"
 
@@ -50,6 +57,14 @@ CANDIDATE_TEXTS = Target(_LOGPROBS, "convert_ids_list_to_tokens", "tokenizer tok
 PARTIAL_TEXTS = Target(
     _LOGPROBS, "LogprobsProcessor._verify_tokens", "decoded_tokens_list tokens context_token_ids"
 )
+EARLIER_TOKENS = Target(_LOGPROBS, "LogprobsProcessor._get_sampled_context_ids", "logprobs_source")
+NEW_LOGPROB = Target("vllm.logprobs", "Logprob.__init__", "logprob rank decoded_token")
+APPEND_ROWS = Target(
+    _LOGPROBS,
+    "LogprobsProcessor._append_rows",
+    "container num_logprobs token_ids logprobs ranks detokenize",
+    optional=True,
+)
 
 CHAT_LOGPROBS = Target(
     "vllm.entrypoints.openai.chat_completion.serving",
@@ -71,12 +86,88 @@ GENERATE_LOGPROB = Target(
     "token_id logprob tokenizer",
 )
 
+# The trie plugin wraps these five at once, and the rest when one of them finds a trie configured.
+ADD_FLAGS = Target("vllm.engine.arg_utils", "EngineArgs.add_cli_args", "parser")
+READ_FLAGS = Target("vllm.engine.arg_utils", "EngineArgs.from_cli_args", "args")
+MAKE_CONFIG = Target("vllm.engine.arg_utils", "EngineArgs.create_engine_config")
+START_GRAMMARS = Target(_GRAMMARS, "StructuredOutputManager.__init__", "vllm_config")
+START_WORKER = Target("vllm.v1.worker.worker_base", "WorkerBase.__init__", "vllm_config")
+
+START_INPUTS = Target(_INPUTS, "InputProcessor.__init__", "vllm_config")
+PROCESS_INPUTS = Target(_INPUTS, "InputProcessor.process_inputs", "request_id prompt params")
+TRACK_REQUEST = Target(_OUTPUTS, "OutputProcessor.add_request", "request prompt parent_req")
+START_GRAMMAR = Target(_GRAMMARS, "StructuredOutputManager.grammar_init", "request")
+SAMPLERS = tuple(
+    (
+        Target(module, f"{name}.add_request", "req_idx sampling_params", optional),
+        Target(module, f"{name}.__call__", "logits input_batch", optional),
+    )
+    for module, name, optional in (
+        ("vllm.v1.worker.gpu.sample.sampler", "Sampler", False),
+        ("vllm.v1.worker.cpu.sampler", "CPUSampler", True),
+    )
+)
+SERVER_DOORS = (
+    Target(f"{_COMPLETION}.serving", "OpenAIServingCompletion.create_completion", _REQUEST),
+    Target(f"{_CHAT}.serving", "OpenAIServingChat.create_chat_completion", _REQUEST),
+    Target(
+        f"{_CHAT}.batch_serving", "OpenAIServingChatBatch.create_batch_chat_completion", _REQUEST
+    ),
+)
+MAKE_PARAMS = tuple(
+    Target(f"{module}.protocol", f"{request}.to_{kind}_params", "max_tokens")
+    for module, request in ((_COMPLETION, "CompletionRequest"), (_CHAT, "ChatCompletionRequest"))
+    for kind in ("sampling", "beam_search")
+)
+SERVER_BEAMS = (
+    Target(
+        f"{_COMPLETION}.serving", "OpenAIServingCompletion.beam_search", "prompt request_id params"
+    ),
+    Target(f"{_CHAT}.serving", "OpenAIServingChat.beam_search", "prompt request_id params"),
+)
+LLM_DOORS = (
+    Target("vllm", "LLM.generate", "prompts sampling_params"),
+    Target("vllm", "LLM.enqueue", "prompts sampling_params"),
+    Target("vllm", "LLM.chat", "messages sampling_params"),
+    Target("vllm", "LLM.enqueue_chat", "messages sampling_params"),
+)
+LLM_BEAMS = Target("vllm", "LLM.beam_search", "prompts params")
+
+_CALLED_BY_TRIE = (
+    Target("vllm", "LLM._preprocess_cmpl", "prompts"),
+    Target("vllm", "LLM._lora_request_to_seq", "lora_request num_requests"),
+    Target("vllm", "LLM._render_and_run_requests", "prompts params output_type"),
+    Target("vllm.entrypoints.generate.beam_search.utils", "BeamSearchSequence.get_prompt"),
+    Target(f"{_CHAT}.serving", "OpenAIServingChat._effective_chat_template_kwargs", "request"),
+    Target(f"{_CHAT}.protocol", "ChatCompletionRequest.extract_structured_outputs"),
+    Target(f"{_COMPLETION}.protocol", "CompletionRequest.extract_structured_outputs"),
+    Target("vllm.v1.worker.gpu.sample.logits_processor", "LogitsProcessor.apply", "logits ctx"),
+)
+_CALLED_BY_ROUTES = (
+    Target("vllm.entrypoints.serve.utils.api_utils", "with_cancellation"),
+    Target(
+        f"{_COMPLETION}.serving", "OpenAIServingCompletion.render_completion_request", "request"
+    ),
+    Target(f"{_CHAT}.serving", "OpenAIServingChat.render_chat_request", "request"),
+    Target(f"{_CHAT}.serving", "OpenAIServingChat._maybe_get_adapters", "request"),
+)
+
 LEDGER: dict[str, tuple[Target, ...]] = {
+    "trie": (
+        *(ADD_FLAGS, READ_FLAGS, MAKE_CONFIG, START_GRAMMARS, START_WORKER),
+        *(START_INPUTS, PROCESS_INPUTS, TRACK_REQUEST, MAKE_OUTPUT, START_GRAMMAR),
+        *(target for pair in SAMPLERS for target in pair),
+        *(*SERVER_DOORS, *MAKE_PARAMS, *SERVER_BEAMS, *LLM_DOORS, LLM_BEAMS, *_CALLED_BY_TRIE),
+    ),
+    "routes": _CALLED_BY_ROUTES,
     "detokenizer": (START_OUTPUTS, NEW_DETOKENIZER, AFTER_STOP_STRING, MAKE_OUTPUT, COUNT_FINISHED),
     "token_text": (
         START_OUTPUTS,
         CANDIDATE_TEXTS,
         PARTIAL_TEXTS,
+        EARLIER_TOKENS,
+        NEW_LOGPROB,
+        APPEND_ROWS,
         CHAT_LOGPROBS,
         COMPLETION_LOGPROBS,
         RESPONSE_LOGPROBS,
@@ -94,6 +185,10 @@ def disabled(plugin: str) -> bool:
 def misfit(plugin: str) -> str | None:
     """Why the plugin's targets do not fit the installed vLLM, or None if they all do."""
     return "; ".join(filter(None, map(_misfit, LEDGER[plugin]))) or None
+
+
+def fits(target: Target) -> bool:
+    return _misfit(target) is None
 
 
 def exists(target: Target) -> bool:

@@ -1,0 +1,1 @@
+"""Trie-guided decoding in vLLM. `plugin` is where each process starts."""

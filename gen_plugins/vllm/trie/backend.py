@@ -1,0 +1,91 @@
+"""The host route: a trie as one of vLLM's grammars, in the engine's process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+from gen_plugins.trie.arrays import Array
+from gen_plugins.trie.trie import Trie, contents_of
+from gen_plugins.vllm import hooks
+from gen_plugins.vllm.trie.constraint import Tries
+from gen_plugins.vllm.trie.settings import KEY
+
+_ENDED = -1  # Past EOS. As a node it is off the trie, and so allows EOS alone.
+
+_tries = Tries()
+
+
+class TrieGrammar(StructuredOutputGrammar):
+    """Keeps the node after each accepted token, so that a rollback is a cut."""
+
+    def __init__(self, trie: Trie, eos_token_ids: tuple[int, ...]) -> None:
+        self._walker, self._eos, self._path = contents_of(trie).nodes.walker, eos_token_ids, [0]
+        self._bitmask: torch.Tensor | None = None
+        self._words: Array
+
+    def _follow(self, tokens: list[int]) -> list[int]:
+        """The node after each token, for as long as they are allowed."""
+        node, path = self._path[-1], []
+        for token in tokens:
+            if node == _ENDED:
+                break
+            if token in self._eos and self._walker.is_end(node):
+                node = _ENDED
+            elif (node := self._walker.step(node, token)) < 0:
+                break
+            path.append(node)
+        return path
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        path = self._follow(tokens)
+        if len(path) < len(tokens) and (path or self._path)[-1] != _ENDED:
+            return False
+        self._path += path
+        return True
+
+    def validate_tokens(self, tokens: list[int]) -> list[int]:
+        return tokens[: len(self._follow(tokens))]
+
+    def rollback(self, num_tokens: int) -> None:
+        del self._path[max(len(self._path) - num_tokens, 1) :]
+
+    def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
+        if bitmask is not self._bitmask:  # Making the view costs more than the fill.
+            self._bitmask, self._words = bitmask, bitmask.numpy()
+        self._walker.fill_bitmask(self._words, batch_index, self._path[-1], self._eos)
+
+    def is_terminated(self) -> bool:
+        return self._path[-1] == _ENDED
+
+    def reset(self) -> None:
+        del self._path[1:]
+
+
+def install() -> None:
+    hooks.wrap(hooks.START_GRAMMAR, _start_grammar)
+
+
+def _start_grammar(original: Callable[..., None], manager: Any, request: Any) -> None:
+    """Ours never enter the manager's backends, of which releases before 0.35 allow just one."""
+    structured = request.structured_output_request
+    if structured is None or structured.params._backend != "trie":
+        return original(manager, request)
+    if manager._grammar_bitmask is None:
+        config = manager.vllm_config
+        rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+        words = -(-config.model_config.get_vocab_size() // 32)
+        manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32, device="cpu")
+    ours = request.sampling_params.extra_args[KEY]
+
+    def make() -> TrieGrammar:
+        return TrieGrammar(_tries.get(ours["host"]), tuple(ours["eos"]))
+
+    if _tries.ready(ours["host"]) is not None:
+        structured.grammar = make()
+    else:  # If this fails, vLLM ends the one request with an error.
+        structured.grammar = future = manager.executor.submit(make)
+        if not manager._use_async_grammar_compilation:
+            future.exception()  # Ranks that schedule apart must all find it ready.
+    return None

@@ -1,0 +1,154 @@
+"""Two API servers and an engine process, on the device route, with a reasoning parser."""
+
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import psutil
+import pytest
+
+from gen_plugins import Trie
+from tests.rig import serve
+from tests.vllm.trie.conftest import PLUGINS
+from tests.vllm.trie.world import CITIES, PROMPT, call, complete, metric
+
+pytestmark = pytest.mark.engine
+
+
+def version(world, number):
+    """Items `<cN><cM><cN>`, so that an answer shows which version each end came from."""
+    first = world.tokenizer.convert_tokens_to_ids("<c0>")
+    rows = np.full((200_000, 3), first + number)
+    rows[:, 1] = first + np.arange(len(rows)) % 50
+    return Trie.from_sequences(rows)
+
+
+@pytest.fixture(scope="module")
+def live(world):
+    version(world, 0).save(world.folder / "live.trie")
+    return world.folder / "live.trie"
+
+
+@pytest.fixture(scope="module")
+def server(world, live, tmp_path_factory):
+    with serve(
+        world.model,
+        *world.flags(live=live),
+        env={
+            "VLLM_PLUGINS": PLUGINS,
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+            "TMPDIR": str(tmp_path_factory.mktemp("t")),
+        },
+        api_server_count=2,
+        reasoning_parser="qwen3",
+        structured_outputs_config={"backend": "trie"},
+        additional_config={"gen_plugins": {"route": "device", "reload_interval": 0.1}},
+    ) as started:
+        yield started
+
+
+def family(server):
+    root = psutil.Process(server.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def mapped_tries(server):
+    return [{m.path for m in p.memory_maps() if ".trie" in m.path} for p in family(server)]
+
+
+@pytest.mark.parametrize("xargs", [{}, {"trie": "million"}, {"trie_exclude": CITIES[:2]}])
+def test_the_device_route_gives_the_tokens_of_the_host_route(server, xargs):
+    def routes():
+        return [
+            metric(server, "gen_plugins_trie_requests_total", route=r) for r in ("device", "host")
+        ]
+
+    body, before = {"n": 4, "seed": 1, "temperature": 2.0, "vllm_xargs": xargs}, routes()
+    on_device, on_host = complete(server, **body), complete(server, logprobs=0, **body)
+    assert [c.text for c in on_device] == [c.text for c in on_host]
+    assert {c.finish_reason for c in on_device} == {"stop"}
+    assert routes() == [before[0] + 1, before[1] + 1]
+
+
+def test_all_processes_map_one_copy(server, world):
+    assert [c.text for c in complete(server, n=4, use_beam_search=True)] == world.texts(
+        "default", num_beams=4
+    )
+    complete(server, vllm_xargs={"trie": "million"})
+    holders = [paths for paths in mapped_tries(server) if paths]
+    assert len(holders) >= 3
+    assert len(set.union(*holders)) == len(world.tries) + 1
+    assert not set.union(*holders) & set(world.paths.values())
+
+
+def test_the_trie_binds_the_answer_and_not_the_thinking(server):
+    def chat(thinking, **body):
+        body["chat_template_kwargs"] = {"enable_thinking": thinking}
+        messages = [{"role": "user", "content": "Where to?"}]
+        reply = server.client.chat.completions.create(
+            model=server.model, messages=messages, extra_body=body
+        )
+        return reply.choices[0].message
+
+    message = chat(True, thinking_token_budget=3, temperature=0)
+    assert message.reasoning.startswith("<c")
+    assert message.content in CITIES
+    assert chat(False).content in CITIES
+    assert chat(False, use_beam_search=True, n=2).content in CITIES
+    with pytest.raises(openai.BadRequestError, match="open reasoning block"):
+        chat(True, use_beam_search=True, n=2)
+    with pytest.raises(openai.BadRequestError, match="open reasoning block"):
+        complete(server, "<think>", use_beam_search=True, n=2)
+
+
+def test_twenty_swaps_under_steady_requests(server, world, live):
+    first, stop = world.tokenizer.convert_tokens_to_ids("<c0>"), threading.Event()
+
+    def keep_asking(body):
+        versions = set()
+        while not stop.is_set():
+            found = complete(server, vllm_xargs={"trie": "live"}, return_token_ids=True, **body)
+            (number,) = {choice.token_ids[at] - first for choice in found for at in (0, 2)}
+            versions.add(number)
+        return versions
+
+    def wait_for(count, result):
+        deadline = time.monotonic() + 30
+        while metric(server, "gen_plugins_trie_reloads_total", result=result) < 2 * count:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def private_memory():
+        return sum(p.memory_info().rss - p.memory_info().shared for p in family(server))
+
+    bodies = [{"n": 2}, {"logprobs": 0}, {"n": 3, "use_beam_search": True}]
+    with ThreadPoolExecutor(3) as pool:
+        clients = [pool.submit(keep_asking, body) for body in bodies]
+        try:
+            for number in range(1, 21):
+                version(world, number).save(draft := world.folder / "next.trie")
+                if number == 7:
+                    live.write_bytes(draft.read_bytes()[:-1] + b"!")
+                    wait_for(1, "failed")
+                    assert complete(server, vllm_xargs={"trie": "live"})[0].text.startswith("<c6>")
+                    level = private_memory()
+                if number % 2:
+                    live.write_bytes(draft.read_bytes())  # In place, as `cp` does.
+                else:
+                    os.replace(draft, live)
+                wait_for(number, "ok")
+                time.sleep(0.3)
+        finally:
+            stop.set()
+    assert all(len(client.result()) > 2 for client in clients)
+    assert "keeps its old version" in server.log and "fails its checksum" in server.log
+    _, reply = call(server, "/v1/trie/search", {"prompt": PROMPT, "trie": "live", "num_beams": 1})
+    assert reply["hits"][0]["text"].startswith("<c20>")
+    time.sleep(6)  # The engine lets go of a version that has been idle this long.
+    for body in bodies:
+        complete(server, vllm_xargs={"trie": "live"}, **body)
+    assert len(set.union(*mapped_tries(server))) == len(world.tries) + 1
+    assert private_memory() - level < 30e6

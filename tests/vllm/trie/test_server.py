@@ -1,0 +1,326 @@
+"""A real `vllm serve` with the trie backend, on the host route."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import openai
+import psutil
+import pytest
+
+from gen_plugins import Trie
+from tests.examples import run_example
+from tests.rig import serve
+from tests.vllm.trie.conftest import PLUGINS
+from tests.vllm.trie.world import CITIES, PROMPT, call, complete, metric
+
+pytestmark = pytest.mark.engine
+
+CHAT = [{"role": "user", "content": "Where to?"}]
+FIVE = ["red", "green", "blue", "grey", "dark red"]
+BEAMS = {"use_beam_search": True, "n": 4}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+
+
+@pytest.fixture(scope="module")
+def server(world):
+    config = world.folder / "serve.yaml"
+    settings = {"guided-decoding-backend": "trie", "guided-decoding-trie-path": world.flags()[1:]}
+    config.write_text(json.dumps(settings))
+    flags = "--config", config, "--api-key", "none"
+    with serve(world.model, *flags, env={"VLLM_PLUGINS": PLUGINS}, max_num_seqs=128) as started:
+        yield started
+
+
+def chat(server, **body):
+    create = server.client.chat.completions.create
+    return create(
+        model=server.model, messages=CHAT, stream=body.pop("stream", False), extra_body=body
+    )
+
+
+def test_the_default_trie_constrains_completions_and_chat(server):
+    choices = complete(server, n=8, seed=0, temperature=3.0)
+    assert {choice.finish_reason for choice in choices} == {"stop"}
+    assert len(texts := {choice.text for choice in choices}) > 1 and texts <= set(CITIES)
+    whole = chat(server, temperature=0).choices[0].message.content
+    parts = [c.choices[0].delta.content or "" for c in chat(server, temperature=0, stream=True)]
+    assert "".join(parts) == whole in CITIES
+    stream = server.client.completions.create(model=server.model, prompt=PROMPT, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in stream) in CITIES
+    _, batch = call(server, "/v1/chat/completions/batch", {"messages": [CHAT, CHAT]})
+    assert [choice["message"]["content"] in CITIES for choice in batch["choices"]] == [True] * 2
+
+
+def test_the_default_steps_aside(server):
+    (free,) = complete(server, max_tokens=3, temperature=0, vllm_xargs={"trie": "none"})
+    assert free.text.startswith("<c")
+    reply = chat(server, tools=TOOLS, tool_choice="none", max_tokens=3, temperature=0)
+    assert reply.choices[0].message.content.startswith("<c")
+    (digits,) = complete(server, structured_outputs={"regex": "[0-9]{3}"})
+    assert len(digits.text) == 3 and digits.text.isdigit()
+    plain = complete(server, max_tokens=2, vllm_xargs={"trie": "none"}, **BEAMS)
+    assert [choice.finish_reason for choice in plain] == ["length"] * 4
+
+
+def test_an_unset_limit_covers_the_longest_item_and_a_set_one_cuts(server):
+    (whole,) = complete(server, vllm_xargs={"trie": "long"})
+    (cut,) = complete(server, vllm_xargs={"trie": "long"}, max_tokens=16)
+    assert (whole.text, whole.finish_reason) == ("x" * 40, "stop")
+    assert (cut.text, cut.finish_reason) == ("x" * 16, "length")
+
+
+def test_choices_are_answered_exactly_even_when_they_spell_a_special_token(server):
+    odd = ["<eos>", " né 😀\n"]
+    texts = {
+        c.text
+        for c in complete(server, n=8, temperature=50, structured_outputs={"choice": odd}, seed=0)
+    }
+    assert texts <= set(odd)
+    assert {c.text for c in complete(server, structured_outputs={"choice": odd}, **BEAMS)} == set(
+        odd
+    )
+
+
+def test_filters_hold_for_sampling_and_for_beams(server, world):
+    only = {"trie_include": ["Lyon", "Nice", "Oslo"], "trie_exclude": ["Nice"]}
+    assert {choice.text for choice in complete(server, n=4, vllm_xargs=only)} == {"Lyon"}
+    seen = [item for hit in world.expected("million", num_beams=4) for item in hit.items]
+    texts = [
+        c.text
+        for c in complete(server, vllm_xargs={"trie": "million", "trie_exclude": seen}, **BEAMS)
+    ]
+    assert texts == world.texts(world.tries["million"].filter(exclude=seen), num_beams=4)
+
+
+def test_width_128_over_a_million_ids_equals_transformers(server, world):
+    steps, cached = (
+        metric(server, f"vllm:{n}_total") for n in ("request_success", "prefix_cache_hits")
+    )
+    prompt = PROMPT * 3
+    found = complete(server, prompt, use_beam_search=True, n=128, vllm_xargs={"trie": "million"})
+    assert [choice.text for choice in found] == world.texts("million", prompt, num_beams=128)
+    assert len({choice.text for choice in found}) == 128
+    assert metric(server, "vllm:request_success_total") - steps == 1 + 4 * 128
+    assert metric(server, "vllm:prefix_cache_hits_total") - cached >= 4 * 128 * 32
+
+
+def test_five_choices_at_width_four_give_the_best_four(server, world):
+    trie, choice = (
+        Trie.from_strings(FIVE, world.tokenizer),
+        {"structured_outputs": {"choice": FIVE}},
+    )
+    assert [c.text for c in complete(server, **choice, **BEAMS)] == world.texts(trie, num_beams=4)
+    replies = chat(server, logprobs=True, top_logprobs=1, **choice, **BEAMS).choices
+    assert [c.message.content for c in replies] == world.texts(trie, CHAT, num_beams=4)
+    assert (
+        "".join(entry.token for entry in replies[0].logprobs.content) == replies[0].message.content
+    )
+
+
+def test_width_1024_among_8192_children_needs_no_flag(server, world):
+    first = world.tries["wide"].filter(include=range(0, 3 * 8192, 3))
+    body = {"prompt": PROMPT, "trie": "wide", "num_beams": 1024, "max_new_tokens": 2}
+    _, reply = call(server, "/v1/trie/search", body | {"include": list(range(0, 3 * 8192, 3))})
+    expected = world.expected(first, num_beams=1024, max_new_tokens=2)
+    assert {hit["items"][0] for hit in reply["hits"]} == {hit.items[0] for hit in expected}
+    assert [h["logprob"] for h in reply["hits"]] == pytest.approx(
+        [h.logprob for h in expected], abs=1e-3
+    )
+
+
+def test_the_search_route_gives_items_text_and_scores(server, world):
+    _, listing = call(server, "/v1/tries")
+    sizes = {entry["name"]: entry["sequences"] for entry in listing["data"]}
+    assert sizes == {name: len(trie) for name, trie in world.tries.items()}
+    status, reply = call(
+        server, "/v1/trie/search", {"messages": CHAT, "exclude": ["Nice"], "num_beams": 3}
+    )
+    expected = world.expected(world.tries["default"].filter(exclude=["Nice"]), CHAT, num_beams=3)
+    assert (status, reply["version"]) == (200, listing["data"][0]["version"])
+    assert [(h["items"], h["text"]) for h in reply["hits"]] == [
+        (h.items, h.items[0]) for h in expected
+    ]
+    assert [h["score"] for h in reply["hits"]] == pytest.approx(
+        [h.score for h in expected], abs=1e-3
+    )
+
+
+def test_the_api_key_guards_both_routes(server):
+    assert call(server, "/v1/tries", key="wrong")[0] == 401
+    assert call(server, "/v1/trie/search", {"prompt": PROMPT}, key="wrong")[0] == 401
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({}, "either prompt or messages"),
+        ({"prompt": PROMPT, "trie": "none"}, "unknown trie"),
+        ({"prompt": PROMPT, "num_beams": 1025}, "width must be from 1 to 1,024"),
+        ({"prompt": PROMPT, "include": [1.5]}, "include"),
+        ({"prompt": PROMPT, "width": 3}, "width"),
+        ({"prompt": PROMPT, "include": []}, "leaves no item"),
+        ({"prompt": "x" * 600}, "512"),
+        ({"prompt": ""}, "empty"),
+        ({"prompt": [10**6]}, "vocabulary"),
+        ({"messages": [{"content": 5}]}, "messages"),
+    ],
+)
+def test_a_bad_search_gets_a_400(server, body, message):
+    status, reply = call(server, "/v1/trie/search", body | {"seed": 0})
+    assert status == 400
+    assert message in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("mode", [{}, {"stream": True}, BEAMS])
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"vllm_xargs": {"trie": "shoes"}}, "Known tries: default, long, million, wide"),
+        ({"vllm_xargs": {"trie": "/data/a.trie"}}, "never a path"),
+        ({"vllm_xargs": {"trie": 3}}, "must be the name"),
+        ({"vllm_xargs": {"trie_exclude": "Lyon"}}, "must be a list"),
+        ({"vllm_xargs": {"trie_include": [0.5]}}, "an int or a string"),
+        ({"vllm_xargs": {"trie_exlude": ["Lyon"]}}, "unknown argument"),
+        ({"vllm_xargs": {"trie_exclude": CITIES}}, "leaves no item"),
+        ({"vllm_xargs": {"trie": "none", "trie_exclude": [1]}}, "need a trie"),
+        ({"vllm_xargs": {"trie_exclude": [0] * 1_000_001}}, "limit is 1,000,000"),
+        ({"vllm_xargs": {"gen_plugins": ["beam"]}}, "internal"),
+        (
+            {"vllm_xargs": {"trie": "wide"}, "structured_outputs": {"regex": "a"}},
+            "cannot be combined",
+        ),
+        ({"structured_outputs": {"choice": []}}, "cannot be empty"),
+        ({"structured_outputs": {"choice": ["a", ""]}}, "empty string"),
+        ({"structured_outputs": {"choice": ["a"] * 500_001}}, "limit is 500,000"),
+        ({"min_tokens": 2}, "min_tokens contradicts"),
+        ({"ignore_eos": True}, "ignore_eos contradicts"),
+        ({"allowed_token_ids": [5]}, "allowed_token_ids contradicts"),
+        ({"stop": ["a"]}, "stop contradicts"),
+        ({"bad_words": ["a"]}, "bad_words contradicts"),
+        ({"stop_token_ids": [ord("P") - 33]}, "stop_token_ids contradicts"),
+    ],
+)
+def test_a_bad_request_gets_a_400_that_names_the_cause(server, mode, body, message):
+    status, reply = call(server, "/v1/completions", {"prompt": PROMPT} | mode | body)
+    assert status == 400
+    assert message in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"response_format": {"type": "json_object"}, **BEAMS}, "not to JSON"),
+        ({"use_beam_search": True, "n": 1025}, "from 1 to 1,024"),
+        ({"max_tokens": 2, **BEAMS}, "no item of the trie fits"),
+        ({"logprobs": 21}, "greater than max allowed: 20"),
+    ],
+)
+def test_what_cannot_be_exact_is_refused(server, body, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        complete(server, **body)
+
+
+def test_other_routes_get_no_default_but_honour_a_name_and_refuse_the_marker(server):
+    def respond(**xargs):
+        body = {"input": "Hi", "max_output_tokens": 50 if xargs else 2, "vllm_xargs": xargs}
+        return call(server, "/v1/responses", body | {"temperature": 0})
+
+    assert "x" * 40 in json.dumps(respond(trie="long")[1]["output"])
+    assert "<c" in json.dumps(respond()[1]["output"])
+    assert respond(gen_plugins="beam")[0] == 400
+
+
+def test_100000_choices_are_built_aside(server):
+    many, built = [f"product {n} of the shop" for n in range(100_000)], threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(complete, server, structured_outputs={"choice": many})
+        answer.add_done_callback(lambda _: built.set())
+        before, served = metric(server, "gen_plugins_trie_requests_total", trie="(choice)"), 0
+        while (
+            not built.is_set()
+            and metric(server, "gen_plugins_trie_requests_total", trie="(choice)") == before
+        ):
+            served += 1
+    assert answer.result()[0].text in many
+    assert served > 5
+
+
+def wait_until_idle(server):
+    for _ in range(200):
+        if not any(
+            metric(server, f"vllm:num_requests_{state}") for state in ("running", "waiting")
+        ):
+            return metric(server, "vllm:request_success_total", finished_reason="length")
+        time.sleep(0.1)
+    raise TimeoutError("the engine still has requests")
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/trie/search"])
+def test_a_client_that_disconnects_aborts_its_beams(server, path):
+    body = {"use_beam_search": True, "n": 1024, "vllm_xargs": {"trie": "million"}}
+    if "search" in path:
+        body = {"num_beams": 1024, "trie": "million"}
+    before = wait_until_idle(server)
+    with pytest.raises(TimeoutError):
+        call(server, path, body | {"prompt": PROMPT}, timeout=1)
+    time.sleep(1)
+    steps = wait_until_idle(server)
+    time.sleep(2)
+    assert before < steps == wait_until_idle(server) < before + 3 * 1024
+
+
+def test_64_mixed_requests_are_all_valid_and_leave_memory_level(server, world):
+    def texts(**body):
+        return [choice.text for choice in complete(server, **body)]
+
+    def disconnect(_):
+        with suppress(TimeoutError):
+            call(server, "/v1/completions", {"prompt": PROMPT, **BEAMS}, timeout=0.3)
+        return True
+
+    wide, free = {"vllm_xargs": {"trie": "wide"}}, {"vllm_xargs": {"trie": "none"}, "max_tokens": 2}
+    best, (alone,) = (
+        world.texts("wide", num_beams=4),
+        complete(server, temperature=0, logprobs=3, **free),
+    )
+    short = {"vllm_xargs": {"trie_include": CITIES[:5]}}
+    kinds = [
+        lambda n: set(texts(n=2, seed=n, **short)) <= set(CITIES[:5]),
+        lambda n: world.tokenizer.encode(texts(seed=n, **wide)[0]) in world.tries["wide"],
+        lambda n: texts(structured_outputs={"choice": [f"a{n}", f"b{n}"]})[0] in (f"a{n}", f"b{n}"),
+        lambda n: json.loads(texts(structured_outputs={"json": {"enum": [n]}})[0]) == n,
+        lambda _: (
+            complete(server, temperature=0, logprobs=3, **free)[0].logprobs.top_logprobs[0]
+            == pytest.approx(alone.logprobs.top_logprobs[0], abs=1e-3)
+        ),
+        lambda _: texts(**wide, **BEAMS) == best,
+        lambda _: set(texts(structured_outputs={"choice": FIVE[:2]}, **BEAMS)) == set(FIVE[:2]),
+        disconnect,
+    ]
+    family = [root := psutil.Process(server.pid), *root.children(recursive=True)]
+    levels = []
+    for _ in range(2):
+        with ThreadPoolExecutor(64) as pool:
+            assert list(pool.map(lambda n: kinds[n % 8](n), range(64))) == [True] * 64
+        wait_until_idle(server)
+        levels.append(sum(process.memory_info().rss for process in family))
+    assert levels[1] - levels[0] < 40e6
+
+
+def test_counts_appear_with_vllm_s_metrics(server):
+    def counts():
+        requests = metric(server, "gen_plugins_trie_requests_total", trie="long", route="host")
+        return requests, metric(server, "gen_plugins_trie_errors_total", kind="refused")
+
+    before = counts()
+    complete(server, max_tokens=1, vllm_xargs={"trie": "long"})
+    call(server, "/v1/completions", {"prompt": PROMPT, "stop": "a"})
+    assert counts() == (before[0] + 1, before[1] + 1)
+
+
+def test_the_example_client(server):
+    lines = run_example("query_server.py", server.url).splitlines()
+    assert sum(f"'{city}'" in line for line in lines[1:3] for city in CITIES) == len(CITIES)

@@ -1,0 +1,44 @@
+"""Both routes under speculative decoding, on a real server."""
+
+import openai
+import pytest
+
+from tests.rig import serve
+from tests.vllm.trie.world import CITIES, complete, metric
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def server(world):
+    drafts = {
+        "method": "ngram_gpu",
+        "num_speculative_tokens": 3,
+        "prompt_lookup_min": 1,
+        "prompt_lookup_max": 2,
+    }
+    settings = {"gen_plugins": {"route": "device"}}
+    with serve(
+        world.model, *world.flags(), speculative_config=drafts, additional_config=settings
+    ) as started:
+        yield started
+
+
+@pytest.mark.parametrize("route", [{}, {"logprobs": 0}], ids=["device", "host"])
+def test_drafts_are_accepted_and_rejected_along_the_trie(server, route):
+    def counts():
+        return [
+            metric(server, f"vllm:spec_decode_num_{n}_tokens_total") for n in ("draft", "accepted")
+        ]
+
+    before, only = counts(), {"trie_include": CITIES[-1:]}
+    prompts = [f"{CITIES[-1]}, or", "Saint-Denis-en-Val, or", "Where?"]
+    found = complete(server, prompts, vllm_xargs=only, temperature=0, **route)
+    assert [(choice.text, choice.finish_reason) for choice in found] == [(CITIES[-1], "stop")] * 3
+    drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
+    assert drafted > accepted > 10
+
+
+def test_beams_are_refused(server):
+    with pytest.raises(openai.BadRequestError, match="speculative decoding"):
+        complete(server, use_beam_search=True, n=2)

@@ -1,0 +1,102 @@
+"""One tiny model and its catalogs, which every test of the trie backend shares."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, TokenizersBackend
+
+from gen_plugins import Trie, hf
+from tests.rig import tiny_llama
+
+CODES = 8500  # Added tokens, enough for a node with 8,192 children.
+PROMPT = "Shopper 7 wants:"
+CITIES = ["Paris", "Parisot", "Lyon", "Lille", "Nice", "Saint-Remy-en-Bouzemont-Saint-Genest"]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"
+)
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = TokenizersBackend(tokenizer_object=backend, eos_token="<eos>")
+    tokenizer.add_tokens(["<think>", "</think>", *(f"<c{n}>" for n in range(CODES))])
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+@dataclass
+class World:
+    folder: Path
+
+    def __post_init__(self):
+        self.tokenizer = byte_tokenizer()
+        self.model = tiny_llama(self.folder / "model", self.tokenizer)
+        rng, first = np.random.default_rng(0), self.tokenizer.convert_tokens_to_ids("<c0>")
+        wide = np.stack(np.meshgrid(np.arange(3), np.arange(8192)), -1).reshape(-1, 2)
+        self.tries = {
+            "default": Trie.from_strings(CITIES, self.tokenizer),
+            "million": Trie.from_sequences(first + rng.integers(0, 256, (1_000_000, 4))),
+            "wide": Trie.from_sequences(first + wide, tokenizer=self.tokenizer),
+            "long": Trie.from_strings(["x" * 40], self.tokenizer),
+        }
+        self.paths = {name: str(self.folder / f"{name}.trie") for name in self.tries}
+        for name, trie in self.tries.items():
+            trie.save(self.paths[name])
+
+    @cached_property
+    def twin(self):
+        return AutoModelForCausalLM.from_pretrained(self.model)
+
+    def expected(self, trie, prompt=PROMPT, **options):
+        """What transformers finds on the same weights."""
+        trie = self.tries.get(trie, trie)
+        if isinstance(prompt, str):
+            ids = self.tokenizer.encode(prompt)
+        else:
+            ids = self.tokenizer.apply_chat_template(
+                prompt, add_generation_prompt=True, return_dict=False
+            )
+        return hf.search(self.twin, trie, [ids], **options)[0]
+
+    def texts(self, trie, prompt=PROMPT, **options):
+        return [self.tokenizer.decode(h.token_ids) for h in self.expected(trie, prompt, **options)]
+
+    def flags(self, **more):
+        named = [
+            f"{name}={path}" for name, path in (self.paths | more).items() if name != "default"
+        ]
+        return ["--guided-decoding-trie-path", self.paths["default"], *named]
+
+
+def call(server, path, body=None, key="none", timeout=300):
+    """The status and JSON of a request that the `openai` client has no method for."""
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+    request = Request(server.url + path, body and json.dumps(body).encode(), headers)
+    try:
+        with build_opener(ProxyHandler({})).open(request, timeout=timeout) as response:
+            return response.status, json.load(response)
+    except HTTPError as error:
+        return error.code, json.load(error)
+
+
+def complete(server, prompt=PROMPT, **body):
+    """The choices of a completion, with any of vLLM's own fields."""
+    reply = server.client.completions.create(model=server.model, prompt=prompt, extra_body=body)
+    return reply.choices
+
+
+def metric(server, name, **labels):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    samples = (s for f in text_string_to_metric_families(server.get("/metrics")) for s in f.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
