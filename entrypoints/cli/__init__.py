@@ -3,12 +3,13 @@
 import sys
 
 import typer
-from gen_plugins.entrypoints.cli.build import build
-from gen_plugins.entrypoints.cli.doctor import doctor
-from gen_plugins.entrypoints.cli.info import info
-from gen_plugins.entrypoints.cli.search import search
 
 from gen_plugins import GenPluginsError
+
+from .build import build
+from .doctor import doctor
+from .info import info
+from .search import search
 
 app = typer.Typer(
     help="Build, inspect and search the tries that guide decoding.",

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from gen_plugins.entrypoints.cli.output import print_table
 
 from gen_plugins import Detokenizer, GenPluginsError, Trie
 from gen_plugins.trie import registry
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.trie import contents_of
 from gen_plugins.vllm import hooks
+
+from .output import print_table
 
 Finding = tuple[str, str]
 PROBLEM = "PROBLEM: "

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from gen_plugins.entrypoints.cli.output import print_table
 
 from gen_plugins import Trie
 from gen_plugins.trie import container
 from gen_plugins.trie.trie import contents_of
+
+from .output import print_table
 
 
 def info(

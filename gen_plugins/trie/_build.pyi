@@ -1,5 +1,6 @@
 from gen_plugins.trie.arrays import Array
 
+def pack_lists(rows: list[object]) -> tuple[Array, Array] | None: ...
 def split_level(
     tokens: Array,
     starts: Array,

@@ -1,6 +1,7 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """The loops of a build: a most-significant-token-first sort that emits nodes as it goes."""
 
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
@@ -54,6 +55,34 @@ cdef void radix_sort(uint64_t* keys, uint64_t* spare, Py_ssize_t count) noexcept
         shift += RADIX_BITS
     if source != keys:
         memcpy(keys, source, count * sizeof(uint64_t))
+
+
+def pack_lists(list rows not None):
+    """The values and starts of plain lists of plain ints, or None if there is anything else."""
+    starts_array = np.zeros(len(rows) + 1, np.int64)
+    cdef int64_t[::1] starts = starts_array
+    cdef Py_ssize_t at = 0, number = 0
+    for row in rows[: starts.shape[0] - 1]:
+        if type(row) is not list:
+            return None
+        number += 1
+        starts[number] = starts[number - 1] + len(<list>row)
+    values_array = np.empty(starts[number], np.int64)
+    cdef int64_t[::1] values = values_array
+    cdef int overflow = 0
+    for row in rows:
+        # Making the array may have let another thread change the lists.
+        if type(row) is not list or at + len(<list>row) > values.shape[0]:
+            return None
+        for token in <list>row:
+            if type(token) is not int:
+                return None
+            values[at] = PyLong_AsLongLongAndOverflow(token, &overflow)
+            at += 1
+            if overflow:
+                return None
+    is_whole = at == values.shape[0] and number == starts.shape[0] - 1
+    return (values_array, starts_array) if is_whole else None
 
 
 def split_level(

@@ -17,6 +17,12 @@ def starts_of(lengths: Array) -> Array:
     return starts
 
 
+def distinct(*arrays: Array) -> Array:
+    """`np.unique` of them all. NumPy's hashes first, which takes ten times as long."""
+    values = np.sort(np.concatenate(arrays))
+    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
 def spans(firsts: Array, lengths: Array) -> Array:
     """The ranges `firsts[i]` to `firsts[i] + lengths[i]`, joined."""
     starts = starts_of(lengths)

@@ -4,7 +4,7 @@ import numpy as np
 
 from gen_plugins.errors import InputError
 from gen_plugins.trie._build import distances_to_ends, end_level, mark_tokens, split_level
-from gen_plugins.trie.arrays import Array, Ragged
+from gen_plugins.trie.arrays import Array, Ragged, distinct
 from gen_plugins.trie.ids import Ids
 from gen_plugins.trie.items import Items, index_items
 from gen_plugins.trie.limits import MAX_ITEMS, MAX_NODES
@@ -61,7 +61,7 @@ def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
 def distinct_tokens(tokens: Array) -> Array:
     highest = int(tokens.max())
     if highest > _DENSE_VOCABULARY:
-        return np.unique(tokens)
+        return distinct(tokens)
     seen = np.zeros(highest + 1, np.uint8)
     mark_tokens(tokens, seen)
     return np.flatnonzero(seen.view(bool)).astype(np.int32)

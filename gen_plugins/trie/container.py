@@ -27,7 +27,7 @@ FORMAT = "gen-plugins-trie"
 VERSION = 1
 MAX_HEADER_BYTES = 1 << 20
 
-_DTYPES = {
+_DTYPES: dict[str, np.dtype[Any]] = {
     "I64": np.dtype("<i8"),
     "I32": np.dtype("<i4"),
     "U16": np.dtype("<u2"),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gen_plugins.trie._walk import Walker
-from gen_plugins.trie.arrays import Array
+from gen_plugins.trie.arrays import Array, distinct
 from gen_plugins.trie.build import build
 from gen_plugins.trie.items import Items
 from gen_plugins.trie.nodes import Nodes
@@ -26,7 +26,7 @@ def without(nodes: Nodes, items: Items, excluded: Array) -> Nodes:
     for depth in reversed(range(len(nodes.levels) - 1)):
         parents = nodes.parents(changed[-1])
         parents = parents[nodes.stored_reach(parents) > 0]  # An end that stays keeps reach 0.
-        level = np.union1d(parents, ends[cuts[depth] : cuts[depth + 1]])
+        level = distinct(parents, ends[cuts[depth] : cuts[depth + 1]])
         below = Walker(nodes.tokens, nodes.offsets, nodes.reach, changed[-1], reach[-1])
         new_reach = below.reach_by_children(level)
         differs = new_reach != nodes.stored_reach(level)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gen_plugins.trie._walk import search_sorted
-from gen_plugins.trie.arrays import Array, Ragged, spans, starts_of
+from gen_plugins.trie.arrays import Array, Ragged, distinct, spans, starts_of
 from gen_plugins.trie.ids import Ids, ItemId
 
 
@@ -41,12 +41,12 @@ class Items:
         """The items that have one of these ids, sorted."""
         if self.ids is None or self.by_id is None:
             rows = wanted.as_integers(unsigned=False)
-            return np.unique(rows[(rows >= 0) & (rows < len(self))])
+            return distinct(rows[(rows >= 0) & (rows < len(self))])
         if self.ids.text is None:
-            keys = np.unique(wanted.as_integers(unsigned=self.ids.unsigned))
-            return np.unique(_matches(self.ids.keys, self.by_id, keys).values).astype(np.int64)
+            keys = distinct(wanted.as_integers(unsigned=self.ids.unsigned))
+            return distinct(_matches(self.ids.keys, self.by_id, keys).values).astype(np.int64)
         wanted = wanted.as_text()
-        found = np.unique(_matches(self.ids.keys, self.by_id, np.unique(wanted.keys)).values)
+        found = distinct(_matches(self.ids.keys, self.by_id, distinct(wanted.keys)).values)
         names = set(map(str, wanted.tolist(np.arange(len(wanted)))))
         same_text = [str(name) in names for name in self.ids.tolist(found)]  # Hashes can collide.
         return found[np.array(same_text, bool)].astype(np.int64)
@@ -79,7 +79,7 @@ def _repeats(nodes: Array, ids: Ids, by_id: Array) -> Array:
     """Find the repeated rows, and put ties in `by_id` into one fixed order."""
     keys = ids.keys[by_id]
     tied = np.flatnonzero(keys[1:] == keys[:-1])
-    places = np.union1d(tied, tied + 1)
+    places = distinct(tied, tied + 1)
     rows = by_id[places]
     by_id[places] = rows = rows[np.lexsort((rows, nodes[rows], keys[places]))]
     earlier, later = rows[:-1], rows[1:]

@@ -2,13 +2,12 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence, Sized
-from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.trie._build import pack_lists
 from gen_plugins.trie.arrays import Array, Ragged, starts_of
 from gen_plugins.trie.limits import MAX_ITEM_TOKENS, MAX_TOKEN_ID
 
@@ -57,10 +56,8 @@ def _from_matrix(matrix: Array, place: Place) -> Ragged:
 def _from_lists(lists: Any, place: Place) -> Ragged:
     if isinstance(lists, str | bytes) or not isinstance(lists, Iterable):
         raise InputTypeError(f"sequences must be lists of token ids, not {lists!r:.60}")
-    if isinstance(lists, list) and set(map(type, lists)) <= {list, tuple}:
-        with suppress(OverflowError):  # The loop below takes all else, and names a bad row.
-            if set(map(type, chain.from_iterable(lists))) == {int}:
-                return packed(lists, chain.from_iterable(lists))
+    if type(lists) is list and (arrays := pack_lists(lists)):
+        return Ragged(*arrays)  # The loop below takes all else, and names a bad row.
     values, starts = array("q"), array("q", [0])
     for row, tokens in enumerate(lists):
         if isinstance(tokens, str | bytes):

@@ -9,7 +9,7 @@ import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.trie import filters
-from gen_plugins.trie.arrays import Array, Ragged
+from gen_plugins.trie.arrays import Array, Ragged, distinct
 from gen_plugins.trie.build import build
 from gen_plugins.trie.catalog.options import Column, Kind, Options
 from gen_plugins.trie.encoder import Encoder
@@ -137,7 +137,7 @@ class Trie:
 
         With `mmap`, processes share one copy, but overwriting the file in place kills them.
         """
-        return _new(read_trie(as_path(path), mapped=mmap))
+        return from_contents(read_trie(as_path(path), mapped=mmap))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trie. Until the new file is whole, `path` keeps the old one."""
@@ -154,7 +154,7 @@ class Trie:
         return f"<Trie of {len(self):,} sequences, up to {self.max_length} tokens long>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _new, (self._contents, self._excluded)
+        return from_contents, (self._contents, self._excluded)
 
     @property
     def max_length(self) -> int:
@@ -179,16 +179,16 @@ class Trie:
         nodes, items, _ = self._contents
         excluded = self._excluded
         if exclude is not None:
-            excluded = np.union1d(excluded, items.named(as_ids(exclude, "exclude")))
+            excluded = distinct(excluded, items.named(as_ids(exclude, "exclude")))
         if include is not None:
             kept = np.setdiff1d(items.named(as_ids(include, "include")), excluded, True)
             if len(kept):
-                return _new(self._rebuilt(kept))
+                return from_contents(self._rebuilt(kept))
         elif len(excluded) == len(self._excluded):
             return self
         elif len(excluded) < len(items):
             narrowed = filters.without(nodes, items, excluded)
-            return _new(self._contents._replace(nodes=narrowed), excluded)
+            return from_contents(self._contents._replace(nodes=narrowed), excluded)
         raise InputError("the filter leaves no item of the catalog")
 
     def _rebuilt(self, kept: Array | None) -> Contents:
@@ -208,7 +208,7 @@ class Trie:
 # The rest is for this package's own modules. As functions, they stay off the public class.
 
 
-def _new(contents: Contents, excluded: Array | None = None) -> Trie:
+def from_contents(contents: Contents, excluded: Array | None = None) -> Trie:
     trie = object.__new__(Trie)
     trie._contents = contents
     trie._excluded = np.empty(0, np.int64) if excluded is None else excluded
@@ -219,7 +219,7 @@ def assemble(sequences: Ragged, ids: Ids | None, encoder: Encoder | None) -> Tri
     """The trie of sequences that have passed `as_sequences` and `encoder.check`."""
     nodes, items = build(sequences, ids)
     fingerprint = None if encoder is None else encoder.fingerprint(nodes.vocabulary)
-    return _new(Contents(nodes, items, fingerprint))
+    return from_contents(Contents(nodes, items, fingerprint))
 
 
 def contents_of(trie: object) -> Contents:

@@ -169,7 +169,7 @@ def check_searchable(config: Any, width: int) -> None:
 
 
 def refuse_other_constraints(structured_outputs: Any) -> None:
-    """For a beam search that no trie constrains. vLLM would ignore or approximate the constraint."""
+    """For beams that no trie constrains. vLLM would ignore or approximate the constraint."""
     if structured_outputs is None:
         return
     if structured_outputs.choice is not None:

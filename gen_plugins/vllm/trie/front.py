@@ -108,7 +108,7 @@ class Front:
             return None
         snapshot, path = self.catalog.get(name), str(self.catalog.paths.get(name, ""))
         trie = snapshot.trie.filter(include=include, exclude=exclude)
-        recipe = Recipe(name, snapshot.version, path, *map(_plain_ids, (include, exclude)))
+        recipe = Recipe(name, snapshot.version, path, _plain_ids(include), _plain_ids(exclude))
         return Constraint(name, trie, recipe.pack(), snapshot)
 
     async def resolve_aside(self, ask: Ask) -> Constraint | None:

@@ -1,4 +1,4 @@
-"""`POST /v1/trie/search` and `GET /v1/tries`. They are under /v1 so that `--api-key` guards them."""
+"""The search route and the list of tries. Both are under /v1, so that `--api-key` guards them."""
 
 import sys
 import uuid

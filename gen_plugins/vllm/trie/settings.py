@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
@@ -20,7 +20,7 @@ MAX_FILTER_IDS = 1_000_000
 
 @dataclass(frozen=True)
 class Settings:
-    tries: dict[str, str]
+    tries: dict[str, str] = field(default_factory=dict)
     route: str = "auto"
     reload_interval: float = 1.0
 
@@ -29,13 +29,13 @@ class Settings:
         """None unless the trie backend is configured."""
         if not isinstance(additional_config, dict) or KEY not in additional_config:
             return None
-        given, known = additional_config[KEY], [field.name for field in fields(Settings)]
+        given, known = additional_config[KEY], [each.name for each in fields(Settings)]
         if not isinstance(given, dict) or not isinstance(given.get("tries", {}), dict):
             raise InputTypeError(f'additional_config["{KEY}"] must be {{"tries": {{NAME: FILE}}}}')
         if unknown := sorted(map(str, given.keys() - known)):
             raise InputError(f"{KEY} has no setting {unknown[0]!r}; it has {', '.join(known)}")
         tries = {name: _path(name, path) for name, path in given.get("tries", {}).items()}
-        settings = Settings(**given | {"tries": tries})
+        settings = replace(Settings(**given), tries=tries)
         if settings.route not in ("auto", "host", "device"):
             raise InputError(f"route must be 'auto', 'host' or 'device', not {settings.route!r}")
         interval = settings.reload_interval

@@ -19,8 +19,7 @@ from pathlib import Path
 from gen_plugins.errors import FileError, InputError, file_errors
 from gen_plugins.trie import container
 from gen_plugins.trie.file import read_trie
-from gen_plugins.trie.trie import Trie
-from gen_plugins.trie.trie import _new as from_contents
+from gen_plugins.trie.trie import Trie, from_contents
 
 
 class Snapshot:

@@ -7,6 +7,8 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from gen_plugins import Trie
@@ -49,7 +51,6 @@ def safetensors(**arrays):
 
 
 def arrow(**columns):
-    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     return lambda path: pq.write_table(pa.table(columns), path, row_group_size=5)
 
 
@@ -127,7 +128,6 @@ def test_a_pickle_is_refused_and_never_run(read, tmp_path, name):
 
 @pytest.mark.parametrize("list_type", ["list", "large", "fixed"])
 def test_parquet_lists(read, list_type):
-    pa = pytest.importorskip("pyarrow")
     types = {"list": pa.list_(pa.int64()), "large": pa.large_list(pa.uint8())}
     codes = pa.array(CODES, types.get(list_type, pa.list_(pa.int16(), 3)))
     assert read("a.parquet", arrow(Codes=codes, id=ID_ARRAY), id_column="ID") == BY_ID

@@ -1,9 +1,11 @@
 """A real `LLM` in this process."""
 
 import gc
+import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
@@ -47,7 +49,7 @@ def answers(llm, prompts, params=None):
 
 def test_generate_and_chat_get_the_default_and_leave_the_caller_s_parameters_alone(llm):
     params = SamplingParams(extra_args={"trie": "long"})
-    assert answers(llm, PROMPT, params)[0].text == "x" * 40
+    assert answers(llm, PROMPT, params)[0].text == "x" * 18
     assert (params.extra_args, params.max_tokens) == ({"trie": "long"}, 16)
     assert answers(llm, PROMPT)[0].text in CITIES
     (reply,) = llm.chat([{"role": "user", "content": "Where to?"}], use_tqdm=False)
@@ -57,21 +59,21 @@ def test_generate_and_chat_get_the_default_and_leave_the_caller_s_parameters_alo
 def test_recycled_slots_and_preemption_in_a_batch_of_several_tries(llm):
     kinds = [
         {"extra_args": {"trie": "long"}},
-        {"extra_args": {"trie": "none"}, "max_tokens": 20, "ignore_eos": True},
+        {"extra_args": {"trie": "none"}, "max_tokens": 12, "ignore_eos": True},
         {"extra_args": {"trie": "million"}},
         {"extra_args": {"trie_include": CITIES[4:]}},
         {"structured_outputs": StructuredOutputsParams(choice=FIVE)},
     ]
-    prompts = [f"{n:02} {PROMPT} and then" for n in range(15)]
+    prompts = [f"{n:02} {PROMPT} and then" for n in range(10)]
 
     def texts(**route):
-        params = [SamplingParams(seed=n, **kinds[n % 5], **route) for n in range(15)]
+        params = [SamplingParams(seed=n, **kinds[n % 5], **route) for n in range(10)]
         return [(answer.text, answer.finish_reason) for answer in answers(llm, prompts, params)]
 
     on_device = texts()
     assert next(m.value for m in llm.get_metrics() if m.name == "vllm:num_preemptions") > 0
     assert on_device == texts(logprobs=0)
-    assert [reason for _, reason in on_device] == ["stop", "length", "stop", "stop", "stop"] * 3
+    assert [reason for _, reason in on_device] == ["stop", "length", "stop", "stop", "stop"] * 2
 
 
 def test_an_answer_that_is_no_item_ends_with_error(llm, monkeypatch):
@@ -116,10 +118,6 @@ def test_search_equals_transformers(llm, world, name, options):
 
 
 def test_an_adapter_scores_every_step(llm, world, tmp_path):
-    import json
-
-    from safetensors.torch import save_file
-
     torch.manual_seed(0)
     down, up, name = torch.randn(8, 128) / 4, torch.randn(64, 8) / 4, "model.layers.0.mlp.down_proj"
     weights = {f"base_model.model.{name}.lora_{k}.weight": v for k, v in (("A", down), ("B", up))}

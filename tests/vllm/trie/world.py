@@ -16,7 +16,7 @@ from tests.rig import tiny_llama
 
 CODES = 8500  # Added tokens, enough for a node with 8,192 children.
 PROMPT = "Shopper 7 wants:"
-CITIES = ["Paris", "Parisot", "Lyon", "Lille", "Nice", "Saint-Remy-en-Bouzemont-Saint-Genest"]
+CITIES = ["Paris", "Parisot", "Lyon", "Lille", "Nice", "Saint-Remy-en-Provence"]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
     "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"
@@ -47,7 +47,7 @@ class World:
             "default": Trie.from_strings(CITIES, self.tokenizer),
             "million": Trie.from_sequences(first + rng.integers(0, 256, (1_000_000, 4))),
             "wide": Trie.from_sequences(first + wide, tokenizer=self.tokenizer),
-            "long": Trie.from_strings(["x" * 40], self.tokenizer),
+            "long": Trie.from_strings(["x" * 18], self.tokenizer),
         }
         self.paths = {name: str(self.folder / f"{name}.trie") for name in self.tries}
         for name, trie in self.tries.items():

@@ -1,0 +1,78 @@
+"""A whole 128-beam search in transformers, against stock beam search."""
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from benchmarks.timing import Table, Target, duration, race, show
+from benchmarks.workloads import LEVELS, allowed_tokens_fn, dict_trie, semantic_ids
+from gen_plugins import Trie
+from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor, search
+
+BEAMS, PROMPT_TOKENS = 128, 16
+MODELS = {
+    "t5-small": ("google-t5/t5-small", AutoModelForSeq2SeqLM, 2),
+    "distilgpt2": ("distilbert/distilgpt2", AutoModelForCausalLM, 4),
+}
+
+
+def contenders(model, trie, root):
+    prompt = torch.arange(3000, 3000 + PROMPT_TOKENS, device=model.device)[None]
+    skip = 1 if model.config.is_encoder_decoder else PROMPT_TOKENS
+    eos = model.generation_config.eos_token_id
+
+    def generate(**options):
+        return model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            num_beams=BEAMS,
+            num_return_sequences=BEAMS,
+            max_new_tokens=LEVELS,
+            pad_token_id=eos,
+            **options,
+        )[:, skip:].tolist()
+
+    def ours():
+        (hits,) = search(model, trie, prompt, num_beams=BEAMS, max_new_tokens=LEVELS)
+        return [hit.token_ids for hit in hits]
+
+    processor, allowed = (
+        TrieLogitsProcessor.for_model(model, trie),
+        allowed_tokens_fn(root, skip, eos),
+    )
+    return {
+        "unconstrained `generate`": generate,
+        "`prefix_allowed_tokens_fn`": lambda: generate(prefix_allowed_tokens_fn=allowed),
+        "`TrieLogitsProcessor`": lambda: generate(logits_processor=[processor]),
+        "`TrieBeamSearch`": lambda: generate(custom_generate=TrieBeamSearch(trie)),
+        "`search`": ours,
+    }
+
+
+def run():
+    torch.set_num_threads(1)
+    ids = semantic_ids(1_000_000)
+    trie, root, rows, targets = Trie.from_sequences(ids), dict_trie(ids.tolist()), [], []
+    for name, (source, kind, floor) in MODELS.items():
+        ways = contenders(kind.from_pretrained(source), trie, root)
+        found = {way: function() for way, function in ways.items()}
+        assert len({frozenset(map(tuple, beams)) for beams in list(found.values())[1:]}) == 1
+        times = race(ways, rounds=5)
+        stock = times["unconstrained `generate`"]
+        for way, seconds in times.items():
+            valid = sum(beam in trie for beam in found[way])
+            rows.append(
+                [name, way, f"{valid} of {BEAMS}", duration(seconds), f"{stock / seconds:.2f}×"]
+            )
+        targets.append(Target(f"Search on {name}, against unconstrained", stock / seconds, floor))
+    yield Table(
+        "A whole search in transformers",
+        "128 beams, 1 million IDs, a 16-token prompt, 4 new tokens. The four constrained ways "
+        "return the same items.",
+        ["Model", "", "Valid", "Time", "Speed"],
+        rows,
+        targets,
+    )
+
+
+if __name__ == "__main__":
+    show(run())

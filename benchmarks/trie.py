@@ -1,0 +1,120 @@
+"""Building, storing, loading and filtering a trie."""
+
+import itertools
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.timing import Table, Target, duration, race, show
+from benchmarks.workloads import dict_trie, semantic_ids
+from gen_plugins import Trie
+from gen_plugins.trie.trie import contents_of
+
+LARGE = 73_000_000
+
+
+def build():
+    ids = semantic_ids(1_000_000)
+    lists = ids.tolist()
+    root, trie = dict_trie(lists), Trie.from_sequences(ids)
+    for a, b, c, _ in lists[:1000]:
+        assert trie.next_tokens([a, b, c]) == sorted(root[a][b][c])
+    del root
+    kept = []  # So that freeing a dict trie is not counted as building it.
+    times = race({"dict trie, from lists": lambda: kept.append(dict_trie(lists))}, rounds=3)
+    kept.clear()
+    times |= race({"`Trie.from_sequences`, from an array": lambda: Trie.from_sequences(ids)})
+    times |= race(
+        {"`Trie.from_sequences`, from lists": lambda: Trie.from_sequences(lists)}, rounds=3
+    )
+    rival, ours, _ = times.values()
+    return Table(
+        "Building a trie",
+        "1 million unsorted IDs.",
+        ["", "Time", "Against the dict"],
+        [[name, duration(seconds), f"{rival / seconds:.1f}×"] for name, seconds in times.items()],
+        [Target("Build, against a dict trie", rival / ours, 30)],
+    )
+
+
+def build_large(path):
+    """In a process of its own, so that its peak is its own."""
+    ids = semantic_ids(LARGE)
+    start = time.perf_counter()
+    trie = Trie.from_sequences(ids)
+    seconds = time.perf_counter() - start
+    trie.save(path)
+    assert all(row in trie.lookup(ids[row]) for row in range(0, LARGE, 100_003))
+    nodes = contents_of(trie).nodes
+    walked = nodes.tokens.nbytes + nodes.offsets.nbytes + nodes.reach.nbytes
+    return seconds, walked, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def large():
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "large.trie")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+            seconds, walked, peak = process.submit(build_large, path).result()
+        size = path.stat().st_size
+        times = race(
+            {
+                "`Path.read_bytes`": path.read_bytes,
+                "`numpy.fromfile`": lambda: np.fromfile(path, np.uint8),
+                "`Trie.load`, with every check": lambda: Trie.load(path),
+                "`Trie.load(mmap=True)`, with every check": lambda: Trie.load(path, mmap=True),
+            },
+            rounds=5,
+        )
+    *reads, load, _ = times.values()
+    return Table(
+        "73 million IDs",
+        "Row numbers as ids. The peak includes the int32 input. The file is in the page cache, and "
+        "the load is held against the faster of the two plain reads.",
+        ["", "Measured"],
+        [
+            ["Build", f"{duration(seconds)}, peak {peak / 1e9:.1f} GB"],
+            ["Arrays that decoding walks", f"{walked / LARGE:.2f} bytes an item"],
+            ["Whole file", f"{size / LARGE:.2f} bytes an item"],
+            *([name, duration(seconds)] for name, seconds in times.items()),
+        ],
+        [
+            Target("73M IDs: walked bytes an item", walked / LARGE, 6.5, True, " B"),
+            Target("73M IDs: file bytes an item", size / LARGE, 15, True, " B"),
+            Target("73M IDs: peak memory of the build", peak / 1e9, 8, True, " GB"),
+            Target("73M IDs: checked load, against a read", load / min(reads), 2, True),
+        ],
+    )
+
+
+def filters():
+    rows, targets, rng = [], [], np.random.default_rng(1)
+    tries = {count: Trie.from_sequences(semantic_ids(count)) for count in (100_000, 10_000_000)}
+    for kind in ("exclude", "include"):
+
+        def maker(count, trie, kind=kind):
+            lists = itertools.cycle(rng.integers(0, count, (350, 1000)).tolist())
+            return lambda: trie.filter(**{kind: next(lists)})
+
+        small, big = race({n: maker(n, trie) for n, trie in tries.items()}, calls=50).values()
+        rows.append([f"`{kind}`", duration(small), duration(big), f"{big / small:.1f}×"])
+        targets.append(Target(f"Filter ({kind}), 10M against 100,000 items", big / small, 3, True))
+    return Table(
+        "Making a filter",
+        "1,000 random ids, different in every call so that no cache holds them.",
+        ["", "100,000 items", "10 million items", "Ratio"],
+        rows,
+        targets,
+    )
+
+
+def run():
+    yield from (benchmark() for benchmark in (build, filters, large))
+
+
+if __name__ == "__main__":
+    show(run())

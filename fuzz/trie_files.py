@@ -1,0 +1,81 @@
+"""Damages a trie file and mends its checksum, so that the structure checks are what is tried."""
+
+import json
+import random
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from gen_plugins import GenPluginsError, Trie
+from gen_plugins.trie.beam.options import Options
+from gen_plugins.trie.beam.search import BeamSearch
+from gen_plugins.trie.fit import check_model
+from gen_plugins.trie.trie import contents_of
+
+EDGES = [-(2**31), -1, 0, 1, 2, 7, 255, 65_535, 2**31 - 1]
+ODD_JSON = [None, -1, 2**70, 1.5, "", "I64", "U8", "text", "int64", "rows", [], [0], [8, 0], {}]
+ID_KINDS = [None, lambda n: n * 7 - 20, lambda n: f"sku{n % 9}", lambda n: n if n % 2 else str(n)]
+
+
+def fuzz_one(rng: random.Random, folder: Path) -> None:
+    rows = [rng.choices(range(5), k=rng.randint(1, 4)) for _ in range(rng.randint(1, 30))]
+    name = rng.choice(ID_KINDS)
+    ids = name and [name(n) for n in range(len(rows))]
+    Trie.from_sequences(rows, item_ids=ids).save(path := folder / "fuzzed.trie")
+    path.write_bytes(mutated(rng, path.read_bytes()))
+    with suppress(GenPluginsError):
+        use(rng, Trie.load(path, mmap=rng.random() < 0.3), rows, ids or range(len(rows)), folder)
+
+
+def mutated(rng: random.Random, whole: bytes) -> bytes:
+    length = int.from_bytes(whole[:8], "little")
+    header, data = json.loads(whole[8 : 8 + length]), bytearray(whole[8 + length :])
+    metadata = header.pop("__metadata__") | {"checksum": "0" * 32}
+    for _ in range(rng.randint(1, 3)):
+        entry = rng.choice(list(header.values()))
+        low, high = entry["data_offsets"]
+        values = np.frombuffer(data, f"i{int(entry['dtype'][1:]) // 8}", entry["shape"][0], low)
+        at, other = rng.randrange(len(values)), rng.randrange(len(values))
+        new = rng.choice([rng.choice(EDGES), int(values[at]) + rng.choice([-1, 1]), values[other]])
+        values[at] = np.int64(new if abs(int(new)) < 2**63 else 0).astype(values.dtype)
+        if rng.random() < 0.03:
+            data[low:high] = rng.randbytes(high - low)
+    if rng.random() < 0.2:
+        first, second = rng.sample(list(header), 2)
+        if rng.random() < 0.3:
+            header[first], header[second] = header[second], header[first]
+        else:
+            part = rng.choice([metadata, header[first]])
+            part[rng.choice(list(part))] = rng.choice(ODD_JSON)
+    text = json.dumps({"__metadata__": metadata, **header}).encode()
+    blank = len(text).to_bytes(8, "little") + text + data
+    return blank.replace(b"0" * 32, xxhash.xxh3_128_hexdigest(blank).encode(), 1)
+
+
+def use(rng: random.Random, whole: Trie, rows: list, ids: list, folder: Path) -> None:
+    """A file that loads may hold other items, but must be consistent and safe to use."""
+    some = rng.sample(ids, rng.randint(0, len(ids) - 1))
+    for make in (
+        lambda: whole,
+        lambda: whole.filter(exclude=some),
+        lambda: whole.filter(include=some),
+    ):
+        trie = make()
+        for row in rows:
+            following = trie.next_tokens(row[:-1])
+            assert following == sorted(set(following))
+            assert row not in trie or row[-1] in following
+            trie.lookup(row)
+        nodes, bitmask = contents_of(trie).nodes, np.zeros((1, 1), np.int32)
+        for node in range(len(nodes.tokens)):
+            nodes.walker.fill_bitmask(bitmask, 0, node, (9,))
+        search = BeamSearch(trie, (9,), Options(num_beams=99))
+        while search.width:
+            search.advance(search.step.score(lambda _, tokens: -1.0 * (tokens % 3)))
+        assert all(finish.hit.token_ids in trie for finish in search.results())
+        assert len(search.results()) == len(trie)
+        trie.save(folder / "again.trie")
+        with suppress(GenPluginsError):
+            check_model(trie, (3,), 4)
