@@ -21,7 +21,7 @@ CORE_TESTS := tests/trie tests/text tests/cli tests/test_fuzz.py
 demo: $(NEWEST)/.ready
 	$(NEWEST)/bin/python examples/demo.py
 
-test: test-main test-transformers test-tokenizers
+test: test-tokenizers test-transformers test-main
 
 quick: $(MAIN)/.ready
 	$(MAIN)/bin/pytest -q -m 'not engine' -n 2
@@ -33,7 +33,7 @@ lint: $(MAIN)/.ready
 	$(MAIN)/bin/lint-imports
 
 test-main: $(MAIN)/.ready
-	$(MAIN)/bin/pytest -q -n 2
+	$(MAIN)/bin/pytest -q -n 2 --durations=10
 
 test-transformers: $(NEWEST)/.ready
 	$(NEWEST)/bin/pytest -q -n 2 tests/hf

@@ -1,6 +1,6 @@
 """Runs every benchmark, each in a process of its own, and rewrites docs/performance.md.
 
-With names, as in `python -m benchmarks.report trie`, it reruns those and keeps the last run of the rest.
+With names, as in `python -m benchmarks.report trie`, it reruns those and keeps the rest.
 """
 
 import importlib

@@ -13,7 +13,7 @@ from pathlib import Path
 from fuzz.run import HARNESSES
 
 ROOT = Path(__file__).parent.parent
-FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -g -fno-wrapv"
+FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g -fno-wrapv"
 # The tests that push the most odd shapes through the loops that no file reaches.
 TESTS = ["tests/trie/test_trie.py", "tests/kernels/test_masks.py", "-k", "not triton and not torch"]
 

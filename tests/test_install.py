@@ -30,6 +30,7 @@ except GenPluginsError as error:
 
 def run(*command, cwd):
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env["CFLAGS"] = "-O0 -g0"  # Three builds, and none is timed.
     return subprocess.check_output(command, cwd=cwd, env=env, text=True)
 
 

@@ -86,8 +86,9 @@ GENERATE_LOGPROB = Target(
     "token_id logprob tokenizer",
 )
 
-# The trie plugin wraps these five at once, and the rest when one of them finds a trie configured.
+# The trie plugin wraps these six at once, and the rest when one of them finds a trie configured.
 ADD_FLAGS = Target("vllm.engine.arg_utils", "EngineArgs.add_cli_args", "parser")
+PARSE_FLAGS = Target("vllm.utils.argparse_utils", "FlexibleArgumentParser.parse_args")
 READ_FLAGS = Target("vllm.engine.arg_utils", "EngineArgs.from_cli_args", "args")
 MAKE_CONFIG = Target("vllm.engine.arg_utils", "EngineArgs.create_engine_config")
 START_GRAMMARS = Target(_GRAMMARS, "StructuredOutputManager.__init__", "vllm_config")
@@ -154,7 +155,7 @@ _CALLED_BY_ROUTES = (
 
 LEDGER: dict[str, tuple[Target, ...]] = {
     "trie": (
-        *(ADD_FLAGS, READ_FLAGS, MAKE_CONFIG, START_GRAMMARS, START_WORKER),
+        *(ADD_FLAGS, PARSE_FLAGS, READ_FLAGS, MAKE_CONFIG, START_GRAMMARS, START_WORKER),
         *(START_INPUTS, PROCESS_INPUTS, TRACK_REQUEST, MAKE_OUTPUT, START_GRAMMAR),
         *(target for pair in SAMPLERS for target in pair),
         *(*SERVER_DOORS, *MAKE_PARAMS, *SERVER_BEAMS, *LLM_DOORS, LLM_BEAMS, *_CALLED_BY_TRIE),

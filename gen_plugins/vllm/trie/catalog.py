@@ -126,7 +126,7 @@ def _watch(reference: weakref.ref[Catalog], interval: float) -> None:
 def _forget_in_child() -> None:
     """A forked engine would otherwise hold the first version for as long as it runs."""
     for catalog in _catalogs:
-        catalog.current.clear()
+        vars(catalog).pop("current", None)  # Not emptied: any use must fail, not go unconstrained.
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,6 +1,5 @@
 """The flags of `vllm serve`. They only write `additional_config`, which reaches every process."""
 
-import copy
 import json
 import sys
 from argparse import Namespace
@@ -55,8 +54,18 @@ def _accepting_trie(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return parse_config
 
 
+def parse_args(original: Callable[..., Namespace], *args: Any, **kwargs: Any) -> Namespace:
+    """Translate at once: an API server's process reads the arguments before it loads plugins."""
+    return _translate(original(*args, **kwargs))
+
+
 def from_cli_args(original: Callable[..., Any], cls: Any, args: Namespace) -> Any:
-    args = copy.copy(args)  # Each API server translates the same arguments again.
+    engine_args = original(cls, _translate(args))  # Again, for a parser that is not vLLM's.
+    vars(engine_args)["gen_plugins_command"] = args
+    return engine_args
+
+
+def _translate(args: Namespace) -> Namespace:
     backend = getattr(args, "guided_decoding_backend", None)
     paths = getattr(args, "guided_decoding_trie_path", None) or []
     structured = getattr(args, "structured_outputs_config", None)
@@ -69,9 +78,7 @@ def from_cli_args(original: Callable[..., Any], cls: Any, args: Namespace) -> An
         ours = others.get(KEY, {})
         tries = ours.get("tries", {}) | _by_name(paths)
         args.additional_config = others | {KEY: ours | {"tries": tries}}
-    engine_args = original(cls, args)
-    vars(engine_args)["gen_plugins_command"] = args
-    return engine_args
+    return args
 
 
 def _by_name(paths: list[str]) -> dict[str, str]:

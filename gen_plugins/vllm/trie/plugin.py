@@ -16,6 +16,7 @@ def install() -> None:
     """Whatever fits is wrapped even if the rest does not, so that a configured trie is refused."""
     wrappers: dict[hooks.Target, Callable[..., Any]] = {
         hooks.ADD_FLAGS: flags.add_cli_args,
+        hooks.PARSE_FLAGS: flags.parse_args,
         hooks.READ_FLAGS: flags.from_cli_args,
         hooks.MAKE_CONFIG: _make_config,
         hooks.START_GRAMMARS: _start_grammars,

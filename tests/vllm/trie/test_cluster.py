@@ -93,7 +93,7 @@ def test_the_trie_binds_the_answer_and_not_the_thinking(server):
         )
         return reply.choices[0].message
 
-    message = chat(True, thinking_token_budget=3, temperature=0)
+    message = chat(True, thinking_token_budget=3, temperature=0, max_tokens=40)
     assert message.reasoning.startswith("<c")
     assert message.content in CITIES
     assert chat(False).content in CITIES

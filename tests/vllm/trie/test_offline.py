@@ -29,7 +29,7 @@ FIVE = ["red", "green", "blue", "grey", "dark red"]
 def llm(world):
     settings = {"gen_plugins": {"tries": world.paths, "route": "device"}}
     # So few blocks that a batch of long answers is preempted.
-    options = llm_options(max_model_len=128, num_gpu_blocks_override=9, max_num_seqs=8)
+    options = llm_options(max_model_len=128, num_gpu_blocks_override=6, max_num_seqs=8)
     engine = LLM(
         world.model,
         additional_config=settings,

@@ -49,6 +49,13 @@ def test_flags_become_settings(flags, tries, backend):
     assert args.structured_outputs_config.backend == backend
 
 
+def test_the_parsed_arguments_alone_carry_the_tries():
+    """Spawned API servers get them, and read them before any plugin has loaded."""
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    args = parser.parse_args(["--guided-decoding-trie-path", "a.trie"])
+    assert args.additional_config == {"gen_plugins": {"tries": {"default": "a.trie"}}}
+
+
 def test_two_files_for_one_name_are_refused():
     with pytest.raises(SystemExit, match="two files for 'default'"):
         parsed("--guided-decoding-trie-path", "a.trie", "b.trie")
@@ -109,5 +116,6 @@ def test_entry_points_supply_tries_and_a_broken_one_is_skipped(tmp_path, monkeyp
     with refused("'hats' is not served: .*gone"):
         catalog.get("hats")
     (info / "entry_points.txt").write_text(entries.replace("hats", "default"))
+    (tmp_path / "reinstalled").touch()
     with refused("entry 'default' failed"):
         Catalog(Settings({}))
