@@ -1,5 +1,6 @@
 """Masking a batch of logits on the CPU, beside a callback and two grammar engines."""
 
+import sys
 import time
 
 import llguidance
@@ -13,7 +14,6 @@ from benchmarks.workloads import (
     EOS,
     WIDE_VOCABULARY,
     allowed_tokens_fn,
-    alternatives,
     dict_trie,
     semantic_ids,
 )
@@ -21,7 +21,7 @@ from gen_plugins import Trie
 from gen_plugins.kernels import apply_bitmask, mask_logits
 
 ROWS, DEPTH = 128, 1
-# Grammar engines match text, so each token gets a spelling that no other token can imitate.
+# The grammars name tokens by id, but both engines want a spelling for each.
 SPELLINGS = [f"[{token}]" for token in range(WIDE_VOCABULARY)]
 
 
@@ -74,13 +74,16 @@ def with_trie(ids):
     return ready, step
 
 
-def choice_of(ids):
-    return alternatives("".join(SPELLINGS[token] for token in row) for row in ids.tolist())
+def choice_of(ids, form):
+    return " | ".join(" ".join(map(form.format, row)) for row in ids.tolist())
 
 
 def with_xgrammar(ids):
     info = xgrammar.TokenizerInfo(SPELLINGS, stop_token_ids=[EOS])
-    compiler, text = xgrammar.GrammarCompiler(info, max_threads=1), f"root ::= {choice_of(ids)}"
+    compiler, text = (
+        xgrammar.GrammarCompiler(info, max_threads=1),
+        f"root ::= {choice_of(ids, 'Token({})')}",
+    )
     bitmask = xgrammar.allocate_token_bitmask(ROWS, WIDE_VOCABULARY)
 
     def step(grammar, logits, tokens):
@@ -88,7 +91,7 @@ def with_xgrammar(ids):
             matcher = xgrammar.GrammarMatcher(grammar)
             assert all(map(matcher.accept_token, history))
             matcher.fill_next_token_bitmask(bitmask, row)
-        xgrammar.apply_token_bitmask_inplace(logits, bitmask)
+        apply_bitmask(logits, bitmask)
 
     return lambda: compiler.compile_grammar(text), step
 
@@ -106,7 +109,7 @@ class Spelled:
 
 def with_llguidance(ids):
     tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(Spelled()))
-    text = f"start: ITEM\nITEM: {choice_of(ids)}"
+    text = f"start: {choice_of(ids, '<[{}]>')}"
     bitmask = llguidance.torch.allocate_token_bitmask(ROWS, WIDE_VOCABULARY)
 
     def ready():
@@ -122,7 +125,7 @@ def with_llguidance(ids):
             llguidance.torch.fill_next_token_bitmask(matcher, bitmask, row)
             if matcher.is_error():
                 raise OverflowError(matcher.get_error())
-        xgrammar.apply_token_bitmask_inplace(logits, bitmask)
+        apply_bitmask(logits, bitmask)
 
     return ready, step
 
@@ -132,7 +135,7 @@ def grammar_engines():
         [],
         {"trie": with_trie, "xgrammar": with_xgrammar, "llguidance": with_llguidance},
     )
-    for count in (1000, 10_000, 100_000, 1_000_000):
+    for count in (200, 1000, 10_000, 100_000, 1_000_000):
         ids = semantic_ids(count)
         tokens, expected = torch.from_numpy(ids[:ROWS, :DEPTH]).long(), None
         for name, engine in list(engines.items()):
@@ -142,7 +145,8 @@ def grammar_engines():
                 compiled = ready()
                 seconds = time.perf_counter() - start
                 times = race({name: lambda s=step, a=(compiled, logits, tokens): s(*a)}, rounds=3)
-            except OverflowError:
+            except OverflowError as error:
+                print(name, count, str(error)[:200], file=sys.stderr)
                 rows.append([f"{count:,}", name, "over its default limits", "", ""])
                 del engines[name]
                 continue
@@ -153,8 +157,9 @@ def grammar_engines():
                 del engines[name]
     return Table(
         "Beside grammar engines",
-        "The same IDs as one grammar of alternatives. A step masks 128 × 151,936 logits, each row "
-        "from its own one-token history, as beams that swap parents need. An engine is dropped "
+        "The same IDs as one grammar of token ids. A step masks 128 × 151,936 logits, each row "
+        "from its own one-token history, as beams that swap parents need. Their masks "
+        "are applied by our kernel, the faster here. An engine is dropped "
         "once it refuses a size or takes over 2 s for it.",
         ["IDs", "", "Ready in", "A step", "Same mask"],
         rows,

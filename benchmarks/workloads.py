@@ -1,6 +1,5 @@
 """The catalogs that the trie's benchmarks share, and the rivals that constrain by them."""
 
-import json
 import random
 from functools import cache
 
@@ -53,8 +52,3 @@ def titles(count, seed=0):
     words = [w[1:] for w in vocabulary if w[0] == "Ġ" and w[1:].isascii() and w[1:].isalpha()]
     rng = random.Random(seed)
     return [f"{' '.join(rng.choices(words, k=rng.randint(4, 12)))} {n}" for n in range(count)]
-
-
-def alternatives(strings):
-    """The right-hand side of a grammar rule that matches any one of `strings`."""
-    return " | ".join(map(json.dumps, strings))

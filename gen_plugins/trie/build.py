@@ -7,7 +7,7 @@ from gen_plugins.trie._build import distances_to_ends, end_level, mark_tokens, s
 from gen_plugins.trie.arrays import Array, Ragged, distinct
 from gen_plugins.trie.ids import Ids
 from gen_plugins.trie.items import Items, index_items
-from gen_plugins.trie.limits import MAX_ITEMS, MAX_NODES
+from gen_plugins.trie.limits import MAX_NODES, check_item_count
 from gen_plugins.trie.nodes import Nodes
 
 _DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct tokens.
@@ -16,8 +16,7 @@ _DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct 
 def build(sequences: Ragged, ids: Ids | None) -> tuple[Nodes, Items]:
     if not len(sequences):
         raise InputError("the catalog is empty: a trie needs at least one item")
-    if len(sequences) > MAX_ITEMS:
-        raise InputError(f"{len(sequences):,} items are over the limit of {MAX_ITEMS:,}")
+    check_item_count(len(sequences))
     if ids is not None and len(ids) != len(sequences):
         raise InputError(f"there are {len(ids):,} item ids for {len(sequences):,} items")
     item_nodes, by_node = np.empty(len(sequences), np.int32), np.empty(len(sequences), np.int32)

@@ -9,7 +9,7 @@ import numpy as np
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.trie._build import pack_lists
 from gen_plugins.trie.arrays import Array, Ragged, starts_of
-from gen_plugins.trie.limits import MAX_ITEM_TOKENS, MAX_TOKEN_ID
+from gen_plugins.trie.limits import MAX_ITEM_TOKENS, MAX_TOKEN_ID, check_item_count
 
 Place = Callable[[int], str]  # What an error calls a row, such as "row 3" or "a.csv, line 5".
 
@@ -43,6 +43,9 @@ def _from_matrix(matrix: Array, place: Place) -> Ragged:
         return Ragged(np.empty(0, np.int32), np.zeros(1, np.int64))
     if matrix.ndim != 2:
         raise InputError(f"an array of sequences is items x tokens, not of shape {matrix.shape}")
+    check_item_count(len(matrix))  # These two come before anything is copied.
+    if matrix.shape[1] > MAX_ITEM_TOKENS:
+        raise _too_long(place(0), matrix.shape[1])
     if matrix.size and matrix.dtype.kind not in "iu":
         row = int(np.argmax((matrix != np.floor(matrix)).any(1))) if matrix.dtype.kind == "f" else 0
         raise InputTypeError(
@@ -81,6 +84,11 @@ def _from_lists(lists: Any, place: Place) -> Ragged:
     return Ragged(np.frombuffer(values, np.int64), np.frombuffer(starts, np.int64))
 
 
+def _too_long(where: str, length: int) -> InputError:
+    limit = f"the limit is {MAX_ITEM_TOKENS:,}"
+    return InputError(f"{where}: the item has {length:,} tokens, and {limit}")
+
+
 def _check_ranges(rows: Ragged, place: Place) -> None:
     if not len(rows):
         return
@@ -88,10 +96,7 @@ def _check_ranges(rows: Ragged, place: Place) -> None:
     if lengths.min() == 0:
         raise InputError(f"{place(int(lengths.argmin()))}: the item is empty")
     if lengths.max() > MAX_ITEM_TOKENS:
-        raise InputError(
-            f"{place(int(lengths.argmax()))}: the item has {lengths.max():,} tokens, "
-            f"and the limit is {MAX_ITEM_TOKENS:,}"
-        )
+        raise _too_long(place(int(lengths.argmax())), lengths.max())
     if values.min() < 0 or (values.itemsize >= 4 and values.max() > MAX_TOKEN_ID):
         at = int(np.argmax((values < 0) | (values > MAX_TOKEN_ID)))
         problem = "negative" if values[at] < 0 else f"above the limit of {MAX_TOKEN_ID}"

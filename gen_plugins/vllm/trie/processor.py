@@ -31,7 +31,7 @@ class TrieProcessor(LogitsProcessor):
 
     @staticmethod
     def _choose_backend(device: torch.device) -> str:
-        """At start-up, so that the kernels are compiled and checked before the first request."""
+        """At start-up, so that the kernels are checked before the first request."""
         if device.type == "cpu":  # The route was forced, so run what a GPU would where we can.
             from gen_plugins.kernels.triton_backend import INTERPRETED
 
