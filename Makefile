@@ -24,7 +24,7 @@ demo: $(NEWEST)/.ready
 test: test-tokenizers test-transformers test-main
 
 quick: $(MAIN)/.ready
-	$(MAIN)/bin/pytest -q -m 'not engine' -n 2
+	$(MAIN)/bin/pytest -q -m 'not engine' -n 2 --ignore tests/gpu
 
 lint: $(MAIN)/.ready
 	$(MAIN)/bin/ruff check
@@ -47,8 +47,7 @@ test-vllm: $(OTHER)/.ready
 
 # These two use $(PYTHON) as it is, with its own torch, Triton and transformers. Nothing is fetched.
 test-gpu:
-	GEN_PLUGINS_TEST_GPU=1 $(PYTHON) -m pytest -q -o addopts=--import-mode=importlib tests/gpu \
-		tests/kernels --ignore tests/kernels/test_xgrammar.py
+	GEN_PLUGINS_TEST_GPU=1 $(PYTHON) -m unittest -v tests.gpu.test_cuda
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.gpu

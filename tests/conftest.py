@@ -16,5 +16,3 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-
-collect_ignore = [] if os.environ.get("GEN_PLUGINS_TEST_GPU") else ["gpu"]

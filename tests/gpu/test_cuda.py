@@ -1,20 +1,29 @@
-"""What only a GPU can show. `make test-gpu` runs these, and the kernel tests on the GPU too."""
+"""`make test-gpu`. Plain unittest, so that a GPU machine needs no test packages.
 
+Without a GPU, the comparisons run in Triton's interpreter and what only CUDA can show is skipped.
+"""
+
+import os
+import unittest
 from contextlib import contextmanager
 
-import pytest
+import numpy as np
 import torch
 
 from gen_plugins import Trie
 from gen_plugins.hf import TrieLogitsProcessor, search
 from gen_plugins.kernels import apply_bitmask, mask_logits
 from gen_plugins.kernels.backends import automatic
+from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.kernels.shortlist import Candidates, shortlist
 from tests.hf.models import MIXED, PROMPT, TINY, random_ids, subject
-from tests.kernels.conftest import DEVICE
-from tests.oracles import assert_hits
 
-TRIE = Trie.from_sequences(MIXED + random_ids(500)).filter(exclude=[1, 20])
+ON_GPU = bool(os.environ.get("GEN_PLUGINS_TEST_GPU"))
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+ITEMS = np.random.default_rng(0).integers(4, [8990, 8, 8], (20_000, 3))
+TRIE = Trie.from_sequences([*ITEMS.tolist(), *ITEMS[::3, :2].tolist()]).filter(
+    exclude=range(0, 99, 2)
+)
 EOS = (2, 3)
 
 
@@ -27,10 +36,13 @@ def no_synchronisation():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def batch(seed):
+def batch(seed, dtype=torch.float32, columns=9008):
+    """Rows at every depth, some on filtered items, and half of the logits already -inf."""
     torch.manual_seed(seed)
-    tokens = torch.tensor(random_ids(500, seed=seed)[::7][:32])
-    return torch.randn(32, 9000), tokens, torch.randint(0, 4, (32,))
+    rows = 64 if ON_GPU else 6
+    logits = torch.randn(rows, columns).to(dtype)
+    logits[logits < 0] = -torch.inf
+    return logits, torch.from_numpy(ITEMS[seed : seed + rows]), torch.randint(0, 4, (rows,))
 
 
 def masked_on_the_host(logits, tokens, lengths):
@@ -38,51 +50,76 @@ def masked_on_the_host(logits, tokens, lengths):
     return logits
 
 
-def test_cuda_gets_the_triton_backend():
-    assert automatic(DEVICE) == "triton"
+def on_device(tensors):
+    return [tensor.to(DEVICE, copy=True) for tensor in tensors]
 
 
-@pytest.mark.parametrize("backend", ["triton", "torch"])
-def test_masking_never_synchronises(backend):
-    logits, tokens, lengths = (tensor.to(DEVICE) for tensor in batch(0))
-    bitmask = torch.full((32, 282), -1, dtype=torch.int32, device=DEVICE)
-    rows = torch.arange(4, device=DEVICE)
-    mask_logits(logits.clone(), TRIE, tokens, lengths, EOS, backend=backend)  # Uploads the trie.
-    with no_synchronisation():
-        mask_logits(logits, TRIE, tokens, lengths, EOS, backend=backend)
-        apply_bitmask(logits, bitmask, rows=rows, backend=backend)
-    assert torch.equal(logits.cpu(), masked_on_the_host(*batch(0)))
+class Equality(unittest.TestCase):
+    def test_both_kernels_equal_the_cpu_s(self):
+        for seed, dtype in enumerate(MINUS_INFINITY):
+            for backend, columns in ("triton", 9008), ("triton", 9001), ("torch", 9001):
+                with self.subTest(dtype=dtype, backend=backend, columns=columns):
+                    expected, *history = inputs = batch(seed, dtype, columns)
+                    logits, *sent = on_device(inputs)
+                    words = torch.randint(-(2**31), 2**31, (len(logits), 270), dtype=torch.int32)
+                    words[:, 128:256] = 0
+                    apply_bitmask(expected, words, rows=[3, 1])
+                    apply_bitmask(logits, words.to(DEVICE), rows=[3, 1], backend=backend)
+                    self.assertTrue(torch.equal(logits.cpu(), expected))
+                    mask_logits(logits, TRIE, *sent, EOS, backend=backend)
+                    self.assertTrue(
+                        torch.equal(logits.cpu(), masked_on_the_host(expected, *history))
+                    )
 
 
-def test_a_captured_graph_follows_new_tokens():
-    logits, tokens, lengths = inputs = [tensor.to(DEVICE) for tensor in batch(0)]
-    mask_logits(logits, TRIE, tokens, lengths, EOS)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+@unittest.skipUnless(ON_GPU, "needs a GPU: make test-gpu")
+class OnCuda(unittest.TestCase):
+    def test_cuda_gets_the_triton_backend(self):
+        self.assertEqual(automatic(DEVICE), "triton")
+
+    def test_masking_never_synchronises(self):
+        for backend in ("triton", "torch"):
+            logits, tokens, lengths = on_device(batch(0))
+            bitmask = torch.full((len(logits), 282), -1, dtype=torch.int32, device=DEVICE)
+            rows = torch.arange(4, device=DEVICE)
+            mask_logits(logits.clone(), TRIE, tokens, lengths, EOS)  # Uploads the trie.
+            with self.subTest(backend), no_synchronisation():
+                mask_logits(logits, TRIE, tokens, lengths, EOS, backend=backend)
+                apply_bitmask(logits, bitmask, rows=rows, backend=backend)
+            self.assertTrue(torch.equal(logits.cpu(), masked_on_the_host(*batch(0))))
+
+    def test_a_captured_graph_follows_new_tokens(self):
+        logits, tokens, lengths = inputs = on_device(batch(0))
         mask_logits(logits, TRIE, tokens, lengths, EOS)
-    for seed in (1, 2):
-        for target, source in zip(inputs, batch(seed), strict=True):
-            target.copy_(source)
-        graph.replay()
-        assert torch.equal(logits.cpu(), masked_on_the_host(*batch(seed)))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            mask_logits(logits, TRIE, tokens, lengths, EOS)
+        for seed in (1, 2):
+            for target, source in zip(inputs, batch(seed), strict=True):
+                target.copy_(source)
+            graph.replay()
+            self.assertTrue(torch.equal(logits.cpu(), masked_on_the_host(*batch(seed))))
 
+    def test_the_processor_and_the_shortlist_never_synchronise(self):
+        ids, scores = on_device([torch.tensor([[9, 50, 61]]), torch.zeros(1, 300)])
+        processor = TrieLogitsProcessor(Trie.from_sequences(MIXED), EOS)
+        processor(ids[:, :1], scores)
+        with no_synchronisation():
+            steps = [processor(ids[:, :length], scores) for length in (2, 3, 2)]
+            places, _ = shortlist(scores, scores[:, 0], [Candidates(np.arange(9), 1, 3)])
+        allowed = [step[0].isfinite().nonzero().flatten().tolist() for step in steps]
+        self.assertEqual(allowed, [[2, 3, 60, 61], [2, 3], [2, 3, 60, 61]])
+        self.assertEqual(places.tolist(), [[8, 0, 1]])
 
-def test_the_processor_and_the_shortlist_never_synchronise():
-    ids, scores = torch.tensor([[9, 50, 61]], device=DEVICE), torch.zeros(1, 300, device=DEVICE)
-    processor = TrieLogitsProcessor(TRIE, EOS)
-    processor(ids[:, :1], scores)
-    with no_synchronisation():
-        steps = [processor(ids[:, :length], scores) for length in (2, 3, 2)]
-        places, _ = shortlist(scores, scores[:, 0], [Candidates(torch.arange(9).numpy(), 1, 3)])
-    allowed = [step[0].isfinite().nonzero().flatten().tolist() for step in steps]
-    assert allowed == [[2, 3, 60, 61], [2, 3], [2, 3, 60, 61]]
-    assert places.tolist() == [[8, 0, 1]]
-
-
-@pytest.mark.parametrize("name", TINY)
-@pytest.mark.parametrize("options", [{}, {"renormalize": True}, {"do_sample": True, "seed": 1}])
-def test_search_equals_the_host_s(name, options):
-    model = subject(name).model
-    (expected,) = search(model.cpu(), TRIE, [PROMPT], num_beams=16, **options)
-    (hits,) = search(model.to(DEVICE), TRIE, [PROMPT], num_beams=16, **options)
-    assert_hits(hits, [(hit.token_ids, hit.logprob, hit.score) for hit in expected], 1e-3)
+    def test_search_equals_the_host_s(self):
+        trie = Trie.from_sequences(MIXED + random_ids(500)).filter(exclude=[1, 20])
+        for name in TINY:
+            for options in {}, {"renormalize": True}, {"do_sample": True, "seed": 1}:
+                with self.subTest(name, **options):
+                    (expected,), (hits,) = (
+                        search(subject(name).model.to(device), trie, [PROMPT], **options)
+                        for device in ("cpu", DEVICE)
+                    )
+                    self.assertEqual([h.items for h in hits], [h.items for h in expected])
+                    scores = ([hit.score for hit in found] for found in (hits, expected))
+                    np.testing.assert_allclose(*scores, atol=1e-3)

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-# `make test-gpu` sets this, and the same tests then run on the GPU.
+# With this variable set, the same tests run on the GPU.
 DEVICE = torch.device("cuda:0" if os.environ.get("GEN_PLUGINS_TEST_GPU") else "cpu")
 
 

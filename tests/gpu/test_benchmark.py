@@ -1,0 +1,13 @@
+import pytest
+
+from benchmarks import gpu
+
+pytestmark = pytest.mark.engine
+
+
+def test_the_gpu_benchmark_runs_in_miniature_on_the_cpu():
+    sizes = {
+        f"{side}_{part}": 1 for side in ("encoder", "decoder") for part in ("layers", "ffn_dim")
+    }
+    tables = list(gpu.run("cpu", items=5000, calls=1, d_model=16, vocab_size=4000, **sizes))
+    assert [len(table.targets) for table in tables] == [2, 1]
