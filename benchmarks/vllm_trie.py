@@ -66,7 +66,8 @@ def making_ready(front, strings, stock):
     encoding, trie, *_ = times.values()
     return Table(
         "Making a choice ready in vLLM",
-        "20,000 made-up titles of 4 to 12 words, with SmolLM2's tokenizer.",
+        "20,000 made-up names of three words, with SmolLM2's tokenizer. xgrammar compiles on "
+        "all cores.",
         ["", "Time", "Against encoding"],
         [[name, duration(t), f"{t / encoding:.2f}×"] for name, t in times.items()],
         [Target("Choice ready, against encoding it", trie / encoding, 1.5, True)],

@@ -47,8 +47,8 @@ def tokenizer():
 
 
 def titles(count, seed=0):
-    """Distinct made-up product titles of 4 to 12 words from the tokenizer's own vocabulary."""
-    vocabulary = sorted(tokenizer().get_vocab())
+    """Distinct made-up names of three words, drawn from a few thousand of the tokenizer's own."""
+    vocabulary = tokenizer().convert_ids_to_tokens(list(range(1000, 6000)))
     words = [w[1:] for w in vocabulary if w[0] == "Ġ" and w[1:].isascii() and w[1:].isalpha()]
     rng = random.Random(seed)
-    return [f"{' '.join(rng.choices(words, k=rng.randint(4, 12)))} {n}" for n in range(count)]
+    return list(dict.fromkeys(" ".join(rng.choices(words, k=3)) for _ in range(2 * count)))[:count]

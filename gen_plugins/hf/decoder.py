@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EncoderDecoderCache
+from transformers import DynamicCache, EncoderDecoderCache
 
 from gen_plugins.errors import InputError
+from gen_plugins.hf.beam_layer import BeamLayer, can_follow
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -20,6 +21,9 @@ class Decoder:
     ) -> None:
         self._model, self._config, self._kwargs = model, config, dict(kwargs)
         self._seq2seq = bool(model.config.is_encoder_decoder)
+        self._given_cache = getattr(
+            self._cache(), "_is_user_defined", False
+        )  # It keeps its layers.
         self.input_ids = input_ids
         self.widths = [copies] * (len(input_ids) // copies)  # Rows per prompt.
         if config.forced_bos_token_id is not None and input_ids.shape[1] == 1:
@@ -84,10 +88,21 @@ class Decoder:
                     if layer.get_seq_length():
                         layer.keys, layer.values = spread(layer.keys), spread(layer.values)
                 cache = cache.self_attention_cache
-            if not hasattr(cache, "reorder_cache"):
-                raise InputError(f"beam search cannot reorder the rows of a {type(cache).__name__}")
-            cache.reorder_cache(parents)
+            self._reorder(cache, parents, same_widths=widths == self.widths)
         self.input_ids, self.widths = self.input_ids[parents], widths
+
+    def _reorder(self, cache: Any, parents: Tensor, *, same_widths: bool) -> None:
+        if not hasattr(cache, "reorder_cache"):
+            raise InputError(f"beam search cannot reorder the rows of a {type(cache).__name__}")
+        if type(cache) is not DynamicCache or self._given_cache:
+            cache.reorder_cache(parents)
+            return
+        for number, layer in enumerate(cache.layers):
+            if not can_follow(layer):
+                layer.reorder_cache(parents)
+                continue
+            cache.layers[number] = layer if isinstance(layer, BeamLayer) else BeamLayer(layer)
+            cache.layers[number].follow(parents, same_widths=same_widths)
 
     def _spreader(self, parents: Tensor, widths: list[int]) -> Callable[[Tensor], Tensor]:
         """Selects rows of what the encoder made. Beams share it, so it is seldom copied."""

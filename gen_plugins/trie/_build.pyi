@@ -4,6 +4,7 @@ def pack_lists(rows: list[object]) -> tuple[Array, Array] | None: ...
 def split_level(
     tokens: Array,
     starts: Array,
+    width: int,
     depth: int,
     keys: Array,
     spare: Array,

@@ -7,7 +7,18 @@ from libc.string cimport memcpy, memset
 
 import numpy as np
 
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define prefetch(address) __builtin_prefetch(address)
+    #else
+    #define prefetch(address)
+    #endif
+    """
+    void prefetch(const void* address) noexcept nogil
+
 cdef enum:
+    AHEAD = 24  # How many rows ahead memory is asked for.
     INSERTION_SORT_UP_TO = 40
     RADIX_BITS = 11
 
@@ -88,6 +99,7 @@ def pack_lists(list rows not None):
 def split_level(
     const int32_t[::1] tokens,
     const int64_t[::1] starts,
+    Py_ssize_t width,
     Py_ssize_t depth,
     uint64_t[::1] keys,
     uint64_t[::1] spare,
@@ -99,7 +111,8 @@ def split_level(
     """Split each node of one level into the rows that end there and its children.
 
     The low half of `keys[bounds[i]:bounds[i + 1]]` holds the rows under node `first_node + i`.
-    Rows that go on are packed to the front of `keys`, for the next level.
+    Rows that go on are packed to the front of `keys`, for the next level. `width` is the length
+    of every row, or 0 if they differ.
     """
     cdef Py_ssize_t groups = bounds.shape[0] - 1, rows = bounds[groups]
     labels_array, next_array = np.empty(rows + 1, np.int32), np.empty(rows + 1, np.int32)
@@ -114,8 +127,14 @@ def split_level(
         # A loop of its own, so that the cache misses overlap. An end sorts first, as label 0.
         for i in range(rows):
             row = <uint32_t>keys[i]
-            at = starts[row] + depth
-            label = <uint64_t>tokens[at] + 1 if at < starts[row + 1] else 0
+            if width:
+                prefetch(&tokens[<uint32_t>keys[min(i + AHEAD, rows - 1)] * width + depth])
+                label = <uint64_t>tokens[row * width + depth] + 1
+            else:
+                prefetch(&starts[<uint32_t>keys[min(i + 2 * AHEAD, rows - 1)]])
+                prefetch(&tokens[starts[<uint32_t>keys[min(i + AHEAD, rows - 1)]] + depth])
+                at = starts[row] + depth
+                label = <uint64_t>tokens[at] + 1 if at < starts[row + 1] else 0
             keys[i] = label << 32 | row
         for group in range(groups):
             low, high = bounds[group], bounds[group + 1]
@@ -151,10 +170,11 @@ def end_level(
     int32_t[::1] ended_rows,
 ):
     """`split_level` for the deepest level, where every row ends."""
-    cdef Py_ssize_t group, i
+    cdef Py_ssize_t group, i, last = bounds[bounds.shape[0] - 1] - 1
     with nogil:
         for group in range(bounds.shape[0] - 1):
             for i in range(bounds[group], bounds[group + 1]):
+                prefetch(&item_nodes[<uint32_t>keys[min(i + AHEAD, last)]])
                 item_nodes[<uint32_t>keys[i]] = first_node + group
                 ended_rows[i] = <uint32_t>keys[i]
 

@@ -1,7 +1,10 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """The loops of the structure check, without branches so that they keep up with the read."""
 
-from libc.stdint cimport int32_t, uint16_t, uint32_t
+from libc.stdint cimport int32_t, uint8_t, uint16_t, uint32_t
+
+cdef enum:
+    BLOCK = 1024
 
 
 def all_within(const int32_t[::1] values, int32_t low, int32_t high):
@@ -26,21 +29,29 @@ def ascends(const int32_t[::1] values):
 
 def children_are_sorted(const int32_t[::1] tokens, const int32_t[::1] offsets,
                         int32_t low, int32_t high):
-    """Whether tokens lie from `low` to `high`, and fail to rise only at a first child."""
-    cdef uint32_t falls = 0, outside = high < low, span = <uint32_t>high - <uint32_t>low
-    cdef Py_ssize_t inner = offsets.shape[0] - 1, block = 0, end, i, first
-    cdef Py_ssize_t last = tokens.shape[0] - 1
+    """Whether tokens lie from `low` to `high`, and fail to rise only at a first child.
+
+    The offsets must have passed their own check.
+    """
+    cdef uint8_t falls[BLOCK]
+    cdef uint8_t astray = 0
+    cdef uint32_t outside = high < low, span = <uint32_t>high - <uint32_t>low
+    cdef Py_ssize_t start = 1, node = 0, count, i
+    cdef const int32_t* block
+    cdef const int32_t* firsts = &offsets[0]  # The last is the number of tokens.
     with nogil:
-        while block < inner:  # In blocks, so that the second loop finds the tokens cached.
-            end = min(block + 2048, inner)
-            for i in range(offsets[block], offsets[end]):
-                falls += tokens[i] <= tokens[i - 1]
-                outside |= <uint32_t>tokens[i] - <uint32_t>low > span
-            for i in range(block, end):
-                first = min(offsets[i], last)
-                falls -= (offsets[i] < offsets[i + 1]) & (tokens[first] <= tokens[first - 1])
-            block = end
-    return not (falls | outside)
+        while start < tokens.shape[0]:
+            block, count = &tokens[start], min(BLOCK, tokens.shape[0] - start)
+            for i in range(count):
+                falls[i] = block[i] <= block[i - 1]
+                outside |= <uint32_t>block[i] - <uint32_t>low > span
+            while firsts[node] < start + count:
+                falls[firsts[node] - start] = 0
+                node += 1
+            for i in range(count):
+                astray |= falls[i]
+            start += count
+    return not (astray | outside)
 
 
 def reach_is_right(const int32_t[::1] offsets, const uint16_t[::1] reach, Py_ssize_t last_parents):

@@ -30,11 +30,13 @@ def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
     keys, spare = np.arange(rows, dtype=np.uint64), np.empty(rows, np.uint64)
     bounds = np.array([0, rows], np.int32)
     labels, counts, ends = [np.zeros(1, np.int32)], [np.ones(1, np.int32)], []
-    first = 0
-    for depth in range(int(sequences.lengths.max())):
+    first, longest = 0, int(sequences.lengths.max())
+    width = longest if longest * rows == len(sequences.values) else 0
+    for depth in range(longest):
         level_labels, level_counts, level_ends, bounds = split_level(
             sequences.values,
             sequences.starts,
+            width,
             depth,
             keys,
             spare,

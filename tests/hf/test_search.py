@@ -90,6 +90,15 @@ def test_a_prompt_runs_once_and_only_live_beams_follow(name):
     assert rows == [1, 2, 1]
 
 
+@pytest.mark.parametrize("name", TINY)
+def test_long_items_outgrow_the_cache_s_spare_room_while_beams_swap_parents(name):
+    it, items = subject(name), random_ids(3000, length=11, codes=2)
+    prompts = [PROMPT, [40, 41]]
+    found = search(it.model, Trie.from_sequences(items), prompts, num_beams=3)
+    for prompt, hits in zip(prompts, found, strict=True):
+        assert_hits(hits, oracles.beam_search(items, it.logprobs(prompt), it.eos, 3), 1e-3)
+
+
 def test_sampling_follows_its_seed():
     model, trie = subject("tiny-llama").model, Trie.from_sequences(random_ids(300))
 
