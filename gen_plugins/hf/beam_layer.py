@@ -20,7 +20,7 @@ class BeamLayer(DynamicLayer):
     values: Tensor
 
     def __init__(self, filled: DynamicLayer) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(filled.__dict__)
         self._prompt_length = self.keys.shape[2]
         self._buffers = [self.keys, self.values]
 

@@ -21,9 +21,8 @@ class Decoder:
     ) -> None:
         self._model, self._config, self._kwargs = model, config, dict(kwargs)
         self._seq2seq = bool(model.config.is_encoder_decoder)
-        self._given_cache = getattr(
-            self._cache(), "_is_user_defined", False
-        )  # It keeps its layers.
+        # A cache that the caller brought keeps its own layers.
+        self._given_cache = getattr(self._cache(), "_is_user_defined", False)
         self.input_ids = input_ids
         self.widths = [copies] * (len(input_ids) // copies)  # Rows per prompt.
         if config.forced_bos_token_id is not None and input_ids.shape[1] == 1:
