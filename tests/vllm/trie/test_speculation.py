@@ -36,7 +36,9 @@ def test_drafts_are_accepted_and_rejected_along_the_trie(server, route):
     found = complete(server, prompts, vllm_xargs=only, temperature=0, **route)
     assert [(choice.text, choice.finish_reason) for choice in found] == [(CITIES[-1], "stop")] * 3
     drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
-    assert drafted > accepted > 10
+    assert accepted > 10
+    if not route:  # On the host, vLLM 0.33 cuts a draft to its valid part before it counts it.
+        assert drafted > accepted
 
 
 def test_beams_are_refused(server):
