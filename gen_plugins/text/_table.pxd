@@ -55,7 +55,7 @@ cdef class TableReader(Reader):
     cdef char carry[3]
 
     cdef int prime(self, list prompt_ids) except -1
-    cdef Py_ssize_t look_up(self, list ids, Py_ssize_t start, Entry* block) except -1
+    cdef Py_ssize_t look_up(self, list ids, Py_ssize_t start, Entry* block) noexcept
     cdef Entry take(self, Py_ssize_t row) noexcept
     cdef str feed(self, Entry entry)
     cdef str settle(self, const char* data, Py_ssize_t size)

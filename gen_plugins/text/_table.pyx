@@ -25,6 +25,7 @@ cdef enum:  # Flags of an entry.
     UNKNOWN = 1
     SPECIAL = 2
     WHOLE = 4  # Valid UTF-8 on its own.
+    LONG = 8  # Over STRIDE bytes.
 
 cdef enum:
     STRIDE = 16  # A copy of this fixed size is one instruction. Buffers leave room for it.
@@ -183,11 +184,12 @@ cdef class Table:
 cdef int flags_of(bytes piece) except -1:
     if not piece:
         return UNKNOWN
+    cdef int flags = LONG if len(piece) > STRIDE else 0
     try:
         PyUnicode_DecodeUTF8(piece, len(piece), NULL)
     except UnicodeDecodeError:
-        return 0
-    return WHOLE
+        return flags
+    return flags | WHOLE
 
 
 @cython.final
@@ -226,54 +228,50 @@ cdef class TableReader(Reader):
 
     cpdef str read_all(self, list ids):
         cdef Entry[BLOCK] block
+        cdef Entry odd
         cdef const char* blob = self.table.blob
         cdef char* data = NULL
-        cdef Py_ssize_t i, count, length, done = 0, size = self.carried, needed = size, room = 0
+        cdef Py_ssize_t i, count, needed, done = 0, size = self.carried, room = 0
         try:
             while done < len(ids):
                 count = self.look_up(ids, done, block)
                 done += count
-                for i in range(count):
-                    needed += block[i].length
-                if needed + STRIDE > room:
-                    room = max(2 * needed, 8 * len(ids)) + STRIDE
+                odd = Entry(0, 0, 0)
+                if count < BLOCK and done < len(ids):  # `as_id` can run code that changes `ids`.
+                    odd = self.take(self.table.row(as_id(ids[done])))
+                    done += 1
+                needed = size + count * STRIDE + odd.length
+                if needed >= room:
+                    room = max(2 * needed, 8 * len(ids))
                     data = resize(data, room)
                 for i in range(count):
-                    length = block[i].length
-                    if length <= STRIDE:
-                        memcpy(data + size, blob + block[i].start, STRIDE)
-                    else:
-                        memcpy(data + size, blob + block[i].start, length)
-                    size += length
+                    memcpy(data + size, blob + block[i].start, STRIDE)
+                    size += block[i].length
+                memcpy(data + size, blob + odd.start, odd.length)
+                size += odd.length
             if data == NULL:
                 return ""
-            memcpy(data, self.carry, min(self.carried, size))
+            memcpy(data, self.carry, self.carried)
             return self.settle_long(data, size)
         finally:
             PyMem_Free(data)
 
-    cdef Py_ssize_t look_up(self, list ids, Py_ssize_t start, Entry* block) except -1:
-        """Fill a block from `start` on, and return its length.
+    cdef Py_ssize_t look_up(self, list ids, Py_ssize_t start, Entry* block) noexcept:
+        """Fill a block from `start` on, up to the first id that needs care. Returns its length.
 
         Looking up apart from copying lets the cache misses of each overlap.
         """
         cdef PyObject** items = PySequence_Fast_ITEMS(ids) + start
         cdef const Entry* entries = self.table.entries
-        cdef Py_ssize_t token_id, size = self.table.size
-        cdef uint8_t hidden = self.hidden
-        cdef Py_ssize_t i = 0, count = min(BLOCK, len(ids) - start) if self.started else 0
-        while i < count:
+        cdef size_t token_id, size = self.table.size
+        cdef uint8_t needs_care = self.hidden | LONG
+        cdef Py_ssize_t i, count = min(BLOCK, len(ids) - start) if self.started else 0
+        for i in range(count):
             token_id = small_id(items[i])
-            if token_id < 0:
-                break
-            block[i] = entries[min(token_id, size)]
-            if block[i].flags & hidden:
-                block[i].length = 0
-            i += 1
-        if i:
-            return i
-        block[0] = self.take(self.table.row(as_id(ids[start])))  # Can run code that changes `ids`.
-        return 1
+            if token_id >= size or entries[token_id].flags & needs_care:
+                return i
+            block[i] = entries[token_id]
+        return count
 
     cpdef str flush(self):
         if not self.carried:
