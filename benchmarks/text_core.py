@@ -64,10 +64,8 @@ def split_where_it_raises(tokenizer, ids):
 
 
 def per_token(contenders, ids):
-    """Several calls a round, or a rival's turn would leave each call with cold caches."""
-    return {
-        name: seconds / len(ids) for name, seconds in race(contenders, rounds=5, calls=4).items()
-    }
+    times = race(contenders, calls=2, warm=True)
+    return {name: seconds / len(ids) for name, seconds in times.items()}
 
 
 def measure_tokenizers():
@@ -128,8 +126,9 @@ def worst_family(name, results, workload, limit):
 def step_table(old, new):
     table = Table(
         "Streaming, one token a call",
-        "Time a token for `stream.step` in a Python loop, beside `DecodeStream.step`. Each ratio "
-        "is to our time in the same process. Where a rival raises, both start a new stream.",
+        "Time a token for `stream.step` in a Python loop, beside `DecodeStream.step`, both "
+        "with warm caches. Each ratio is to our time in the same process. Where a rival raises, "
+        "both start a new stream.",
         ["Tokenizer and input", "gen-plugins", OLD, NEW],
     )
     for case, (ours, theirs) in old.items():
@@ -153,8 +152,9 @@ def step_table(old, new):
 def decode_table(old, new):
     table = Table(
         "Decoding in bulk",
-        "Time a token to turn a list of 20,000 ids into a str. Each ratio is to our time in the "
-        "same process. gigatoken returns bytes, so its time includes `bytes.decode`.",
+        "Time a token to turn a list of 20,000 ids into a str, with warm caches. Each ratio is to "
+        "our time in the same process. gigatoken returns bytes, so its time includes "
+        "`bytes.decode`.",
         ["Tokenizer and input", "gen-plugins", OLD, NEW, "Others"],
     )
     closest = [theirs / ours for ours, theirs in new.values()]

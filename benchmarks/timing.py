@@ -5,15 +5,18 @@ import time
 from dataclasses import dataclass, field
 
 
-def race(contenders, *, rounds=7, calls=1):
+def race(contenders, *, rounds=7, calls=1, warm=False):
     """Best seconds per call for each of `{name: function}`.
 
     Contenders take turns within each round, so a slow spell of the machine hits them all.
+    With `warm`, a turn begins with an untimed call, since the turn before has emptied the caches.
     """
     best = dict.fromkeys(contenders, float("inf"))
     gc.collect()
     for _ in range(rounds):
         for name, function in contenders.items():
+            if warm:
+                function()
             start = time.perf_counter()
             for _ in range(calls):
                 function()

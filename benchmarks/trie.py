@@ -55,6 +55,11 @@ def build_large(path):
     return seconds, walked, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def read_into(path, array):
+    with open(path, "rb", buffering=0) as file:
+        assert file.readinto(array) == len(array)
+
+
 def large():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "large.trie")
@@ -64,11 +69,12 @@ def large():
         times = race(
             {
                 "`Path.read_bytes`": path.read_bytes,
-                "`numpy.fromfile`": lambda: np.fromfile(path, np.uint8),
+                "`readinto` a new array": lambda: read_into(path, np.empty(size, np.uint8)),
                 "`Trie.load`, with every check": lambda: Trie.load(path),
                 "`Trie.load(mmap=True)`, with every check": lambda: Trie.load(path, mmap=True),
             },
             rounds=5,
+            warm=True,
         )
     *reads, load, _ = times.values()
     return Table(

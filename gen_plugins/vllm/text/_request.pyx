@@ -22,8 +22,9 @@ cdef class RequestText:
     cdef Py_ssize_t min_tokens
     cdef Py_ssize_t reserve  # Characters kept back from each output in case they begin a stop.
     cdef str waiting  # Whole characters of tokens that end inside another.
-    cdef list earlier  # With `latest`, the text that no delta has taken yet.
+    cdef list earlier  # With `latest`, the text that has not been let go.
     cdef str latest
+    cdef Py_ssize_t taken  # How much of it deltas have had. Cutting it off each time costs a copy.
 
     def __cinit__(self, Reader reader not None, params, list token_ids not None):
         stop = [params.stop] if isinstance(params.stop, str) else params.stop
@@ -70,10 +71,13 @@ cdef class RequestText:
             waiting, self.waiting = self.waiting, ""
             self.append(waiting)
         cdef str text = self.join()
-        cdef Py_ssize_t end = len(text) if finished else max(len(text) - self.reserve, 0)
+        cdef Py_ssize_t start = self.taken
+        cdef Py_ssize_t end = len(text) if finished else max(len(text) - self.reserve, start)
         if delta:
-            self.latest = text[end:]
-        return text[:end]
+            self.taken = end
+            if end >= len(text) or end > SHORT_TEXT // 4:
+                self.latest, self.taken = text[end:], 0
+        return text[start:end]
 
     cdef bint append(self, str text) except -1:
         """Whether the text completed a stop string, and so was cut."""
