@@ -1,6 +1,7 @@
 """Building, storing, loading and filtering a trie."""
 
 import itertools
+import mmap
 import multiprocessing
 import resource
 import tempfile
@@ -55,9 +56,11 @@ def build_large(path):
     return seconds, walked, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def read_into(path, array):
+def read_aligned(path, size):
+    """Some CPUs copy slowly to an address just past the start of a page, where malloc puts it."""
+    array = np.empty(size + mmap.PAGESIZE, np.uint8)
     with open(path, "rb", buffering=0) as file:
-        assert file.readinto(array) == len(array)
+        assert file.readinto(array[-array.ctypes.data % mmap.PAGESIZE :]) == size
 
 
 def large():
@@ -69,7 +72,7 @@ def large():
         times = race(
             {
                 "`Path.read_bytes`": path.read_bytes,
-                "`readinto` a new array": lambda: read_into(path, np.empty(size, np.uint8)),
+                "`readinto` a new, page-aligned array": lambda: read_aligned(path, size),
                 "`Trie.load`, with every check": lambda: Trie.load(path),
                 "`Trie.load(mmap=True)`, with every check": lambda: Trie.load(path, mmap=True),
             },

@@ -32,6 +32,8 @@ def main(seconds):
             subprocess.run([sys.executable, *arguments], cwd=copy, env=env, check=True)
 
         python("setup.py", "-q", "build_ext", "--inplace", CFLAGS=FLAGS, LDFLAGS=FLAGS)
+        for module in copy.glob("gen_plugins/**/*.so"):
+            assert b"__asan_report" in module.read_bytes(), f"{module.name} has no sanitizer"
         sanitized = {
             "LD_PRELOAD": " ".join(libraries),
             "RUST_BACKTRACE": "0",
