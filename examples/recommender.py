@@ -1,7 +1,8 @@
 """Generative retrieval from end to end, on a CPU and with nothing downloaded.
 
 It makes up a shop, gives each product a semantic ID, trains a tiny model on made-up shopping
-histories, and then recommends with and without a trie. Usage: recommender.py [TRAINING_STEPS]
+histories, and then recommends with and without a trie. By then a third of the products are sold
+out, which only the trie knows. Usage: recommender.py [TRAINING_STEPS]
 """
 
 import sys
@@ -14,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from gen_plugins import Trie
 from gen_plugins.hf import search
 
-PRODUCTS, LEVELS, CODES, HISTORY, SHOPPERS = 4000, 3, 64, 5, 100
+PRODUCTS, LEVELS, CODES, HISTORY, SHOPPERS = 4000, 3, 64, 5, 200
 STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 1500
 EOS = LEVELS * CODES
 rng = np.random.default_rng(0)
@@ -22,13 +23,18 @@ torch.manual_seed(0)
 
 # A semantic ID is an aisle, a shelf and a place. Each level has tokens of its own.
 semantic_ids = rng.integers(0, [32, CODES, CODES], (PRODUCTS, LEVELS)) + CODES * np.arange(LEVELS)
-aisles = [np.flatnonzero(semantic_ids[:, 0] == aisle) for aisle in range(32)]
-trie = Trie.from_sequences(semantic_ids)  # A product's id is its row.
-print(f"{PRODUCTS:,} products have {len(trie):,} of the {32 * CODES**2:,} possible IDs.")
+in_stock = rng.random(PRODUCTS) > 1 / 3
+catalog = Trie.from_sequences(semantic_ids)  # A product's id is its row.
+trie = catalog.filter(exclude=np.flatnonzero(~in_stock))
+print(f"{PRODUCTS:,} products have {len(catalog):,} of the {32 * CODES**2:,} possible IDs.")
+print(
+    f"A beam is valid if it names one of the {in_stock.sum():,} that are in stock after training."
+)
 
 
-def shopping_trips(count):
+def shopping_trips(count, on_sale=True):
     """Shoppers mostly stay in an aisle or move to the next, and favour its first products."""
+    aisles = [np.flatnonzero((semantic_ids[:, 0] == aisle) & on_sale) for aisle in range(32)]
     moves = rng.choice([0, 1, 7], (count, HISTORY + 1), p=[0.6, 0.3, 0.1])
     visited = (rng.integers(0, 32, (count, 1)) + moves.cumsum(1)) % 32
     return np.array(
@@ -74,7 +80,7 @@ def without_trie(history, width):
     return beams[:, history.shape[1] :].tolist()
 
 
-trips = shopping_trips(SHOPPERS)
+trips = shopping_trips(SHOPPERS, in_stock)
 print(f"\n{'width':>5}  {'search':12}  {'valid':>6}  {'recall':>6}  {'latency':>9}")
 for width in (8, 32, 128):
     for recommend in (without_trie, with_trie):
