@@ -2,6 +2,7 @@
 
 import warnings
 from functools import cache
+from itertools import product
 from typing import Protocol, cast
 
 import torch
@@ -60,9 +61,9 @@ def triton_passes(device: torch.device) -> bool:
     """Run both kernels once on `device`, and compare them with the CPU's."""
     try:
         kernels = choose("triton", device)
-        for dtype in MINUS_INFINITY:
-            expected = _sample(cpu_backend, dtype, torch.device("cpu"))
-            if not torch.equal(_sample(kernels, dtype, device).cpu(), expected):
+        for dtype, by_index in product(MINUS_INFINITY, (False, True)):  # Each compiles anew.
+            expected = _sample(cpu_backend, dtype, torch.device("cpu"), by_index)
+            if not torch.equal(_sample(kernels, dtype, device, by_index).cpu(), expected):
                 raise RuntimeError(f"they gave a wrong result for {dtype}")
     except Exception as error:  # A missing compiler, driver or package can raise anything.
         warnings.warn(
@@ -75,7 +76,7 @@ def triton_passes(device: torch.device) -> bool:
     return True
 
 
-def _sample(kernels: Backend, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _sample(kernels: Backend, dtype: torch.dtype, device: torch.device, by_index: bool) -> Tensor:
     """A wide root, an end with children, a leaf, a filtered item, and a row with nothing left."""
     sequences = [[token, 9000] for token in range(1, 1500, 2)] + [[3]]
     nodes = contents_of(Trie.from_sequences(sequences).filter(exclude=[2])).nodes
@@ -83,7 +84,8 @@ def _sample(kernels: Backend, dtype: torch.dtype, device: torch.device) -> Tenso
     lengths = torch.tensor([0, 1, 2, 1, 1], device=device)
     logits = torch.ones(7, 13_008, dtype=dtype, device=device)
     logits[4, 9000] = -torch.inf
-    kernels.mask_rows(logits[:5], nodes, tokens, lengths, (0, 13_007), None)
+    rows = torch.tensor([1, 0, 3, 2, 4], device=device) if by_index else None
+    kernels.mask_rows(logits[:5], nodes, tokens, lengths, (0, 13_007), rows)
     bitmask = torch.arange(-300, 300, dtype=torch.int32, device=device).view(2, 300)
-    kernels.apply_bitmask(logits[5:], bitmask, None)
+    kernels.apply_bitmask(logits[5:], bitmask, None if rows is None else rows[:1])
     return logits

@@ -31,6 +31,7 @@ TESTED_VERSIONS = ("0.33.", "0.34.", "0.35.")
 
 _CHAT = "vllm.entrypoints.openai.chat_completion"
 _COMPLETION = "vllm.entrypoints.openai.completion"
+_RESPONSES = "vllm.entrypoints.openai.responses"
 _GRAMMARS = "vllm.v1.structured_output"
 _INPUTS = "vllm.v1.engine.input_processor"
 _REQUEST = "request raw_request"
@@ -67,16 +68,16 @@ APPEND_ROWS = Target(
 )
 
 CHAT_LOGPROBS = Target(
-    "vllm.entrypoints.openai.chat_completion.serving",
+    f"{_CHAT}.serving",
     "OpenAIServingChat._create_chat_logprobs",
     "token_ids top_logprobs tokenizer",
 )
 COMPLETION_LOGPROBS = Target(
-    "vllm.entrypoints.openai.completion.serving",
+    f"{_COMPLETION}.serving",
     "OpenAIServingCompletion._create_completion_logprobs",
 )
 RESPONSE_LOGPROBS = Target(
-    "vllm.entrypoints.openai.responses.serving",
+    f"{_RESPONSES}.serving",
     "OpenAIServingResponses._create_response_logprobs",
     "token_ids logprobs tokenizer",
 )
@@ -95,6 +96,7 @@ START_GRAMMARS = Target(_GRAMMARS, "StructuredOutputManager.__init__", "vllm_con
 START_WORKER = Target("vllm.v1.worker.worker_base", "WorkerBase.__init__", "vllm_config")
 
 START_INPUTS = Target(_INPUTS, "InputProcessor.__init__", "vllm_config")
+ADD_REQUEST = Target("vllm.v1.engine.async_llm", "AsyncLLM.add_request", "request_id prompt params")
 PROCESS_INPUTS = Target(_INPUTS, "InputProcessor.process_inputs", "request_id prompt params")
 TRACK_REQUEST = Target(_OUTPUTS, "OutputProcessor.add_request", "request prompt parent_req")
 START_GRAMMAR = Target(_GRAMMARS, "StructuredOutputManager.grammar_init", "request")
@@ -114,11 +116,15 @@ SERVER_DOORS = (
     Target(
         f"{_CHAT}.batch_serving", "OpenAIServingChatBatch.create_batch_chat_completion", _REQUEST
     ),
+    Target(f"{_RESPONSES}.serving", "OpenAIServingResponses.create_responses", _REQUEST),
 )
-MAKE_PARAMS = tuple(
-    Target(f"{module}.protocol", f"{request}.to_{kind}_params", "max_tokens")
-    for module, request in ((_COMPLETION, "CompletionRequest"), (_CHAT, "ChatCompletionRequest"))
-    for kind in ("sampling", "beam_search")
+MAKE_PARAMS = (
+    *(
+        Target(f"{module}.protocol", f"{name}Request.to_{kind}_params", "max_tokens")
+        for module, name in ((_COMPLETION, "Completion"), (_CHAT, "ChatCompletion"))
+        for kind in ("sampling", "beam_search")
+    ),
+    Target(f"{_RESPONSES}.protocol", "ResponsesRequest.to_sampling_params"),
 )
 SERVER_BEAMS = (
     Target(
@@ -142,6 +148,10 @@ _CALLED_BY_TRIE = (
     Target(f"{_CHAT}.serving", "OpenAIServingChat._effective_chat_template_kwargs", "request"),
     Target(f"{_CHAT}.protocol", "ChatCompletionRequest.extract_structured_outputs"),
     Target(f"{_COMPLETION}.protocol", "CompletionRequest.extract_structured_outputs"),
+    Target(f"{_RESPONSES}.protocol", "ResponsesRequest.extract_structured_outputs"),
+    Target(
+        f"{_RESPONSES}.serving", "OpenAIServingResponses._effective_chat_template_kwargs", "request"
+    ),
     Target("vllm.v1.worker.gpu.sample.logits_processor", "LogitsProcessor.apply", "logits ctx"),
 )
 _CALLED_BY_ROUTES = (
@@ -156,7 +166,7 @@ _CALLED_BY_ROUTES = (
 LEDGER: dict[str, tuple[Target, ...]] = {
     "trie": (
         *(ADD_FLAGS, PARSE_FLAGS, READ_FLAGS, MAKE_CONFIG, START_GRAMMARS, START_WORKER),
-        *(START_INPUTS, PROCESS_INPUTS, TRACK_REQUEST, MAKE_OUTPUT, START_GRAMMAR),
+        *(START_INPUTS, ADD_REQUEST, PROCESS_INPUTS, TRACK_REQUEST, MAKE_OUTPUT, START_GRAMMAR),
         *(target for pair in SAMPLERS for target in pair),
         *(*SERVER_DOORS, *MAKE_PARAMS, *SERVER_BEAMS, *LLM_DOORS, LLM_BEAMS, *_CALLED_BY_TRIE),
     ),

@@ -35,6 +35,13 @@ def test_a_kernel_that_fails_its_check_gives_one_warning(unchecked, monkeypatch)
     assert len(caught) == 1
 
 
+def test_the_check_covers_row_indices_which_vllm_always_passes(unchecked, monkeypatch):
+    whole = triton_backend.mask_rows
+    monkeypatch.setattr(triton_backend, "mask_rows", lambda *given: whole(*given[:-1], None))
+    with pytest.warns(RuntimeWarning, match="wrong result"):
+        assert not backends.triton_passes(DEVICE)
+
+
 def test_without_triton_cuda_gets_the_torch_backend(unchecked, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(RuntimeWarning, match="triton is not installed"):

@@ -64,10 +64,17 @@ def _generate(original: Original, token_id: int, logprob: Any, tokenizer: Any) -
     return text, list(detokenizer.token_bytes(token_id))
 
 
+class _Spelled(str):
+    """It takes no room in the text. vLLM starts a chunk's offsets from the last token's `len`."""
+
+    def __len__(self) -> int:
+        return 0
+
+
 def _completion(original: Original, *args: Any, **kw: Any) -> Any:
-    """A token that is spelled as bytes takes no room in the text, so offsets must not count it."""
     result = original(*args, **kw)
     if result.text_offset:
-        lengths = [0 if token.startswith(SPELLING) else len(token) for token in result.tokens[:-1]]
+        result.tokens[:] = [_Spelled(t) if t.startswith(SPELLING) else t for t in result.tokens]
+        lengths = map(len, result.tokens[:-1])
         result.text_offset = list(accumulate(lengths, initial=result.text_offset[0]))
     return result

@@ -1,7 +1,7 @@
 """Every request passes the input processor. There ours become what the engine is sent."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from vllm import SamplingParams
@@ -12,12 +12,13 @@ from gen_plugins.vllm import hooks
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.beams import BeamStep
 from gen_plugins.vllm.trie.constraint import Constraint
-from gen_plugins.vllm.trie.front import Ask, Front, check_options, refusals
+from gen_plugins.vllm.trie.front import Ask, Front, check_options, front_of, refusals
 from gen_plugins.vllm.trie.routing import route
 from gen_plugins.vllm.trie.settings import KEY
 
 
 def install() -> None:
+    hooks.wrap(hooks.ADD_REQUEST, _add_request)
     hooks.wrap(hooks.PROCESS_INPUTS, _process_inputs)
 
 
@@ -28,13 +29,31 @@ def attach(params: Any, ours: Constraint) -> Any:
     params.extra_args = {k: v for k, v in others.items() if str(k).partition("_")[0] != "trie"}
     params.extra_args[KEY] = ours
     params.max_tokens = ours.limit(params.max_tokens)
-    if getattr(params.structured_outputs, "choice", None) is not None and ours.snapshot is None:
+    if getattr(params.structured_outputs, "choice", None) is not None:
         params.structured_outputs = None  # The constraint stands for it.
     return params
 
 
 def attached(params: Any) -> Any:
     return (getattr(params, "extra_args", None) or {}).get(KEY)
+
+
+async def _add_request(
+    original: Callable[..., Awaitable[Any]],
+    engine: Any,
+    request_id: str,
+    prompt: Any,
+    params: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """For a route with no door: the input processor would build its choice on the event loop."""
+    front = front_of(engine)
+    if front is not None and isinstance(params, SamplingParams) and attached(params) is None:
+        with refusals():
+            ours = await front.resolve_aside(Ask.of(params))
+        params = params if ours is None else attach(params, ours)
+    return await original(engine, request_id, prompt, params, *args, **kwargs)
 
 
 def _process_inputs(
@@ -77,16 +96,14 @@ def _checked(front: Front, params: Any) -> tuple[Any, Constraint | BeamStep | No
 
 def _constrain(front: Front, request: Any, constraint: Constraint) -> None:
     params, chat = request.sampling_params, constraint.chat_template_kwargs
-    thinks = front.reasoning.possible and chat is not None
-    if not thinks:
-        thinks = front.reasoning.is_open(request.prompt_token_ids or [], None)
-        request.reasoning_ended = not thinks
-    way = route(front.settings, front.config, params, constraint, thinks)
+    thought = front.reasoning.open_thought(request.prompt_token_ids or [], chat)
+    request.reasoning_ended = thought is None
+    way = route(front.settings, front.config, params, constraint, thought is not None)
     params.extra_args = params.extra_args | {
         KEY: {way: constraint.recipe, "eos": list(front.eos_token_ids)}
     }
     if way == "host":
         params.structured_outputs = StructuredOutputsParams(grammar="trie")
         params.structured_outputs._backend = "trie"
-    vars(params)[KEY] = constraint, thinks  # Not a field, so it stays in this process.
+    vars(params)[KEY] = constraint, thought  # Not a field, so it stays in this process.
     metrics.REQUESTS.labels(constraint.name, way).inc()

@@ -9,6 +9,7 @@ from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.catalog import logger
+from gen_plugins.vllm.trie.reasoning import Thought
 from gen_plugins.vllm.trie.settings import KEY
 
 
@@ -28,7 +29,9 @@ def _track(
 ) -> None:
     original(outputs, request, prompt, parent_req, *args, **kwargs)
     if ours := getattr((parent_req or request).sampling_params, KEY, None):
-        setattr(outputs.request_states[request.request_id], KEY, ours)
+        constraint, thought = ours
+        thought = None if request.reasoning_ended else thought  # A route may have overruled us.
+        setattr(outputs.request_states[request.request_id], KEY, (constraint, thought))
 
 
 def _make_output(
@@ -42,9 +45,9 @@ def _make_output(
     **kwargs: Any,
 ) -> Any:
     if finish_reason is not None and (ours := getattr(state, KEY, None)):
-        constraint, thinks = ours
+        constraint, thought = ours
         tokens = list(state.detokenizer.output_token_ids)
-        if not _is_right(constraint.trie, tokens, finish_reason, thinks):
+        if not _is_right(constraint.trie, tokens, finish_reason, thought):
             logger.error("Request %s ends in error: its answer is not an item", state.request_id)
             metrics.ERRORS.labels("not_an_item").inc()
             finish_reason, stop_reason = FinishReason.ERROR, None
@@ -53,11 +56,12 @@ def _make_output(
     )
 
 
-def _is_right(trie: Trie, tokens: list[int], finish_reason: Any, thinks: bool) -> bool:
+def _is_right(trie: Trie, tokens: list[int], finish_reason: Any, thought: Thought | None) -> bool:
     if finish_reason == FinishReason.STOP:
-        last_start = max(len(tokens) - 1 - trie.max_length, 0)
-        starts = range(last_start, len(tokens)) if thinks else [0]
-        return any(tokens[start:-1] in trie for start in starts)
-    if finish_reason == FinishReason.LENGTH and not thinks:  # It may be cut, but not astray.
+        if thought is None:
+            return tokens[:-1] in trie
+        starts = range(max(len(tokens) - 1 - trie.max_length, 0), len(tokens))
+        return any(tokens[start:-1] in trie for start in starts) and thought(tokens[:-1])
+    if finish_reason == FinishReason.LENGTH and thought is None:  # It may be cut, but not astray.
         return tokens in trie or bool(trie.next_tokens(tokens))
     return True

@@ -14,12 +14,13 @@ from gen_plugins.errors import InputError
 from gen_plugins.trie._walk import CLOSED
 from gen_plugins.trie.arrays import Array
 from gen_plugins.trie.beam.options import Options, check_count
-from gen_plugins.trie.beam.search import BeamSearch, Finish
+from gen_plugins.trie.beam.search import BeamSearch, Finish, Hit
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.constraint import Constraint
 from gen_plugins.vllm.trie.front import Front
 from gen_plugins.vllm.trie.routing import has_v2_runner
 from gen_plugins.vllm.trie.settings import ANSWERED, KEY, MAX_BEAM_WIDTH
+from gen_plugins.vllm.trie.texts import text_after, token_texts
 
 
 class Interrupted(RuntimeError):
@@ -51,7 +52,7 @@ class Beams:
             raise InputError("beam search cannot take prompt embeddings")
         self.prompt, self.decoder_prompt = prompt, prompt.get("decoder_prompt", prompt)
         self.prompt_ids = list(self.decoder_prompt["prompt_token_ids"])
-        if front.reasoning.is_open(self.prompt_ids, constraint.chat_template_kwargs):
+        if front.reasoning.open_thought(self.prompt_ids, constraint.chat_template_kwargs):
             raise InputError(
                 "beam search cannot be constrained inside an open reasoning block. "
                 "Turn thinking off, or close the block in the prompt"
@@ -63,6 +64,7 @@ class Beams:
         if room < 1:
             raise InputError("the prompt leaves no room for an item within max_model_len")
         options = replace(options, max_new_tokens=min(options.max_new_tokens or room, room))
+        self._tokenizer = front.tokenizer
         self._search = BeamSearch(constraint.trie, front.eos_token_ids, options)
         self._search.remembers_tokens = True
         self._tails: list[list[int]] = [[]] * self._search.width
@@ -138,11 +140,15 @@ class Beams:
 
     def results_with_logprobs(self) -> list[tuple[Finish, list[dict[int, Logprob]]]]:
         """In vLLM's form. Each position lists the chosen token alone."""
-        finishes = self.results()
-        return [
-            (finish, [{t: Logprob(value)} for t, value in zip(finish.tokens, values, strict=True)])
-            for finish, values in zip(finishes, self._search.token_logprobs(finishes), strict=True)
-        ]
+        finishes, results = self.results(), []
+        for finish, values in zip(finishes, self._search.token_logprobs(finishes), strict=True):
+            texts = token_texts(self._tokenizer, self.prompt_ids, finish.tokens)
+            positions = zip(finish.tokens, values, texts, strict=True)
+            results.append((finish, [{t: Logprob(v, None, text)} for t, v, text in positions]))
+        return results
+
+    def text(self, hit: Hit, *, skip_special_tokens: bool) -> str:
+        return text_after(self._tokenizer, self.prompt_ids, hit.token_ids, skip=skip_special_tokens)
 
 
 def options_of(params: Any) -> Options:

@@ -23,23 +23,30 @@ from gen_plugins.vllm.trie.settings import MAX_CHOICE_CHARACTERS, MAX_CHOICES
 CACHE_BYTES = 256 << 20
 
 
-def _size(constraint: Constraint) -> int:
-    return 4 * len(constraint.recipe) + 8192  # The trie takes about 10 bytes a token, the recipe 4.
+def _size(constraint: Constraint | None) -> int:
+    """The trie takes about 10 bytes a token, and the recipe 4."""
+    return 8192 + (0 if constraint is None else 4 * len(constraint.recipe))
 
 
 class Choices:
     def __init__(self, tokenizer: Any, eos_token_ids: tuple[int, ...], vocab_size: int) -> None:
         self._tokenizer, self._model = tokenizer, (eos_token_ids, vocab_size)
-        self._cache = LRUCache[bytes, Constraint](CACHE_BYTES, _size)
+        self._cache = LRUCache[bytes, Constraint | None](CACHE_BYTES, _size)
         self._lock = threading.Lock()
 
     def constraint(self, choices: Any) -> Constraint | None:
         """None if the tokenizer changes some choice, as one that lowercases does."""
         key = _checked_digest(choices)
         with self._lock:
-            known = self._cache.get(key)
-        if known is not None:
-            return known
+            if key in self._cache:
+                return self._cache[key]
+        made = self._make(choices)
+        if _size(made) <= CACHE_BYTES:
+            with self._lock:
+                self._cache[key] = made
+        return made
+
+    def _make(self, choices: list[str]) -> Constraint | None:
         try:
             rows = self._encoder.encode(choices)
             trie = assemble(rows, None, None)
@@ -50,11 +57,7 @@ class Choices:
             return None
         lengths = rows.lengths.astype(np.int32)
         recipe = Recipe(choice_tokens=rows.values.tobytes(), choice_lengths=lengths.tobytes())
-        made = Constraint("(choice)", trie, recipe.pack())
-        if _size(made) <= CACHE_BYTES:
-            with self._lock:
-                self._cache[key] = made
-        return made
+        return Constraint("(choice)", trie, recipe.pack())
 
     @cached_property
     def _encoder(self) -> Encoder:

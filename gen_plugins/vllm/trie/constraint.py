@@ -14,7 +14,7 @@ from gen_plugins.errors import InputError, MissingFileError
 from gen_plugins.trie.arrays import Ragged, starts_of
 from gen_plugins.trie.ids import ItemId
 from gen_plugins.trie.trie import Trie, assemble
-from gen_plugins.vllm.trie.snapshots import Snapshot
+from gen_plugins.vllm.trie.snapshots import Snapshot, version_of
 
 # The first bytes of a recipe are its digest, so that a process that has it need not read on.
 _DIGEST_BYTES = 16
@@ -100,6 +100,9 @@ def _find(recipe: Recipe) -> Snapshot:
     try:
         return Snapshot(recipe.version)
     except MissingFileError:  # The front end is on another machine.
-        if recipe.path and (snapshot := Snapshot.take(Path(recipe.path))).version == recipe.version:
-            return snapshot
+        # A look at the header first, so that the wrong version is not copied for each request.
+        if recipe.path and version_of(path := Path(recipe.path)) == recipe.version:
+            snapshot = Snapshot.take(path)
+            if snapshot.version == recipe.version:
+                return snapshot
     raise InputError(f"this machine does not have version {recipe.version} of {recipe.name!r}")

@@ -20,7 +20,14 @@ from gen_plugins.vllm.trie.reasoning import Reasoning
 from gen_plugins.vllm.trie.settings import DEFAULT, KEY, MAX_FILTER_IDS, NONE, Settings
 
 _ARGUMENTS = ("trie", "trie_include", "trie_exclude")
-_CONTRADICTING = ("min_tokens", "ignore_eos", "allowed_token_ids", "stop", "bad_words")
+_CONTRADICTING = (
+    "min_tokens",
+    "ignore_eos",
+    "allowed_token_ids",
+    "stop",
+    "bad_words",
+    "repetition_detection",
+)
 
 
 class Refusal(VLLMValidationError, InputError):

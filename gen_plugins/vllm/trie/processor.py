@@ -12,8 +12,8 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 from gen_plugins.errors import GenPluginsError
 from gen_plugins.kernels.api import mask_rows
 from gen_plugins.kernels.backends import automatic
-from gen_plugins.kernels.device import send
-from gen_plugins.trie.trie import Trie
+from gen_plugins.kernels.device import on_device, send
+from gen_plugins.trie.trie import Trie, contents_of
 from gen_plugins.vllm.trie.constraint import Tries
 from gen_plugins.vllm.trie.settings import KEY
 
@@ -52,7 +52,7 @@ class TrieProcessor(LogitsProcessor):
                 groups[self._slots[slot]].append(place)
         if not groups:
             return logits
-        tries = [self._trie(recipe, eos) for recipe, eos in groups]
+        tries = [self._trie(recipe, eos, logits.device) for recipe, eos in groups]
         places = send(np.concatenate(list(groups.values())), logits.device)
         rows = self._rows(ctx, places, len(logits))
         width = max(trie.max_length for trie, _ in tries) + 1
@@ -64,11 +64,13 @@ class TrieProcessor(LogitsProcessor):
             mask_rows(logits, trie, own, counts, eos, rows=at, backend=self._backend)
         return logits
 
-    def _trie(self, recipe: bytes, eos: tuple[int, ...]) -> tuple[Trie, bool]:
+    def _trie(self, recipe: bytes, eos: tuple[int, ...], device: torch.device) -> tuple[Trie, bool]:
         """Rows without their trie get EOS at once, which the front end reports as an error."""
         try:
-            return self._tries.get(recipe), True
-        except GenPluginsError as error:
+            trie = self._tries.get(recipe)
+            on_device(contents_of(trie).nodes, device)
+            return trie, True
+        except (GenPluginsError, torch.OutOfMemoryError) as error:
             logger.error("A request's trie is not at hand: %s", error)
             return Trie.from_sequences([[min(set(range(len(eos) + 1)) - set(eos))]]), False
 

@@ -15,7 +15,7 @@ from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from gen_plugins.errors import InputError
 from gen_plugins.trie.beam.options import Options
 from gen_plugins.trie.trie import contents_of
-from gen_plugins.vllm.trie import online
+from gen_plugins.vllm.trie import online, online_beams
 from gen_plugins.vllm.trie.beams import Beams, Interrupted, check_searchable
 from gen_plugins.vllm.trie.front import Ask, Front, Refusal, front_of, refusals
 from gen_plugins.vllm.trie.settings import DEFAULT
@@ -101,11 +101,11 @@ async def _search(front: Front, request: SearchRequest, raw_request: Request) ->
     (prompt,) = rendered if request.messages is None else rendered[1]
     beams = Beams(front, constraint, prompt, options)
     passed_on = {"lora_request": serving._maybe_get_adapters(inner), "priority": inner.priority}
-    await online.run(serving.engine_client, beams, f"trie-{uuid.uuid4().hex}", passed_on)
+    await online_beams.run(serving.engine_client, beams, f"trie-{uuid.uuid4().hex}", passed_on)
     hits = [
         {
             "items": hit.items,
-            "text": front.tokenizer.decode(hit.token_ids, skip_special_tokens=False),
+            "text": beams.text(hit, skip_special_tokens=False),
             "token_ids": hit.token_ids,
             "logprob": max(hit.logprob, -sys.float_info.max),  # JSON has no -inf.
             "score": max(hit.score, -sys.float_info.max),

@@ -20,10 +20,13 @@ def wants_device(settings: Settings, config: Any) -> bool:
     """Whether this engine gets the processor at all."""
     from vllm.platforms import current_platform
 
-    if settings.route == "device" and not has_v2_runner(config):
-        raise InputError("the device route needs vLLM's V2 model runner")
-    on_cuda = current_platform.is_cuda() and has_v2_runner(config)
-    return settings.route == "device" or (settings.route == "auto" and on_cuda)
+    fits = has_v2_runner(config) and not getattr(config.model_config, "return_sampling_mask", False)
+    if settings.route == "device" and not fits:
+        raise InputError(
+            "the device route needs vLLM's V2 model runner, and no --return-sampling-mask"
+        )
+    on_cuda = current_platform.is_cuda()
+    return settings.route == "device" or (settings.route == "auto" and on_cuda and fits)
 
 
 def route(

@@ -46,8 +46,7 @@ class Snapshot:
                 if isinstance(source, Trie):
                     source.save(draft)
                 else:
-                    with container.opened(source):  # Refuses a wrong file before it is copied.
-                        pass
+                    version_of(source)  # Refuses a wrong file before it is copied.
                     shutil.copyfile(source, draft)
                 version = _checked_version(draft, source)
                 if not (kept := folder / f"{version}.trie").exists():
@@ -63,7 +62,12 @@ def _checked_version(draft: Path, source: Trie | Path) -> str:
         read_trie(draft, mapped=True)
     except InputError as error:
         raise InputError(str(error).replace(str(draft), str(source))) from None
-    with container.opened(draft) as (_, header):
+    return version_of(draft)
+
+
+def version_of(path: Path) -> str:
+    """As the header states it, unchecked."""
+    with container.opened(path) as (_, header):
         return header.metadata["checksum"]
 
 

@@ -7,7 +7,7 @@ from vllm import __version__
 
 from gen_plugins.errors import InputError
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie import admission, answers, offline, online
+from gen_plugins.vllm.trie import admission, answers, offline, online, online_beams
 from gen_plugins.vllm.trie.catalog import Catalog, logger
 from gen_plugins.vllm.trie.front import Front
 from gen_plugins.vllm.trie.routing import PROCESSOR, wants_device
@@ -33,7 +33,7 @@ def configure(settings: Settings, make_config: Callable[[], Any]) -> Any:
         logger.warning("The trie backend fits vLLM %s, but has not been tested on it", __version__)
     _fronts[config.instance_id] = Front(config, settings, catalog)
     hooks.wrap(hooks.START_INPUTS, _start_inputs)
-    for module in (admission, answers, offline, online):
+    for module in (admission, answers, offline, online, online_beams):
         module.install()
     return config
 

@@ -164,6 +164,18 @@ def test_echoed_logprobs_keep_their_offsets(rig):
     assert ours.token_logprobs[1:] == pytest.approx(theirs.token_logprobs[1:], abs=1e-3)
 
 
+def test_streamed_offsets_equal_the_whole_answer_s(rig):
+    def ask(**more):
+        create = rig.on.client.completions.create
+        return create(prompt="Say", logprobs=0, **rig.saying("a龘bc"), **more)
+
+    whole = ask().choices[0].logprobs
+    parts = [chunk.choices[0].logprobs for chunk in ask(stream=True)]
+    assert [token for part in parts for token in part.tokens] == whole.tokens
+    assert whole.tokens[1].startswith("bytes:")
+    assert [offset for part in parts for offset in part.text_offset] == whole.text_offset
+
+
 def test_a_decoding_error_ends_one_request_and_the_server_goes_on(rig):
     import openai
 

@@ -43,6 +43,9 @@ def server(world, live, tmp_path_factory):
             "TMPDIR": str(tmp_path_factory.mktemp("t")),
         },
         api_server_count=2,
+        logits_processors="scripted:Scripted",
+        enable_auto_tool_choice=True,
+        tool_call_parser="hermes",
         reasoning_parser="qwen3",
         structured_outputs_config={"backend": "trie"},
         additional_config={"gen_plugins": {"route": "device", "reload_interval": 0.1}},
@@ -102,6 +105,36 @@ def test_the_trie_binds_the_answer_and_not_the_thinking(server):
         chat(True, use_beam_search=True, n=2)
     with pytest.raises(openai.BadRequestError, match="open reasoning block"):
         complete(server, "<think>", use_beam_search=True, n=2)
+
+
+def test_a_response_thinks_first_and_then_gives_the_item_as_its_message(server):
+    body = {"input": "Hi", "temperature": 0, "max_output_tokens": 40, "thinking_token_budget": 3}
+    body |= {"chat_template_kwargs": {"enable_thinking": True}, "vllm_xargs": {"trie": "default"}}
+    _, reply = call(server, "/v1/responses", body | {"text": {"format": {"type": "text"}}})
+    thought, message = reply["output"]
+    assert (thought["type"], message["type"]) == ("reasoning", "message")
+    assert message["content"][0]["text"] in CITIES
+
+
+def test_a_thought_that_ends_in_an_item_is_no_answer(server, world):
+    def says(text):
+        script = {"script": world.tokenizer.encode(text + "<eos>")}
+        return complete(server, "<think>", max_tokens=30, vllm_xargs=script)[0].text
+
+    assert says("Nice</think>Lyon").endswith("Lyon")
+    with pytest.raises(openai.InternalServerError):
+        says("I am Lyon")
+
+
+@pytest.mark.parametrize("mode", [{}, {"stream": True}, {"use_beam_search": True, "n": 2}])
+def test_a_required_tool_call_and_a_trie_are_refused_together(server, mode):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "vllm_xargs": {"trie": "long"}}
+    status, reply = call(
+        server, "/v1/chat/completions", body | mode | {"tools": tools, "tool_choice": "required"}
+    )
+    assert status == 400
+    assert "cannot be combined with a tool call" in reply["error"]["message"]
 
 
 def test_twenty_swaps_under_steady_requests(server, world, live):

@@ -11,6 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from gen_plugins import Trie
+from gen_plugins.kernels import device
 from gen_plugins.trie.beam.options import Options
 from gen_plugins.vllm import search
 from gen_plugins.vllm.trie.beams import Beams
@@ -81,6 +82,18 @@ def test_an_answer_that_is_no_item_ends_with_error(llm, monkeypatch):
     for limit, bias in (3, {}), (None, {256: 100}):
         (answer,) = answers(llm, PROMPT, SamplingParams(max_tokens=limit, logit_bias=bias))
         assert answer.finish_reason == "error"
+
+
+def test_a_trie_that_does_not_fit_on_the_device_ends_only_its_own_request(llm, monkeypatch):
+    def upload(array, target, real=device.upload):
+        if len(array) > 1000:
+            raise torch.OutOfMemoryError
+        return real(array, target)
+
+    monkeypatch.setattr(device, "upload", upload)
+    large = {"trie": "million", "trie_include": list(range(2000))}
+    found = answers(llm, [PROMPT] * 2, [SamplingParams(extra_args=large), SamplingParams()])
+    assert [answer.finish_reason for answer in found] == ["error", "stop"]
 
 
 def test_five_choices_at_width_four_give_the_best_four(llm, world):

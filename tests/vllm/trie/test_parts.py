@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from gen_plugins import Trie
-from gen_plugins.vllm.trie import choices
+from gen_plugins.vllm.trie import choices, texts
 from gen_plugins.vllm.trie.backend import TrieGrammar
 from gen_plugins.vllm.trie.constraint import Recipe, Tries
 from gen_plugins.vllm.trie.snapshots import Snapshot
@@ -59,6 +59,13 @@ def test_a_choice_gets_no_space_in_front_and_one_that_is_altered_is_left_to_vllm
     assert sorted(tokenizer.convert_ids_to_tokens(first)) == ["ing", "▁house"]
     assert made.constraint(["日本"]) is None
     assert choices_for("google-bert/bert-base-uncased")[1].constraint(["Paris"]) is None
+
+
+def test_a_beam_s_text_keeps_the_space_that_follows_its_prompt():
+    tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    prompt, *tokens = tokenizer.convert_tokens_to_ids(["▁Say", "▁yes", "▁no"])
+    assert texts.text_after(tokenizer, [prompt], tokens, skip=True) == " yes no"
+    assert texts.token_texts(tokenizer, [prompt], tokens) == [" yes", " no"]
 
 
 def test_the_cache_of_choices_is_bounded(monkeypatch):

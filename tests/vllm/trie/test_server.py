@@ -1,6 +1,7 @@
 """A real `vllm serve` with the trie backend, on the host route."""
 
 import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -82,6 +83,13 @@ def test_choices_are_answered_exactly_even_when_they_spell_a_special_token(serve
     assert {c.text for c in complete(server, structured_outputs={"choice": odd}, **BEAMS)} == set(
         odd
     )
+
+
+def test_a_beam_s_logprobs_read_as_a_sample_s(server):
+    body = {"structured_outputs": {"choice": ["a 😀"]}, "logprobs": 0}
+    (sample,), (beam,) = complete(server, **body), complete(server, use_beam_search=True, **body)
+    assert beam.logprobs.tokens == sample.logprobs.tokens[:-1]
+    assert beam.logprobs.tokens[-2:] == ["bytes:\\x98", "😀"]
 
 
 def test_filters_hold_for_sampling_and_for_beams(server, world):
@@ -200,6 +208,10 @@ def test_a_bad_search_gets_a_400(server, body, message):
         ({"allowed_token_ids": [5]}, "allowed_token_ids contradicts"),
         ({"stop": ["a"]}, "stop contradicts"),
         ({"bad_words": ["a"]}, "bad_words contradicts"),
+        (
+            {"repetition_detection": {"max_pattern_size": 1, "min_count": 4}},
+            "repetition_detection contradicts",
+        ),
         ({"stop_token_ids": [ord("P") - 33]}, "stop_token_ids contradicts"),
     ],
 )
@@ -231,12 +243,16 @@ def test_other_routes_get_no_default_but_honour_a_name_and_refuse_the_marker(ser
     assert "x" * 18 in json.dumps(respond(trie="long")[1]["output"])
     assert "<c" in json.dumps(respond()[1]["output"])
     assert respond(gen_plugins="beam")[0] == 400
+    body = {"input": "Hi", "stream": True, "vllm_xargs": {"trie": "shoes"}}
+    assert call(server, "/v1/responses", body)[0] == 400
 
 
-def test_100000_choices_are_built_aside(server):
-    many, built = [f"product {n} of the shop" for n in range(100_000)], threading.Event()
+@pytest.mark.parametrize(("path", "field"), [("completions", "prompt"), ("responses", "input")])
+def test_100000_choices_are_built_aside(server, path, field):
+    many, built = [f"{field} {n} of the shop" for n in range(100_000)], threading.Event()
+    body = {field: PROMPT, "structured_outputs": {"choice": many}}
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(complete, server, structured_outputs={"choice": many})
+        answer = pool.submit(call, server, f"/v1/{path}", body)
         answer.add_done_callback(lambda _: built.set())
         before, served = metric(server, "gen_plugins_trie_requests_total", trie="(choice)"), 0
         while (
@@ -244,7 +260,7 @@ def test_100000_choices_are_built_aside(server):
             and metric(server, "gen_plugins_trie_requests_total", trie="(choice)") == before
         ):
             served += 1
-    assert answer.result()[0].text in many
+    assert re.search(r'"text": "(.*?)"', json.dumps(answer.result()))[1] in many
     assert served > 5
 
 
