@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 
 from gen_plugins.errors import InputError
-from gen_plugins.hf.common import as_tries
+from gen_plugins.hf.common import as_tries, check_room
 from gen_plugins.hf.decoder import Decoder
 from gen_plugins.hf.driver import run_searches
 from gen_plugins.hf.trace import Trace
@@ -76,6 +76,8 @@ class TrieBeamSearch:
             do_sample=bool(config.do_sample),
             temperature=1.0 if config.temperature is None else config.temperature,
         )
+        longest = max(trie.max_length for trie in self._tries) + 1
+        check_room(model, "the prompt", prompts.shape[1], min(options.max_new_tokens or 0, longest))
         skipped = _NOT_CALLED + (transformers.TemperatureLogitsWarper,) * options.do_sample
         processors = [each for each in logits_processor if not isinstance(each, skipped)]
         trace = None

@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
-from gen_plugins.errors import InputError
+from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.trie.trie import Trie, contents_of
 
 OVERRULED = (
@@ -25,6 +26,30 @@ def per_prompt(tries: list[Trie], prompts: int) -> list[Trie]:
     if len(tries) not in (1, prompts):
         raise InputError(f"there are {len(tries)} tries for {prompts} prompts")
     return tries * prompts if len(tries) == 1 else tries
+
+
+def check_generates(model: Any) -> None:
+    if not hasattr(model, "generate") or not hasattr(model, "generation_config"):
+        raise InputTypeError(
+            "model must be a transformers model that generates, as AutoModelForCausalLM and "
+            f"AutoModelForSeq2SeqLM give, not {type(model).__name__}"
+        )
+
+
+def check_room(model: Any, what: str, prompt_tokens: int, new_tokens: int) -> None:
+    config = model.config.get_text_config(decoder=True)
+    if (getattr(config, "rope_parameters", None) or {}).get("factor", 1) > 1:
+        return  # Scaled positions may reach past the stated number.
+    room = getattr(config, "max_position_embeddings", None)
+    if model.config.is_encoder_decoder:
+        needed = max(prompt_tokens, new_tokens + 1)
+    else:
+        needed = prompt_tokens + new_tokens - 1
+    if room and 0 < room < needed:
+        raise InputError(
+            f"{what} and the longest item need {needed:,} positions, and the model has "
+            f"{room:,}. Shorten the prompt or set max_new_tokens"
+        )
 
 
 class OverruleWarning:

@@ -13,6 +13,11 @@ from gen_plugins.hf.beam_layer import BeamLayer, can_follow
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
+def _hides_its_state(model: Any) -> bool:
+    """Whether it keeps state that no cache can reorder, as RWKV and RecurrentGemma do."""
+    return not model._supports_default_dynamic_cache() or hasattr(model.base_model, "_setup_cache")
+
+
 class Decoder:
     """Starts from what `generate` has prepared, which is each prompt `copies` times."""
 
@@ -21,6 +26,9 @@ class Decoder:
     ) -> None:
         self._model, self._config, self._kwargs = model, config, dict(kwargs)
         self._seq2seq = bool(model.config.is_encoder_decoder)
+        if _hides_its_state(model):  # Slower, but exact.
+            self._kwargs = {k: v for k, v in kwargs.items() if k not in _CACHE_NAMES}
+            self._kwargs["use_cache"] = False
         # A cache that the caller brought keeps its own layers.
         self._given_cache = getattr(self._cache(), "_is_user_defined", False)
         self.input_ids = input_ids
@@ -36,7 +44,7 @@ class Decoder:
         firsts = torch.arange(prompts, device=device) * self.widths[0]
         cache = self._cache()
         # A filled cache and image features are laid out for all the copies, in ways of their own.
-        whole = self._kwargs.get("mm_encoder_outputs") or (cache and cache.get_seq_length())
+        whole = bool(self._kwargs.get("mm_encoder_outputs") or (cache and cache.get_seq_length()))
         if not whole:
             self._select(firsts, [1] * prompts, with_cache=False)
         logits = self._absorb(self._model._prefill(self.input_ids, self._config, self._kwargs))

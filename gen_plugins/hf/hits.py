@@ -1,13 +1,15 @@
 """`search`: prompts in, ranked catalog items out."""
 
-from collections.abc import Sequence
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.hf.common import as_tries, per_prompt
+from gen_plugins.hf.common import as_tries, check_generates, check_room, per_prompt
 from gen_plugins.hf.decoder import Decoder
 from gen_plugins.hf.driver import run_searches
 from gen_plugins.trie.beam.options import Options, check_count
@@ -23,7 +25,7 @@ _PLAIN = {
     "use_cache": True,
     "cache_implementation": "dynamic",
     **dict.fromkeys(["max_length", "min_length", "min_new_tokens", "stop_strings"]),
-    **dict.fromkeys(["early_stopping", "length_penalty"]),
+    **dict.fromkeys(["early_stopping", "length_penalty", "token_healing"]),
 }
 
 
@@ -59,16 +61,29 @@ def search(
     )
     if batch_size is not None:
         check_count("batch_size", batch_size)
+    check_generates(model)
     prompts = _unpadded(input_ids, attention_mask)
     tries = per_prompt(as_tries(trie), len(prompts))
     for number, (prompt, each) in enumerate(zip(prompts, tries, strict=True)):
         _check_prompt(
             model, number, prompt, min(max_new_tokens or each.max_length + 1, each.max_length + 1)
         )
-    size, hits = batch_size or len(prompts) or 1, []
-    for at in range(0, len(prompts), size):
-        hits += _search_batch(model, tries[at : at + size], prompts[at : at + size], options)
-    return hits
+    hits: dict[int, list[Hit]] = {}
+    for batch in _batches(model, prompts, batch_size or len(prompts)):
+        own = [tries[n] for n in batch], [prompts[n] for n in batch]
+        hits.update(zip(batch, _search_batch(model, *own, options), strict=True))
+    return [hits[number] for number in range(len(prompts))]
+
+
+def _batches(model: Any, prompts: list[Tensor], size: int) -> Iterator[list[int]]:
+    """A decoder that takes no positions may count padding, so its prompts go by length."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # Of PEFT.
+    takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
+    groups = defaultdict(list)
+    for number, prompt in enumerate(prompts):
+        groups[takes_positions or model.config.is_encoder_decoder or -len(prompt)].append(number)
+    for group in groups.values():
+        yield from (group[at : at + size] for at in range(0, len(group), size))
 
 
 def _search_batch(
@@ -98,6 +113,11 @@ def _search_batch(
 
 
 def _unpadded(input_ids: Any, attention_mask: Any) -> list[Tensor]:
+    if isinstance(input_ids, Sequence | Mapping) and isinstance(next(iter(input_ids), 0), str):
+        raise InputTypeError(
+            "input_ids must be rows of token ids, not text or a mapping: "
+            'call search(model, trie, **tokenizer(prompts, padding=True, return_tensors="pt"))'
+        )
     try:
         rows = [torch.as_tensor(row) for row in _on_host(input_ids)]
         if attention_mask is not None:
@@ -124,13 +144,4 @@ def _check_prompt(model: Any, number: int, prompt: Tensor, new_tokens: int) -> N
     vocab_size = getattr(model.get_input_embeddings(), "num_embeddings", None)
     if prompt.min() < 0 or (vocab_size and prompt.max() >= vocab_size):
         raise InputError(f"prompt {number} holds a token id outside the model's vocabulary")
-    room = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    if model.config.is_encoder_decoder:
-        needed = max(len(prompt), new_tokens + 1)
-    else:
-        needed = len(prompt) + new_tokens - 1
-    if room and needed > room:
-        raise InputError(
-            f"prompt {number} and the longest item need {needed:,} positions, and the model has "
-            f"{room:,}. Shorten the prompt or set max_new_tokens"
-        )
+    check_room(model, f"prompt {number}", len(prompt), new_tokens)

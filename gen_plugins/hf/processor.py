@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from gen_plugins.errors import InputError
-from gen_plugins.hf.common import OverruleWarning, as_tries
+from gen_plugins.hf.common import OverruleWarning, as_tries, check_generates
 from gen_plugins.hf.prompt_tracker import PromptTracker
 from gen_plugins.kernels.api import mask_rows
 from gen_plugins.kernels.bits import MINUS_INFINITY
@@ -47,6 +47,7 @@ class TrieLogitsProcessor(LogitsProcessor):
         cls, model: Any, trie: Trie | Sequence[Trie], *, prompt_length: int | None = None
     ) -> "TrieLogitsProcessor":
         """Take the EOS ids and any forced BOS from the model's generation config."""
+        check_generates(model)
         config = model.generation_config
         processor = cls(trie, config.eos_token_id, prompt_length=prompt_length)
         processor._forced_bos = config.forced_bos_token_id

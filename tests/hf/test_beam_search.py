@@ -117,8 +117,15 @@ def test_prompt_embeddings_and_a_filled_cache():
     embedded = generate(model, trie, 3, {"inputs_embeds": model.get_input_embeddings()(ids)})
     assert embedded.sequences.tolist() == expected[:, len(PROMPT) :].tolist()
     with torch.no_grad():
-        cache = model(ids[:, :2].repeat(3, 1)).cache
-    assert generate(model, trie, 3, cache=cache).sequences.tolist() == expected.tolist()
+        output = model(ids[:, :2].repeat(3, 1))
+    name = "cache" if "cache" in output else "past_key_values"  # In older releases.
+    assert generate(model, trie, 3, **{name: output[name]}).sequences.tolist() == expected.tolist()
+
+
+def test_a_prompt_that_leaves_no_room_is_refused():
+    inputs = {"input_ids": torch.full((1, 1023), 5)}
+    with refused("need 1,027 positions"):
+        generate(subject("distilgpt2").model, Trie.from_sequences(MIXED), 2, inputs)
 
 
 class Never(transformers.StoppingCriteria):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gen_plugins import Trie
-from gen_plugins.hf import driver, search
+from gen_plugins.hf import TrieLogitsProcessor, driver, search
 from gen_plugins.kernels.device import DeviceOps
 from tests import oracles
 from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
@@ -128,10 +128,25 @@ def test_nothing_within_the_limit_and_no_prompts_give_nothing():
         ([[5]], [PROMPT, []], "prompt 1 is empty"),
         ([[5]], [[300]], "prompt 0 holds a token id outside"),
         ([[5]], PROMPT, "two dimensions"),
-        ([[5]], ["text"], "rows of token ids"),
+        ([[5]], [[1, "text"]], "rows of token ids"),
         ([[5]], [[7] * 2048], "need 2,049 positions"),
     ],
 )
 def test_bad_input_names_the_cause(items, prompts, message):
     with refused(message):
         search(subject("tiny-llama").model, Trie.from_sequences(items), prompts)
+
+
+@pytest.mark.parametrize("prompts", ["text", ["text"], {"input_ids": [PROMPT]}])
+def test_text_for_ids_is_told_to_tokenize(prompts):
+    with refused("tokenizer\\(prompts", TypeError):
+        search(subject("tiny-llama").model, Trie.from_sequences([[5]]), prompts)
+
+
+def test_a_name_or_a_model_without_a_head_is_refused():
+    trie = Trie.from_sequences([[5]])
+    for model in "distilgpt2", subject("tiny-llama").model.base_model:
+        with refused("model that generates", TypeError):
+            search(model, trie, [PROMPT])
+        with refused("model that generates", TypeError):
+            TrieLogitsProcessor.for_model(model, trie)
