@@ -12,19 +12,20 @@ from gen_plugins import Trie
 from gen_plugins.hf import TrieBeamSearch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTION = "Name one country in South America. Reply with the name alone."
+QUESTION = "Name one country in South America."
+OPENING = "One country in South America is"
 BEAMS = 12
 
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
 countries = Path(__file__).with_name("countries.txt").read_text(encoding="utf-8").splitlines()
-trie = Trie.from_strings(countries, tokenizer)
+trie = Trie.from_strings(countries, tokenizer, prefix=" ", suffix=".")
 
-turn = [{"role": "user", "content": QUESTION}]
-inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": OPENING}]
+inputs = tokenizer.apply_chat_template(turns, continue_final_message=True, return_tensors="pt")
 model.generate(**inputs, max_new_tokens=1)  # So that neither side pays for the first call.
 
-table, columns = Table(title=QUESTION, show_footer=True), []
+table, columns = Table(title=f"{OPENING} ...", show_footer=True), []
 for title, options in ("Unconstrained", {}), ("Trie", {"custom_generate": TrieBeamSearch(trie)}):
     start = time.perf_counter()
     output = model.generate(
@@ -32,12 +33,12 @@ for title, options in ("Unconstrained", {}), ("Trie", {"custom_generate": TrieBe
         num_beams=BEAMS,
         num_return_sequences=BEAMS,
         max_new_tokens=trie.max_length + 1,
+        length_penalty=0,
         **options,
     )
     seconds = time.perf_counter() - start
-    answers = tokenizer.batch_decode(
-        output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
-    )
+    texts = tokenizer.batch_decode(output[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    answers = [text.strip().removesuffix(".") for text in texts]
     valid = sum(answer in countries for answer in answers)
     table.add_column(title, footer=f"{valid} of {BEAMS} valid, {seconds:.1f} s")
     columns.append([Text(repr(a), "green" if a in countries else "red") for a in answers])

@@ -21,8 +21,10 @@ def blocks(page, language):
 
 
 def test_the_demo_keeps_every_beam_valid():
-    free, guided = map(int, re.findall(r"(\d+) of 12 valid", run_example("demo.py")))
+    output = run_example("demo.py")
+    free, guided = map(int, re.findall(r"(\d+) of 12 valid", output))
     assert free < guided == 12
+    assert all(f"'{country}'" in output for country in ("Peru", "Chile", "Uruguay"))
 
 
 def test_the_recommender_recommends_only_real_products():

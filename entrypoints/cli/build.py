@@ -94,6 +94,8 @@ def build(
         "skipped rows": f"{built.skipped:,}",
         "size": decimal(output.stat().st_size),
     }
+    if built.multiline:
+        summary["line breaks"] = f"in {built.multiline:,} of the items; look for stray quotes"
     lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in summary.items())]
     typer.echo("\n".join(lines).encode(errors="backslashreplace"))
 

@@ -24,7 +24,9 @@ PROBLEM = "PROBLEM: "
 
 def doctor(
     tokenizer: Annotated[str | None, typer.Option(help="A tokenizer's name or path.")] = None,
-    trie: Annotated[Path | None, typer.Option(help="A trie file.")] = None,
+    trie: Annotated[
+        Path | None, typer.Option(help="A trie file, or an installed trie's name.")
+    ] = None,
 ) -> None:
     """Show what will run here, and exit with 1 if something is wrong."""
     findings = [*_versions(), *_hooks(), *_kernels(), *_entries(), *_files(tokenizer, trie)]
@@ -89,7 +91,9 @@ def _files(tokenizer: str | None, path: Path | None) -> Iterator[Finding]:
             yield "detokenizer", PROBLEM + str(error)
     if path is not None:
         try:
-            trie = Trie.load(path)
+            is_name = not path.exists() and str(path) in registry.entries(registry.TRIES)
+            source = registry.named_trie(str(path)) if is_name else path
+            trie = source if isinstance(source, Trie) else Trie.load(source)
             yield "trie", f"whole, with {len(trie):,} sequences"
             if contents_of(trie).fingerprint is None:
                 yield "trie", "built without a tokenizer, so none can be checked against it"

@@ -34,6 +34,8 @@ def search(
     }
     Options(**options)  # Cheap checks come before the slow imports.
     catalog = Trie.load(trie)
+    if model.startswith((".", "/", "~")) and not Path(model).is_dir():
+        raise InputError(f"cannot load the model {model}: there is no such folder")
     from gen_plugins import hf
 
     transformers = require("transformers", "transformers")

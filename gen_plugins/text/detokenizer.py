@@ -81,7 +81,7 @@ class Detokenizer:
         prompt_ids: Iterable[int] = (),
         skip_special_tokens: bool = False,
         stop: str | Iterable[str] = (),
-        stop_token_ids: Iterable[int] = (),
+        stop_token_ids: int | Iterable[int] = (),
         include_stop: bool = False,
         min_tokens: int = 0,
     ) -> Stream:
@@ -90,10 +90,11 @@ class Detokenizer:
         The stream ends at the first stop string or stop token after `min_tokens` tokens, and
         shows it only with `include_stop`.
         """
+        stop_ids = [stop_token_ids] if isinstance(stop_token_ids, int) else stop_token_ids
         return Stream(
             self._decoder.reader(prompt_ids, skip_special_tokens),
             _checked_stops(stop),
-            [token_id for token_id in as_ids(stop_token_ids) if token_id >= 0],
+            [token_id for token_id in as_ids(stop_ids) if token_id >= 0],
             include_stop,
             _checked_minimum(min_tokens),
         )

@@ -1,7 +1,7 @@
 """The public face of a catalog."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,10 @@ class Trie:
         suffix: str = "",
     ) -> "Trie":
         """From the tokens of `prefix + string + suffix`. Ids default to the strings."""
+        if isinstance(strings, Mapping):
+            raise InputTypeError(
+                "strings is a mapping: give its texts as strings, and its ids as item_ids"
+            )
         if isinstance(strings, str | bytes) or not isinstance(strings, Iterable):
             raise InputTypeError(f"strings must be a list of strings, not {strings!r:.60}")
         texts, encoder = list(strings), Encoder.of(tokenizer)

@@ -58,6 +58,12 @@ def test_the_summary_counts_every_row(folder):
     assert items_of(Trie.load("[red].trie")) == items_of(expected)
 
 
+def test_the_summary_shows_rows_that_stray_quotes_have_joined(folder):
+    (folder / "a.csv").write_text('id,title\n1,nail\n2,"nail\n3,vise\n4,vise"\n')
+    summary = build("a.csv -o a.trie --tokenizer tokenizer.json --column title")
+    assert "line breaks   in 1 of the items" in summary
+
+
 def test_codes_from_an_array():
     np.save("a.npy", np.array([[1, 2, 3], [4, 5, 6]]))
     build("a.npy -o a.trie --transpose --offsets 10,20 --prefix-ids 7,8 --suffix-ids 9")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,14 @@ def test_search_prints_a_table_or_json(cities):
     )
     assert (len(hits), hits[0]["items"], hits[0]["text"]) == (2, ["Paris"], "Paris")
     assert r"[red]Rome\x1b[2J" in command("search", SMOL, cities, "City:").stdout
+
+
+def test_search_names_a_missing_folder(cities):
+    assert "no such folder" in command("search", "./nowhere", cities, "City:").stderr
+
+
+def test_the_version_is_the_package_s():
+    assert command("--version").stdout == f"gen-plugins {version('gen-plugins')}\n"
 
 
 @pytest.mark.engine

@@ -81,7 +81,7 @@ def test_a_folder_that_only_transformers_can_read(tmp_path):
         (b"\x80\x04pickle", "neither a SentencePiece model nor UTF-8"),
         (V1.read_bytes()[:1000], "ParseFromArray|parse"),
         ('{"model": {"vo', "not valid JSON"),
-        ("[" * 100_000, "recursion"),
+        ("[" * 100_000, "recursion|Stack overflow"),
         ("[]", "not a JSON object"),
         ('{"hidden_size": 8}', "neither a tokenizer.json nor a tekken.json"),
         ('{"model": {}}', "the field 'vocab' is missing"),

@@ -66,7 +66,7 @@ def test_a_stop_string_ends_every_family(family):
 
 @pytest.mark.parametrize(("include", "shown"), [(False, ""), (True, "!")])
 def test_a_stop_token_is_hidden_or_shown(gpt2, include, shown):
-    stream = gpt2.stream(stop="lo there", stop_token_ids=[BANG], include_stop=include)
+    stream = gpt2.stream(stop="lo there", stop_token_ids=BANG, include_stop=include)
     chunk = stream.push([HELLO, BANG, WORLD], logprobs=[-1, -2, -3])
     tokens = [Token(HELLO, "Hello", b"Hello", -1), Token(BANG, shown, b"!", -2)]
     assert chunk == Chunk("Hello" + shown, [HELLO, BANG], tokens, "stop")

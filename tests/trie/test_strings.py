@@ -44,6 +44,7 @@ def test_a_tokenizer_s_truncation_and_padding_are_ignored_and_left_alone():
         (["ok", "\ud800"], None, "row 1: .* not valid Unicode", ValueError),
         (["ok", 3], None, "row 1: an item must be a string", TypeError),
         ("text", None, "must be a list of strings", TypeError),
+        ({"sku-1": "nail"}, None, "give its texts as strings", TypeError),
         ([], None, "catalog is empty", ValueError),
         (["ok"], 5, "tokenizer must be", TypeError),
         (["ok"], "./nowhere", "cannot load the tokenizer ./nowhere", ValueError),

@@ -26,6 +26,7 @@ class Built:
     duplicates: int  # Rows that repeat both the id and the tokens of an earlier one.
     collisions: int  # Items that have the tokens of an earlier item with another id.
     skipped: int
+    multiline: int  # Texts with a line break, which stray quotes make of whole rows.
     first: str  # The first item and its id, to show how the file was read.
 
 
@@ -41,13 +42,15 @@ def build_catalog(path: Path, tokenizer: Any, options: Options, report: Report) 
     report(f"Building the trie of {rows.count:,} items", None)
     trie = assemble(rows.take_sequences(), rows.take_ids(), encoder)
     items = len(contents_of(trie).items)
-    return Built(trie, items, rows.count - items, items - len(trie), rows.skipped, rows.first)
+    return Built(
+        trie, items, rows.count - items, items - len(trie), rows.skipped, rows.multiline, rows.first
+    )
 
 
 class _Rows:
     def __init__(self, converter: Converter) -> None:
         self.converter = converter
-        self.count = self.skipped = 0
+        self.count = self.skipped = self.multiline = 0
         self.first = ""
         # A bytearray grows in place, where joining the batches would hold the tokens twice.
         self._tokens, self._starts = bytearray(), bytearray(8)
@@ -62,6 +65,7 @@ class _Rows:
         if not len(batch.items):
             return
         sequences, texts = self.converter.convert(batch.items, batch.place)
+        self.multiline += sum("\n" in text for text in texts or ())
         if batch.ids is not None:
             self._ids.append(pack_ids(batch.ids, batch.place, untyped=batch.ids_are_untyped))
             self._ids_are_untyped = batch.ids_are_untyped

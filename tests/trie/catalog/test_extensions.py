@@ -107,9 +107,12 @@ def test_the_example_package_installs_and_works(tmp_path):
         database.execute("CREATE TABLE items (sku, codes)")
         database.executemany("INSERT INTO items VALUES (?, ?)", [("a", "1 2"), ("b", "3 4")])
     code = """if True:
+        from pathlib import Path
         from gen_plugins.entrypoints.cli import main
+        from gen_plugins.entrypoints.cli.doctor import _files
         from gen_plugins.trie.registry import named_trie
         named_trie("sentiment").save("sentiment.trie")
+        assert next(_files(None, Path("sentiment")))[1].startswith("whole")
         main()
     """
     arguments = ["build", "a.sqlite", "-o", "a.trie", "--id-column", "sku"]

@@ -85,6 +85,12 @@ def test_an_object_keyed_by_items(read):
     assert read("a.json", json.dumps(keyed_by(TITLES)), column="key") == items_of(KINDS["text"][2])
 
 
+def test_columns_as_pandas_writes_them(read):
+    content = '{"sku": {"0": 17, "1": 18}, "title": {"1": "vise", "0": "nail"}}'
+    plain = read("b.json", '[[17, "nail"], [18, "vise"]]', column=2, id_column=1)
+    assert read("a.json", content, column="title", id_column="sku") == plain
+
+
 def test_a_repeated_key_loses_no_item(read):
     assert read("a.json", '{"3,200": "a", "3,200": 7.0, "1,2": []}') == {(3, 200): ["a", 7]}
 

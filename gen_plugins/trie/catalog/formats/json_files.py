@@ -10,7 +10,7 @@ from typing import Any
 from gen_plugins.errors import InputError
 from gen_plugins.trie.catalog.batch import Batch, places
 from gen_plugins.trie.catalog.cells import shape_of
-from gen_plugins.trie.catalog.columns import choose, named
+from gen_plugins.trie.catalog.columns import choose, named, names_in
 from gen_plugins.trie.catalog.formats.json_stream import JsonStream
 from gen_plugins.trie.catalog.limits import BATCH_ROWS
 from gen_plugins.trie.catalog.options import Options
@@ -94,6 +94,8 @@ def _object(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterato
 
 def _wrapped_rows(pairs: list[tuple[str, Any]], options: Options) -> list[Any] | None:
     """The rows of `{"version": 2, "items": [...]}` or of `{"id": [...], "title": [...]}`."""
+    if (table := _rows_of_columns(dict(pairs), options)) is not None:
+        return table
     lists = {key: value for key, value in pairs if isinstance(value, list) and value}
     if not lists or len(pairs) == BATCH_ROWS:
         return None
@@ -107,6 +109,20 @@ def _wrapped_rows(pairs: list[tuple[str, Any]], options: Options) -> list[Any] |
     if others or is_one_item or shape_of(key) != "text" or options.kind == "tokens":
         return None
     return values
+
+
+def _rows_of_columns(columns: dict[str, Any], options: Options) -> list[Any] | None:
+    """The rows of `{"id": {"0": 17}, "title": {"0": "nail"}}`, which is how pandas writes."""
+    names, first = names_in(options), next(iter(columns.values()))
+    if not names or not all(named(list(columns), name) for name in names):
+        return None
+    if not all(
+        isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()
+    ):
+        return None
+    if any(named(list(first), name) for name in names):  # The inner keys are the fields.
+        return None
+    return [{name: column[row] for name, column in columns.items()} for row in first]
 
 
 def _is_keyed_by_item(path: Path, key: str, value: Any, options: Options) -> bool:
