@@ -190,7 +190,7 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, titles, d
         ("a.txt", "a\t1\nb\t2\n", {}, "tabs. Pick one with --column.*--format text"),
         ("a.txt", "a\nCafé\n".encode("cp1252"), {}, "line 2: what follows 'Caf' .*--encoding"),
         ("a.txt", b"a\nb\0c\nand some more", {}, "line 2: .* is not utf-8 text"),
-        ("a.txt", gzip.compress(b"a\nb\n")[:-6], {}, "cut off or damaged"),
+        ("a.txt", gzip.compress(b"a\nb\n", mtime=0)[:-6], {}, "cut off or damaged"),
         ("a.txt", lambda path: path.write_text("a" * 1_000_001), {}, "line 1: .* over the limit"),
         ("a.txt", lambda path: path.write_text("a" * (2**24 + 2**20)), {}, "limit of 16,777,216"),
     ],
