@@ -107,9 +107,10 @@ def test_the_trie_binds_the_answer_and_not_the_thinking(server):
         complete(server, "<think>", use_beam_search=True, n=2)
 
 
-def test_a_response_thinks_first_and_then_gives_the_item_as_its_message(server):
-    body = {"input": "Hi", "temperature": 0, "max_output_tokens": 40, "thinking_token_budget": 3}
-    body |= {"chat_template_kwargs": {"enable_thinking": True}, "vllm_xargs": {"trie": "default"}}
+def test_a_response_thinks_first_and_then_gives_the_item_as_its_message(server, world):
+    xargs = {"trie": "default", "script": world.tokenizer.encode("Hm</think>")}
+    body = {"input": "Hi", "temperature": 0, "max_output_tokens": 40}
+    body |= {"chat_template_kwargs": {"enable_thinking": True}, "vllm_xargs": xargs}
     _, reply = call(server, "/v1/responses", body | {"text": {"format": {"type": "text"}}})
     thought, message = reply["output"]
     assert (thought["type"], message["type"]) == ("reasoning", "message")
