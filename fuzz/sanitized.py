@@ -15,7 +15,7 @@ from fuzz.run import HARNESSES
 ROOT = Path(__file__).parent.parent
 FLAGS = "-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g -fno-wrapv"
 # The tests that push the most odd shapes through the loops that no file reaches.
-TESTS = ["tests/trie/test_trie.py", "tests/kernels/test_masks.py", "-k", "not triton and not torch"]
+TESTS = ["tests/trie/test_trie.py", "tests/trie/test_build.py", "tests/kernels/test_masks.py"]
 
 
 def main(seconds):
@@ -44,7 +44,7 @@ def main(seconds):
         python("-c", is_copy, **sanitized)
         for harness in HARNESSES:
             python("-m", "fuzz.run", harness, seconds, **sanitized)
-        python("-m", "pytest", "-q", "-s", *TESTS, **sanitized)
+        python("-m", "pytest", "-q", "-s", *TESTS, "-k", "not triton and not torch", **sanitized)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,12 @@ def split_level(
     first_node: int,
     item_nodes: Array,
     ended_rows: Array,
-) -> tuple[Array, Array, Array, Array]: ...
+    labels: Array,
+    counts: Array,
+    ends: Array,
+    next_bounds: Array,
+) -> int: ...
+def length_range(starts: Array) -> tuple[int, int]: ...
 def end_level(
     keys: Array, bounds: Array, first_node: int, item_nodes: Array, ended_rows: Array
 ) -> None: ...

@@ -2,7 +2,7 @@
 """The loops of a build: a most-significant-token-first sort that emits nodes as it goes."""
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 import numpy as np
@@ -107,18 +107,19 @@ def split_level(
     int32_t first_node,
     int32_t[::1] item_nodes,
     int32_t[::1] ended_rows,
+    int32_t[::1] labels,
+    int32_t[::1] counts,
+    uint8_t[::1] ends,
+    int32_t[::1] next_bounds,
 ):
-    """Split each node of one level into the rows that end there and its children.
+    """Split each node of one level into the rows that end there and its children, and count those.
 
     The low half of `keys[bounds[i]:bounds[i + 1]]` holds the rows under node `first_node + i`.
     Rows that go on are packed to the front of `keys`, for the next level. `width` is the length
-    of every row, or 0 if they differ.
+    of every row, or 0 if they differ. It writes `counts` and `ends` for each node, and `labels` and
+    `next_bounds` for each child: those two need room for one more than the rows that go on.
     """
     cdef Py_ssize_t groups = bounds.shape[0] - 1, rows = bounds[groups]
-    labels_array, next_array = np.empty(rows + 1, np.int32), np.empty(rows + 1, np.int32)
-    counts_array, ends_array = np.empty(groups, np.int32), np.empty(groups, np.uint8)
-    cdef int32_t[::1] labels = labels_array, next_bounds = next_array, counts = counts_array
-    cdef uint8_t[::1] ends = ends_array
     cdef Py_ssize_t group, i, low, high, children = 0, before, kept = 0, ended = 0
     cdef int64_t at
     cdef uint64_t label, last
@@ -159,7 +160,17 @@ def split_level(
                 kept += 1
             counts[group] = children - before
         next_bounds[children] = kept
-    return labels_array[:children], counts_array, ends_array, next_array[: children + 1]
+    return children
+
+
+def length_range(const int64_t[::1] starts):
+    """The lengths of the shortest and the longest row, without an array of them all."""
+    cdef int64_t shortest = INT64_MAX, longest = 0
+    cdef Py_ssize_t i
+    for i in range(1, starts.shape[0]):
+        shortest = min(shortest, starts[i] - starts[i - 1])
+        longest = max(longest, starts[i] - starts[i - 1])
+    return shortest, longest
 
 
 def end_level(

@@ -1,9 +1,19 @@
 """Builds the arrays of a trie from checked sequences, one level at a time."""
 
+from itertools import accumulate
+from typing import NamedTuple
+
 import numpy as np
 
 from gen_plugins.errors import InputError
-from gen_plugins.trie._build import distances_to_ends, end_level, mark_tokens, split_level
+from gen_plugins.trie._build import (
+    distances_to_ends,
+    end_level,
+    length_range,
+    mark_tokens,
+    split_level,
+)
+from gen_plugins.trie._packed import column_ranges, pack, split_packed_level
 from gen_plugins.trie.arrays import Array, Ragged, distinct
 from gen_plugins.trie.ids import Ids
 from gen_plugins.trie.items import Items, index_items
@@ -11,6 +21,15 @@ from gen_plugins.trie.limits import MAX_NODES, check_item_count
 from gen_plugins.trie.nodes import Nodes
 
 _DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct tokens.
+_KEY_BITS = 64
+
+
+class _Field(NamedTuple):
+    """Where a level's token lies in a packed key."""
+
+    shift: int
+    bits: int
+    low: int
 
 
 def build(sequences: Ragged, ids: Ids | None) -> tuple[Nodes, Items]:
@@ -28,35 +47,62 @@ def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
     """Also fills in where each row ends, and the rows in that order."""
     rows = len(sequences)
     keys, spare = np.arange(rows, dtype=np.uint64), np.empty(rows, np.uint64)
-    bounds = np.array([0, rows], np.int32)
-    labels, counts, ends = [np.zeros(1, np.int32)], [np.ones(1, np.int32)], []
-    first, longest = 0, int(sequences.lengths.max())
-    width = longest if longest * rows == len(sequences.values) else 0
+    bounds, next_bounds = np.empty(rows + 1, np.int32), np.empty(rows + 1, np.int32)
+    # Fresh memory is half of a build's time, so each level is written where it will stay. There
+    # is room for a node a token, and what is never touched costs nothing.
+    room = min(len(sequences.values), MAX_NODES + rows) + 2
+    tokens, offsets, ends = (np.empty(room, kind) for kind in (np.int32, np.int32, np.uint8))
+    bounds[:2], tokens[0], offsets[0] = (0, rows), 0, 1
+    first, count = 0, 1  # The nodes of this level.
+    shortest, longest = length_range(sequences.starts)
+    width = longest if shortest == longest else 0
+    fields = _sort_packed(sequences.values.reshape(rows, width), keys) if width else None
     for depth in range(longest):
-        level_labels, level_counts, level_ends, bounds = split_level(
-            sequences.values,
-            sequences.starts,
-            width,
-            depth,
-            keys,
-            spare,
-            bounds,
-            first,
-            item_nodes,
-            by_node[rows - bounds[-1] :],
-        )
-        labels.append(level_labels)
-        counts.append(level_counts)
-        ends.append(level_ends)
-        first += len(level_counts)
-        if first + len(level_labels) > MAX_NODES:
+        level, labels, counts = bounds[: count + 1], tokens[first + count :], offsets[first + 1 :]
+        if fields:
+            children = split_packed_level(keys, *fields[depth], level, labels, counts, next_bounds)
+            ends[first : first + count] = 0
+        else:
+            children = split_level(
+                sequences.values,
+                sequences.starts,
+                width,
+                depth,
+                keys,
+                spare,
+                level,
+                first,
+                item_nodes,
+                by_node[rows - bounds[count] :],
+                labels,
+                counts,
+                ends[first:],
+                next_bounds,
+            )
+        first, count, bounds, next_bounds = first + count, children, next_bounds, bounds
+        if first + count > MAX_NODES:
             raise InputError(f"the catalog needs more than the limit of {MAX_NODES:,} trie nodes")
-    end_level(keys, bounds, first, item_nodes, by_node[rows - bounds[-1] :])
-    del keys, spare, bounds
-    tokens, offsets = np.concatenate(labels), np.concatenate(counts)
+    if fields:
+        keys &= (1 << fields[-1].shift) - 1  # Leaves the rows.
+    end_level(keys, bounds[: count + 1], first, item_nodes, by_node[rows - bounds[count] :])
+    del keys, spare, bounds, next_bounds
+    tokens, offsets = tokens[: first + count], offsets[: first + 1]
     np.cumsum(offsets, out=offsets)
-    reach = distances_to_ends(offsets, np.concatenate(ends))
+    reach = distances_to_ends(offsets, ends[:first])
     return Nodes(tokens, offsets, reach, distinct_tokens(tokens[1:]))
+
+
+def _sort_packed(matrix: Array, keys: Array) -> list[_Field] | None:
+    """Put each row's tokens above its number in `keys`, and sort them, if 64 bits hold that."""
+    lows, highs = column_ranges(matrix)
+    bits = [max(span, 1).bit_length() for span in (highs - lows).tolist()]
+    *shifts, total = accumulate(reversed(bits), initial=(len(matrix) - 1).bit_length())
+    if total > _KEY_BITS:
+        return None
+    shifts.reverse()
+    pack(matrix, lows, np.array(shifts, np.uint8), keys)
+    keys.sort()
+    return list(map(_Field, shifts, bits, lows.tolist()))
 
 
 def distinct_tokens(tokens: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.trie._build import pack_lists
+from gen_plugins.trie._build import length_range, pack_lists
 from gen_plugins.trie.arrays import Array, Ragged, starts_of
 from gen_plugins.trie.limits import MAX_ITEM_TOKENS, MAX_TOKEN_ID, check_item_count
 
@@ -92,11 +92,11 @@ def _too_long(where: str, length: int) -> InputError:
 def _check_ranges(rows: Ragged, place: Place) -> None:
     if not len(rows):
         return
-    lengths, values = rows.lengths, rows.values
-    if lengths.min() == 0:
-        raise InputError(f"{place(int(lengths.argmin()))}: the item is empty")
-    if lengths.max() > MAX_ITEM_TOKENS:
-        raise _too_long(place(int(lengths.argmax())), lengths.max())
+    values, (shortest, longest) = rows.values, length_range(rows.starts)
+    if shortest <= 0:
+        raise InputError(f"{place(int(rows.lengths.argmin()))}: the item is empty")
+    if longest > MAX_ITEM_TOKENS:
+        raise _too_long(place(int(rows.lengths.argmax())), longest)
     if values.min() < 0 or (values.itemsize >= 4 and values.max() > MAX_TOKEN_ID):
         at = int(np.argmax((values < 0) | (values > MAX_TOKEN_ID)))
         problem = "negative" if values[at] < 0 else f"above the limit of {MAX_TOKEN_ID}"
