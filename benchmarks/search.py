@@ -48,6 +48,14 @@ def contenders(model, trie, root):
     }
 
 
+def share_of_products(function):
+    """How much of the function's time goes to the model's matrix products."""
+    with torch.profiler.profile() as profile, torch.profiler.record_function("all"):
+        function()
+    spent = {event.key: event.cpu_time_total for event in profile.key_averages()}
+    return (spent.get("aten::mm", 0) + spent.get("aten::addmm", 0)) / spent["all"]
+
+
 def run():
     torch.set_num_threads(1)
     ids = semantic_ids(1_000_000)
@@ -64,6 +72,10 @@ def run():
                 [name, way, f"{valid} of {BEAMS}", duration(seconds), f"{stock / seconds:.2f}×"]
             )
         targets.append(Target(f"Search on {name}, against unconstrained", stock / seconds, floor))
+        share = share_of_products(ways["`search`"])
+        least = share * seconds
+        way = f"its matrix products alone ({share:.0%}, by torch's profiler)"
+        rows.append([name, way, "", duration(least), f"{stock / least:.2f}×"])
     yield Table(
         "A whole search in transformers",
         "128 beams, 1 million IDs, a 16-token prompt, 4 new tokens. The four constrained ways "

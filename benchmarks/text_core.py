@@ -140,7 +140,7 @@ def step_table(old, new):
         (NEW, new, "mixed scripts", 5),
         (NEW, new, "random ids", 5),
     ]:
-        table.targets.append(worst_family(f"step against {rival}", results, workload, limit))
+        table.targets.append(worst_family(f"Step against {rival}", results, workload, limit))
     for title, name in OTHER_FAMILIES.items():
         family = families.load(name)
         for workload, ids in workloads(name).items():
@@ -174,11 +174,37 @@ def decode_table(old, new):
             table.rows.append([case, duration(ours), *hub, others])
     table.targets = [
         *(
-            worst_family(f"decode against {OLD}", old, workload, 30)
+            worst_family(f"Decode against {OLD}", old, workload, 30)
             for workload in workloads("gpt2")
         ),
-        Target(f"decode against {NEW}, tiktoken and gigatoken, worst case", min(closest), 2),
+        Target(f"Decode against {NEW}, tiktoken and gigatoken, worst case", min(closest), 2),
     ]
+    return table
+
+
+def floor_table():
+    table = Table(
+        "What the text's time is made of",
+        "Time a token with byte-level BPE, beside the part of each job that is CPython's: the loop "
+        "with a call to a built-in that does nothing, and making a str of bytes already joined.",
+        ["Input", "`step`", "An empty call", "`decode`", "`bytes.decode`"],
+    )
+
+    def empty_calls(ids, call=callable):
+        for token_id in ids:
+            call(token_id)
+
+    detok = families.load("gpt2").detok
+    for workload, ids in workloads("gpt2").items():
+        joined = b"".join(map(detok.token_bytes, ids))
+        jobs = [
+            partial(our_steps, detok, [ids]),
+            partial(empty_calls, ids),
+            partial(detok.decode, ids),
+            partial(joined.decode, errors="replace"),
+        ]
+        times = per_token(dict(enumerate(jobs)), ids)
+        table.rows.append([workload, *map(duration, times.values())])
     return table
 
 
@@ -214,6 +240,7 @@ def run():
     new, old = json.loads(subprocess.check_output(command, cwd=ROOT)), measure_tokenizers()
     yield step_table(old["step"], new["step"])
     yield decode_table(old["decode"], new["decode"])
+    yield floor_table()
     yield build_table()
 
 

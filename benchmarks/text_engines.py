@@ -108,7 +108,7 @@ def length_table():
                 ]
             costs += map(min, zip(*pairs, strict=True))
         table.rows.append([mode, *map(duration, costs)])
-        name = f"cost at token 131,072 over cost at token 1,000, {mode}"
+        name = f"Cost at token 131,072 against token 1,000, {mode}"
         table.targets.append(Target(name, costs[1] / costs[0], 1.25, at_most=True))
     return table
 

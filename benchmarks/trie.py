@@ -27,11 +27,13 @@ def build():
         assert trie.next_tokens([a, b, c]) == sorted(root[a][b][c])
     del root
     kept = []  # So that freeing a dict trie is not counted as building it.
-    times = race({"dict trie, from lists": lambda: kept.append(dict_trie(lists))}, rounds=3)
-    kept.clear()
-    times |= race({"`Trie.from_sequences`, from an array": lambda: Trie.from_sequences(ids)})
-    times |= race(
-        {"`Trie.from_sequences`, from lists": lambda: Trie.from_sequences(lists)}, rounds=3
+    times = race(
+        {
+            "dict trie, from lists": lambda: kept.append(dict_trie(lists)),
+            "`Trie.from_sequences`, from an array": lambda: Trie.from_sequences(ids),
+            "`Trie.from_sequences`, from lists": lambda: Trie.from_sequences(lists),
+        },
+        rounds=5,
     )
     rival, ours, _ = times.values()
     return Table(
