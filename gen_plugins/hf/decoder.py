@@ -18,6 +18,13 @@ def _hides_its_state(model: Any) -> bool:
     return not model._supports_default_dynamic_cache() or hasattr(model.base_model, "_setup_cache")
 
 
+def _is_filled(cache: Any) -> bool:
+    try:
+        return bool(cache and cache.get_seq_length())
+    except ValueError:  # transformers 5.20 will not say for a cache with no attention layer.
+        return False
+
+
 class Decoder:
     """Starts from what `generate` has prepared, which is each prompt `copies` times."""
 
@@ -42,9 +49,8 @@ class Decoder:
         """Run each prompt once. Returns the next token's logits, a row per prompt."""
         prompts, device = len(self.widths), self.input_ids.device
         firsts = torch.arange(prompts, device=device) * self.widths[0]
-        cache = self._cache()
         # A filled cache and image features are laid out for all the copies, in ways of their own.
-        whole = bool(self._kwargs.get("mm_encoder_outputs") or (cache and cache.get_seq_length()))
+        whole = bool(self._kwargs.get("mm_encoder_outputs")) or _is_filled(self._cache())
         if not whole:
             self._select(firsts, [1] * prompts, with_cache=False)
         logits = self._absorb(self._model._prefill(self.input_ids, self._config, self._kwargs))
