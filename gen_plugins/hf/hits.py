@@ -79,9 +79,9 @@ def _batches(model: Any, prompts: list[Tensor], size: int) -> Iterator[list[int]
     """A decoder that takes no positions may count padding, so its prompts go by length."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # Of PEFT.
     takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
-    groups = defaultdict(list)
+    can_pad, groups = takes_positions or model.config.is_encoder_decoder, defaultdict(list)
     for number, prompt in enumerate(prompts):
-        groups[takes_positions or model.config.is_encoder_decoder or -len(prompt)].append(number)
+        groups[None if can_pad else len(prompt)].append(number)
     for group in groups.values():
         yield from (group[at : at + size] for at in range(0, len(group), size))
 

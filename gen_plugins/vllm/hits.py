@@ -53,8 +53,7 @@ def search(
             'this LLM has no tries. Give it additional_config={"gen_plugins": {"tries": '
             '{"default": "catalog.trie"}}}, and leave the gen_plugins_trie plugin on'
         )
-    wanted = {"trie": trie, "trie_include": include, "trie_exclude": exclude}
-    if (constraint := front.resolve(Ask(wanted))) is None:
+    if (constraint := front.resolve(Ask.named(trie, include, exclude))) is None:
         raise InputError(f"trie must be the name of a trie, not {trie!r}")
     rendered = llm._preprocess_cmpl(prompt_to_seq(prompts))
     searches = [Beams(front, constraint, prompt, options) for prompt in rendered]

@@ -62,6 +62,10 @@ class Ask:
         extra_args = getattr(params, "extra_args", None) or {}
         return Ask(extra_args, params.structured_outputs, takes_default)
 
+    @staticmethod
+    def named(trie: str, include: Any, exclude: Any) -> "Ask":
+        return Ask(dict(zip(_ARGUMENTS, (trie, include, exclude), strict=True)))
+
 
 def front_of(engine: Any) -> "Front | None":
     """Of an `LLMEngine` or an `AsyncLLM`. One process may hold engines with and without tries."""
@@ -120,7 +124,8 @@ class Front:
 
     async def resolve_aside(self, ask: Ask) -> Constraint | None:
         """`resolve`, with any list worked on in a thread so that other requests go on."""
-        if ask.structured_outputs is None and ask.extra_args.keys().isdisjoint(_ARGUMENTS[1:]):
+        choice = getattr(ask.structured_outputs, "choice", None)
+        if choice is None and ask.extra_args.keys().isdisjoint(_ARGUMENTS[1:]):
             return self.resolve(ask)
         return await asyncio.to_thread(self.resolve, ask)
 

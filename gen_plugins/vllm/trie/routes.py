@@ -32,12 +32,12 @@ class SearchRequest(BaseModel):
     include: list[StrictInt | StrictStr] | None = None
     exclude: list[StrictInt | StrictStr] | None = None
     num_beams: int = 10
-    max_new_tokens: int | None = None
-    length_penalty: float = 1.0
-    renormalize: bool = False
-    do_sample: bool = False
-    temperature: float = 1.0
-    seed: int | None = None
+    max_new_tokens: int | None = Options.max_new_tokens
+    length_penalty: float = Options.length_penalty
+    renormalize: bool = Options.renormalize
+    do_sample: bool = Options.do_sample
+    temperature: float = Options.temperature
+    seed: int | None = Options.seed
     model: str | None = None
     priority: int = 0
     cache_salt: str | None = None
@@ -83,13 +83,11 @@ async def _search(front: Front, request: SearchRequest, raw_request: Request) ->
     options = Options(**request.model_dump(include=set(Options.__dataclass_fields__)))
     check_searchable(front.config, options.num_beams)
     front.catalog.get(request.trie)  # Here "none" is no name, but an error.
-    wanted = {
-        "trie": request.trie,
-        "trie_include": request.include,
-        "trie_exclude": request.exclude,
-    }
-    constraint = await front.resolve_aside(Ask(wanted))
+    constraint = await front.resolve_aside(
+        Ask.named(request.trie, request.include, request.exclude)
+    )
     assert constraint is not None and constraint.snapshot is not None
+    version = constraint.snapshot.version
     serving, inner = _as_vllm_request(request, raw_request.app.state)
     if request.messages is None:
         rendered = await serving.render_completion_request(inner)
@@ -112,10 +110,7 @@ async def _search(front: Front, request: SearchRequest, raw_request: Request) ->
         }
         for hit, _ in beams.results()
     ]
-    assert constraint.snapshot is not None
-    return JSONResponse(
-        {"trie": request.trie, "version": constraint.snapshot.version, "hits": hits}
-    )
+    return JSONResponse({"trie": request.trie, "version": version, "hits": hits})
 
 
 def _as_vllm_request(request: SearchRequest, state: Any) -> tuple[Any, Any]:

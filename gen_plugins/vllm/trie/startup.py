@@ -11,7 +11,7 @@ from gen_plugins.vllm.trie import admission, answers, offline, online, online_be
 from gen_plugins.vllm.trie.catalog import Catalog, logger
 from gen_plugins.vllm.trie.front import Front
 from gen_plugins.vllm.trie.routing import PROCESSOR, wants_device
-from gen_plugins.vllm.trie.settings import Settings
+from gen_plugins.vllm.trie.settings import KEY, Settings
 
 # Waiting for their input processor. A launcher has none: it keeps its entry, and so keeps current
 # snapshots on a machine that runs only engines.
@@ -44,4 +44,4 @@ def _start_inputs(
     original(processor, config, *args, **kwargs)
     if settings := Settings.of(config.additional_config):
         front = _fronts.pop(config.instance_id, None)
-        processor.gen_plugins = front or Front(config, settings, Catalog(settings))
+        setattr(processor, KEY, front or Front(config, settings, Catalog(settings)))
