@@ -13,7 +13,7 @@ NEWEST := .venv-transformers
 BARE := .venv-tokenizers1
 OTHER := .venv-vllm-$(VLLM)
 CORE := $(shell find gen_plugins -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
-CORE_TESTS := tests/trie tests/text tests/cli tests/test_fuzz.py
+CORE_TESTS := tests/trie tests/beam tests/text tests/cli tests/test_fuzz.py
 
 .PHONY: demo test quick lint test-main test-transformers test-tokenizers test-vllm test-gpu
 .PHONY: bench bench-gpu fuzz
@@ -73,14 +73,14 @@ define install
 endef
 
 $(MAIN)/.ready: pyproject.toml $(CORE) | $(UV)
-	$(call install,$(MAIN),--group lint -e '.[vllm]' vllm==0.35.0)
+	$(call install,$(MAIN),--group lint --group test-engines -e '.[vllm]' vllm==0.35.0)
 
 $(OTHER)/.ready: pyproject.toml $(CORE) | $(UV)
-	$(call install,$(OTHER),-e '.[vllm]' vllm==$(VLLM))
+	$(call install,$(OTHER),--group test-engines -e '.[vllm]' vllm==$(VLLM))
 
 # The torch that vLLM pins, so that it is downloaded once.
 $(NEWEST)/.ready: pyproject.toml $(CORE) | $(UV)
-	$(call install,$(NEWEST),-e '.[transformers]' --upgrade-package transformers torch==2.14.0)
+	$(call install,$(NEWEST),--group test-engines -e '.[transformers]' --upgrade-package transformers torch==2.14.0)
 
 $(BARE)/.ready: pyproject.toml $(CORE) | $(UV)
 	$(call install,$(BARE),-e . 'tokenizers>=1')

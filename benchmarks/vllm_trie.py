@@ -17,8 +17,8 @@ from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from benchmarks.timing import Table, Target, duration, race, show  # noqa: E402
 from benchmarks.workloads import EOS, TOKENIZER, WIDE_VOCABULARY, semantic_ids, titles  # noqa: E402
 from gen_plugins import Trie  # noqa: E402
+from gen_plugins.beam.options import Options  # noqa: E402
 from gen_plugins.kernels.shortlist import Candidates, shortlist  # noqa: E402
-from gen_plugins.trie.beam.options import Options  # noqa: E402
 from gen_plugins.vllm.trie.backend import TrieGrammar  # noqa: E402
 from gen_plugins.vllm.trie.beams import Beams  # noqa: E402
 from gen_plugins.vllm.trie.catalog import Catalog  # noqa: E402

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 
 from gen_plugins import GenPluginsError, Trie
-from gen_plugins.trie.beam.options import Options
-from gen_plugins.trie.beam.search import BeamSearch
+from gen_plugins.beam.options import Options
+from gen_plugins.beam.search import BeamSearch
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import contents_of
 

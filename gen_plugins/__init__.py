@@ -3,8 +3,8 @@
 from gen_plugins.errors import GenPluginsError
 
 try:
+    from gen_plugins.beam.search import Hit
     from gen_plugins.text import Detokenizer
-    from gen_plugins.trie.beam.search import Hit
     from gen_plugins.trie.trie import Trie
 except ModuleNotFoundError as error:
     if not (error.name or "").startswith("gen_plugins."):

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from gen_plugins import Trie
+from gen_plugins.beam.options import Options
 from gen_plugins.errors import InputError, require
-from gen_plugins.trie.beam.options import Options
 from gen_plugins.trie.fit import check_tokenizer
 
 from .output import print_table

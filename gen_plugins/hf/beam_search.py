@@ -8,12 +8,12 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 
+from gen_plugins.beam.options import Options
 from gen_plugins.errors import InputError
 from gen_plugins.hf.common import as_tries, check_room
 from gen_plugins.hf.decoder import Decoder
 from gen_plugins.hf.driver import run_searches
 from gen_plugins.hf.trace import Trace
-from gen_plugins.trie.beam.options import Options
 from gen_plugins.trie.trie import Trie
 
 # The search has these built in, or sets them aside because they would cut items off.

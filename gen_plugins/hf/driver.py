@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gen_plugins.beam.options import Options
+from gen_plugins.beam.search import BeamSearch, Finish
 from gen_plugins.hf.common import OverruleWarning, per_prompt
 from gen_plugins.hf.decoder import Decoder
 from gen_plugins.hf.trace import Trace
 from gen_plugins.kernels.device import ops_for, scorer
-from gen_plugins.trie.beam.options import Options
-from gen_plugins.trie.beam.search import BeamSearch, Finish
 from gen_plugins.trie.fit import as_eos_ids, check_model
 from gen_plugins.trie.trie import Trie
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gen_plugins.beam.options import Options, check_count
+from gen_plugins.beam.search import Hit
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.hf.common import as_tries, check_generates, check_room, per_prompt
 from gen_plugins.hf.decoder import Decoder
 from gen_plugins.hf.driver import run_searches
-from gen_plugins.trie.beam.options import Options, check_count
-from gen_plugins.trie.beam.search import Hit
 from gen_plugins.trie.trie import Trie
 
 # `generate` only prepares the encoder, the positions and the cache here. These settings keep a

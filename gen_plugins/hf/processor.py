@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from gen_plugins.beam.options import check_count
 from gen_plugins.errors import InputError
 from gen_plugins.hf.common import OverruleWarning, as_tries, check_generates
 from gen_plugins.hf.prompt_tracker import PromptTracker
 from gen_plugins.kernels.api import mask_rows
 from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.kernels.torch_backend import walk
-from gen_plugins.trie.beam.options import check_count
 from gen_plugins.trie.fit import as_eos_ids, check_model
 from gen_plugins.trie.trie import Trie, contents_of
 

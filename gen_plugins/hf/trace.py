@@ -5,8 +5,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from gen_plugins.trie.beam.moves import Moves, Step
-from gen_plugins.trie.beam.search import Finish
+from gen_plugins.beam.moves import Moves, Step
+from gen_plugins.beam.search import Finish
 
 
 class Trace:

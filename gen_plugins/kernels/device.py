@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gen_plugins.beam.moves import Scorer
+from gen_plugins.beam.ops import HOST, Ops, Vector
 from gen_plugins.trie.arrays import Array
-from gen_plugins.trie.beam.moves import Scorer
-from gen_plugins.trie.beam.ops import HOST, Ops, Vector
 from gen_plugins.trie.nodes import Nodes
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+from gen_plugins.beam.options import Options, check_count
+from gen_plugins.beam.search import Hit
 from gen_plugins.errors import InputError, require
-from gen_plugins.trie.beam.options import Options, check_count
-from gen_plugins.trie.beam.search import Hit
 from gen_plugins.trie.ids import ItemId
 
 

@@ -11,9 +11,9 @@ from gen_plugins import Trie
 from gen_plugins.kernels import apply_bitmask, backends, triton_backend
 from gen_plugins.kernels.device import DeviceOps, on_device
 from gen_plugins.trie.trie import contents_of
+from tests.beam.test_search import check_against_the_plain_search, model, run
 from tests.kernels.conftest import DEVICE
 from tests.oracles import catalogs, refused
-from tests.trie.test_beam import check_against_the_plain_search, model, run
 
 
 @pytest.fixture

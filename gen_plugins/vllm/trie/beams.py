@@ -10,11 +10,11 @@ from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
 from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind
 
+from gen_plugins.beam.options import Options, check_count
+from gen_plugins.beam.search import BeamSearch, Finish, Hit
 from gen_plugins.errors import InputError
 from gen_plugins.trie._walk import CLOSED
 from gen_plugins.trie.arrays import Array
-from gen_plugins.trie.beam.options import Options, check_count
-from gen_plugins.trie.beam.search import BeamSearch, Finish, Hit
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.constraint import Constraint
 from gen_plugins.vllm.trie.front import Front

@@ -12,8 +12,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
+from gen_plugins.beam.options import Options
 from gen_plugins.errors import InputError
-from gen_plugins.trie.beam.options import Options
 from gen_plugins.trie.trie import contents_of
 from gen_plugins.vllm.trie import online, online_beams
 from gen_plugins.vllm.trie.beams import Beams, Interrupted, check_searchable

@@ -11,8 +11,8 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from gen_plugins import Trie
+from gen_plugins.beam.options import Options
 from gen_plugins.kernels import device
-from gen_plugins.trie.beam.options import Options
 from gen_plugins.vllm import search
 from gen_plugins.vllm.trie.beams import Beams
 from gen_plugins.vllm.trie.front import Ask, front_of

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
-from gen_plugins.trie.beam.ops import HOST
-from gen_plugins.trie.beam.options import Options
-from gen_plugins.trie.beam.search import BeamSearch
+from gen_plugins.beam.ops import HOST
+from gen_plugins.beam.options import Options
+from gen_plugins.beam.search import BeamSearch
 from tests import oracles
 from tests.oracles import assert_hits, catalogs, refused
 

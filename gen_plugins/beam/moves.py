@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gen_plugins.beam.ops import Ops, Vector
+from gen_plugins.beam.options import Options
 from gen_plugins.trie._walk import CLOSED
-from gen_plugins.trie.beam.ops import Ops, Vector
-from gen_plugins.trie.beam.options import Options
 from gen_plugins.trie.nodes import Nodes
 
 # Given rows and tokens of one length, the log-probability of each token in its row.

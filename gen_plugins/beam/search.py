@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gen_plugins.beam.moves import Moves, Step
+from gen_plugins.beam.ops import HOST, Ops, Vector
+from gen_plugins.beam.options import Options
 from gen_plugins.errors import InputError
-from gen_plugins.trie.beam.moves import Moves, Step
-from gen_plugins.trie.beam.ops import HOST, Ops, Vector
-from gen_plugins.trie.beam.options import Options
 from gen_plugins.trie.ids import ItemId
 from gen_plugins.trie.trie import Trie, contents_of, items_at
 
