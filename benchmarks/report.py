@@ -17,7 +17,16 @@ from pathlib import Path
 
 from benchmarks.timing import Table, Target, show
 
-NAMES = ("search", "masks", "vllm_trie", "trie", "catalogs", "text_core", "text_engines")
+NAMES = (
+    "long_prompts",
+    "search",
+    "masks",
+    "vllm_trie",
+    "trie",
+    "catalogs",
+    "text_core",
+    "text_engines",
+)
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
 SAVED = ROOT / "build/benchmarks"

@@ -15,24 +15,24 @@ MODELS = {
 }
 
 
-def contenders(model, trie, root):
-    prompt = torch.arange(3000, 3000 + PROMPT_TOKENS, device=model.device)[None]
-    skip = 1 if model.config.is_encoder_decoder else PROMPT_TOKENS
+def contenders(model, trie, root, prompt_tokens=PROMPT_TOKENS, beams=BEAMS):
+    prompt = torch.arange(3000, 3000 + prompt_tokens, device=model.device)[None]
+    skip = 1 if model.config.is_encoder_decoder else prompt_tokens
     eos = model.generation_config.eos_token_id
 
     def generate(**options):
         return model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            num_beams=BEAMS,
-            num_return_sequences=BEAMS,
+            num_beams=beams,
+            num_return_sequences=beams,
             max_new_tokens=LEVELS,
             pad_token_id=eos,
             **options,
         )[:, skip:].tolist()
 
     def ours():
-        (hits,) = search(model, trie, prompt, num_beams=BEAMS, max_new_tokens=LEVELS)
+        (hits,) = search(model, trie, prompt, num_beams=beams, max_new_tokens=LEVELS)
         return [hit.token_ids for hit in hits]
 
     processor, allowed = (
@@ -77,7 +77,7 @@ def run():
         way = f"its matrix products alone ({share:.0%}, by torch's profiler)"
         rows.append([name, way, "", duration(least), f"{stock / least:.2f}×"])
     yield Table(
-        "A whole search in transformers",
+        "A search after a short prompt",
         "128 beams, 1 million IDs, a 16-token prompt, 4 new tokens. The four constrained ways "
         "return the same items.",
         ["Model", "", "Valid", "Time", "Speed"],

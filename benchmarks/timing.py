@@ -45,6 +45,8 @@ class Target:
     @property
     def margin(self):
         """At least 1 when the target is met."""
+        if self.at_most and not self.measured:
+            return 8.0  # The end of the chart's scale.
         return self.limit / self.measured if self.at_most else self.measured / self.limit
 
 

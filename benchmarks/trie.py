@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.timing import Table, Target, duration, race, show
 from benchmarks.workloads import dict_trie, semantic_ids
 from gen_plugins import Trie
-from gen_plugins.trie.trie import contents_of
+from gen_plugins.trie.facts import describe
 
 LARGE = 73_000_000
 
@@ -53,9 +53,8 @@ def build_large(path):
     seconds = time.perf_counter() - start
     trie.save(path)
     assert all(row in trie.lookup(ids[row]) for row in range(0, LARGE, 100_003))
-    nodes = contents_of(trie).nodes
-    walked = nodes.tokens.nbytes + nodes.offsets.nbytes + nodes.reach.nbytes
-    return seconds, walked, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return seconds, describe(path)["walked_bytes"], peak
 
 
 def read_aligned(path, size):

@@ -17,7 +17,7 @@ from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from benchmarks.timing import Table, Target, duration, race, show  # noqa: E402
 from benchmarks.workloads import EOS, TOKENIZER, WIDE_VOCABULARY, semantic_ids, titles  # noqa: E402
 from gen_plugins import Trie  # noqa: E402
-from gen_plugins.beam.options import Options  # noqa: E402
+from gen_plugins.beam.options import SearchOptions  # noqa: E402
 from gen_plugins.kernels.shortlist import Candidates, shortlist  # noqa: E402
 from gen_plugins.vllm.trie.backend import TrieGrammar  # noqa: E402
 from gen_plugins.vllm.trie.beams import Beams  # noqa: E402
@@ -82,7 +82,7 @@ def beam_step(front, strings, llm, parts):
     def ours(beams):
         """All of a step's constraint work, in the front end and in the worker."""
         wires = [step.wire() for step in beams.plan()]
-        asked = [Candidates(np.frombuffer(tokens, np.int32), *rest) for tokens, *rest in wires]
+        asked = [Candidates(np.frombuffer(tokens, np.int32), *rest) for tokens, *rest, _ in wires]
         places, values = (
             t.tolist() for t in shortlist(logits[: len(asked)], totals[: len(asked)], asked)
         )
@@ -90,7 +90,7 @@ def beam_step(front, strings, llm, parts):
         return beams
 
     def second_step():
-        return ours(Beams(front, constraint, PROMPT, Options(num_beams=WIDTH)))
+        return ours(Beams(front, constraint, PROMPT, SearchOptions(num_beams=WIDTH)))
 
     prompts = [prompt["prompt_token_ids"] for prompt, _ in second_step().requests()]
     sequences = [BeamSearchSequence(PROMPT, tokens, []) for tokens in prompts]

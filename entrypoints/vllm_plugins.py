@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from gen_plugins.errors import InputError
+from gen_plugins.switches import disabled
 from gen_plugins.vllm import hooks
 
 # Below "vllm", so that it shares vLLM's handlers and level.
@@ -12,7 +13,7 @@ logger = logging.getLogger("vllm.gen_plugins")
 
 
 def register_trie() -> None:
-    if not hooks.disabled("trie"):
+    if not disabled("trie"):
         importlib.import_module("gen_plugins.vllm.trie.plugin").install()
 
 
@@ -23,7 +24,7 @@ class Routes:
     required_tasks = ("generate",)
 
     def attach_router(self, app: Any) -> None:
-        if hooks.disabled("trie") or hooks.disabled("routes"):
+        if disabled("trie") or disabled("routes"):
             return
         if reason := hooks.misfit("routes"):
             raise InputError(f"{self.name} does not fit this version of vLLM: {reason}")
@@ -43,7 +44,7 @@ def register_token_text() -> None:
 
 def _register_text_plugin(name: str) -> None:
     """vLLM is whole without a text plugin, so one that does not fit steps aside."""
-    if hooks.disabled(name):
+    if disabled(name):
         return
     if reason := hooks.misfit(name):
         logger.warning("gen_plugins_%s is off, as it does not fit this vLLM: %s", name, reason)

@@ -9,8 +9,10 @@ import numpy as np
 import xxhash
 
 from gen_plugins import GenPluginsError, Trie
-from gen_plugins.beam.options import Options
-from gen_plugins.beam.search import BeamSearch
+from gen_plugins.beam import passes
+from gen_plugins.beam.ops import HOST
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.search import BeamSearch, Query
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import contents_of
 
@@ -71,11 +73,12 @@ def use(rng: random.Random, whole: Trie, rows: list, ids: list, folder: Path) ->
         nodes, bitmask = contents_of(trie).nodes, np.zeros((1, 1), np.int32)
         for node in range(len(nodes.tokens)):
             nodes.walker.fill_bitmask(bitmask, 0, node, (9,))
-        search = BeamSearch(trie, (9,), Options(num_beams=99))
-        while search.width:
-            search.advance(search.step.score(lambda _, tokens: -1.0 * (tokens % 3)))
-        assert all(finish.hit.token_ids in trie for finish in search.results())
-        assert len(search.results()) == len(trie)
+        search = BeamSearch([Query(trie, SearchOptions(num_beams=99))], (9,))
+        passes.run(
+            search, lambda ran: (-1.0 * (ran.moves.tokens % 3), HOST), passes.LookAhead(4, 99)
+        )
+        assert all(finish.hit.token_ids in trie for finish in search.results(0))
+        assert len(search.results(0)) == len(trie)
         trie.save(folder / "again.trie")
         with suppress(GenPluginsError):
             check_model(trie, (3,), 4)

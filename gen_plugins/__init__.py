@@ -3,7 +3,7 @@
 from gen_plugins.errors import GenPluginsError
 
 try:
-    from gen_plugins.beam.search import Hit
+    from gen_plugins.beam.hits import Hit
     from gen_plugins.text import Detokenizer
     from gen_plugins.trie.trie import Trie
 except ModuleNotFoundError as error:

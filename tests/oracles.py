@@ -29,9 +29,15 @@ def allowed(sequences, prefix, eos):
     return sorted({*onward, *(eos if ends else ())})
 
 
-def beam_search(sequences, logprobs, eos, width, limit=None, penalty=1.0, renormalize=False):
-    """`(tokens, logprob, score)`, best first. `logprobs(prefix)` is indexed by token."""
-    items = set(map(tuple, sequences))
+def beam_search(
+    sequences, logprobs, eos, width, limit=None, penalty=1.0, renormalize=False, **more
+):
+    """`(tokens, logprob, score)`, best first. `logprobs(prefix)` is indexed by token.
+
+    `more` may hold `score_eos`, and the `catalog` that a filter has narrowed to `sequences`.
+    """
+    items, ends = set(map(tuple, sequences)), eos if more.get("score_eos", True) else ()
+    catalog = {token for item in more.get("catalog", items) for token in item} | set(eos)
     limit = limit or max(map(len, items)) + 1
     within = [item for item in items if len(item) <= limit]
     live, pool = {(): 0.0} if within else {}, []
@@ -40,13 +46,17 @@ def beam_search(sequences, logprobs, eos, width, limit=None, penalty=1.0, renorm
         for prefix, total in live.items():
             scores = logprobs(prefix)
             if renormalize:
-                total -= math.log(sum(math.exp(scores[t]) for t in allowed(items, prefix, eos)))
-            if prefix in items:
-                pool.append((prefix, total + max(float(scores[t]) for t in eos), length))
+                over = catalog if renormalize == "catalog" else allowed(items, prefix, ends)
+                total -= math.log(sum(math.exp(scores[t]) for t in over))
+            if prefix in items and ends:
+                pool.append((prefix, total + max(float(scores[t]) for t in ends), length))
             for token in next_tokens(within, prefix):
-                children[(*prefix, token)] = total + float(scores[token])
+                child, logprob = (*prefix, token), total + float(scores[token])
+                if child in items and (length == limit or not ends):
+                    pool.append((child, logprob, length))
+                if length < limit and (ends or next_tokens(within, child)):
+                    children[child] = logprob
         live = dict(sorted(children.items(), key=lambda child: (-child[1], child[0]))[:width])
-    pool += [(tokens, total, limit) for tokens, total in live.items()]
     ranked = [(list(tokens), total, total / length**penalty) for tokens, total, length in pool]
     return sorted(ranked, key=lambda hit: (-hit[2], hit[0]))[:width]
 

@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 
 from gen_plugins import Detokenizer, GenPluginsError, Trie
+from gen_plugins.switches import disabled
 from gen_plugins.trie import registry
 from gen_plugins.trie.fit import check_tokenizer
-from gen_plugins.trie.trie import contents_of
+from gen_plugins.trie.trie import knows_its_tokenizer
 from gen_plugins.vllm import hooks
 
 from .output import print_table
@@ -48,7 +49,7 @@ def _hooks() -> Iterator[Finding]:
     allowed = os.environ.get("VLLM_PLUGINS")
     for plugin in hooks.LEDGER if find_spec("vllm") else ():
         name = f"gen_plugins_{plugin}"
-        if hooks.disabled(plugin):
+        if disabled(plugin):
             yield name, "off, by GEN_PLUGINS_DISABLE"
         elif allowed is not None and name not in allowed.split(","):
             yield name, "off, as VLLM_PLUGINS does not name it"
@@ -95,7 +96,7 @@ def _files(tokenizer: str | None, path: Path | None) -> Iterator[Finding]:
             source = registry.named_trie(str(path)) if is_name else path
             trie = source if isinstance(source, Trie) else Trie.load(source)
             yield "trie", f"whole, with {len(trie):,} sequences"
-            if contents_of(trie).fingerprint is None:
+            if not knows_its_tokenizer(trie):
                 yield "trie", "built without a tokenizer, so none can be checked against it"
             elif tokenizer is not None:
                 check_tokenizer(trie, tokenizer)

@@ -2,14 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
-from gen_plugins import Trie
-from gen_plugins.trie import container
-from gen_plugins.trie.trie import contents_of
+from gen_plugins.trie.facts import describe
 
 from .output import print_table
 
@@ -19,7 +16,7 @@ def info(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Check a trie file, and show its size and shape."""
-    facts = _facts(trie)
+    facts = describe(trie)
     if as_json:
         print(json.dumps(facts))
         return
@@ -36,26 +33,3 @@ def info(
         ),
         ("level", "nodes", "mean fan-out", "max fan-out"),
     )
-
-
-def _facts(path: Path) -> dict[str, Any]:
-    trie = Trie.load(path)
-    nodes, items, fingerprint = contents_of(trie)
-    with container.opened(path) as (_, header):
-        size = len(header.raw) + header.data_bytes
-    counts = np.diff(nodes.levels).tolist()
-    return {
-        "items": len(items),
-        "sequences": len(trie),
-        "collisions": len(items) - len(trie),
-        "depth": trie.max_length,
-        "nodes": len(nodes.tokens),
-        "file_bytes": size,
-        "walked_bytes": nodes.tokens.nbytes + nodes.offsets.nbytes + nodes.reach.nbytes,
-        "version": header.metadata["checksum"],
-        "tokenizer_fingerprint": fingerprint and fingerprint.digest,
-        "levels": [
-            {"nodes": counts[n], "mean_fan_out": counts[n + 1] / counts[n], "max_fan_out": most}
-            for n, most in enumerate(nodes.fan_outs)
-        ],
-    }

@@ -1,17 +1,24 @@
 """`gen-plugins search`."""
 
 import json
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from gen_plugins import Trie
-from gen_plugins.beam.options import Options
+from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError, require
 from gen_plugins.trie.fit import check_tokenizer
 
 from .output import print_table
+
+
+class Over(StrEnum):
+    vocabulary = "vocabulary"
+    allowed = "allowed"
+    catalog = "catalog"
 
 
 def search(
@@ -24,6 +31,13 @@ def search(
         int | None, typer.Option(help="Default: enough for any item.")
     ] = None,
     length_penalty: Annotated[float, typer.Option(help="0 ranks by log-probability.")] = 1.0,
+    renormalize: Annotated[
+        Over, typer.Option(help="What the softmax is over: all tokens, or fewer.")
+    ] = Over.vocabulary,
+    score_eos: Annotated[bool, typer.Option(help="Score and count the EOS after an item.")] = True,
+    sample: Annotated[bool, typer.Option("--sample", help="Draw distinct items.")] = False,
+    temperature: Annotated[float, typer.Option(help="For --sample.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="For --sample.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Rank a trie's items for one prompt, with a transformers model."""
@@ -31,8 +45,13 @@ def search(
         "num_beams": num_beams,
         "max_new_tokens": max_new_tokens,
         "length_penalty": length_penalty,
+        "renormalize": {Over.vocabulary: False, Over.allowed: True}.get(renormalize, "catalog"),
+        "score_eos": score_eos,
+        "do_sample": sample,
+        "temperature": temperature,
+        "seed": seed,
     }
-    Options(**options)  # Cheap checks come before the slow imports.
+    SearchOptions(**options)  # Cheap checks come before the slow imports.
     catalog = Trie.load(trie)
     if model.startswith((".", "/", "~")) and not Path(model).is_dir():
         raise InputError(f"cannot load the model {model}: there is no such folder")

@@ -1,6 +1,7 @@
-"""The few array operations that NumPy and torch spell differently.
+"""The array operations that ranking needs, which NumPy and torch spell differently.
 
-The search is written once against these, so that it runs on a GPU without knowing torch.
+Ranking is written once against these, so that it can run on a GPU without knowing torch. No result
+has a shape that depends on values, so only `fetch` waits for a device.
 """
 
 from typing import Any
@@ -8,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.trie.arrays import Array
-from gen_plugins.trie.nodes import Nodes
 
 Vector = Any  # A one-dimensional array of the kind that the `Ops` at hand makes.
 
@@ -17,71 +17,50 @@ class Ops:
     """NumPy's."""
 
     xp: Any = np
-    device: Any = "cpu"
 
-    def arrays(self, nodes: Nodes) -> Any:
-        """An object with the arrays of `nodes`, as vectors."""
-        return nodes
-
-    def to_host(self, values: Vector) -> Array:
+    def send(self, values: Array) -> Vector:
         return values
 
-    def repeat(self, values: Vector, counts: Vector) -> Vector:
-        return np.repeat(values, counts)
+    def fetch(self, *vectors: Vector) -> list[Array]:
+        """Copy vectors to the host, all at once. They may come back as float64."""
+        return list(vectors)
 
-    def kth_largest(self, values: Vector, k: int) -> Vector:
-        return np.partition(values, -k)[-k]
+    def floats(self, values: Vector) -> Vector:
+        return values.astype(np.float64)
+
+    def integers(self, values: Vector) -> Vector:
+        return values.astype(np.int64)
+
+    def rows(self, counts: Array) -> Vector:
+        """Each row's number, as many times as its count."""
+        return np.repeat(np.arange(len(counts)), counts)
 
     def row_max(self, values: Vector, rows: Vector, count: int) -> Vector:
         """The largest of the values in each of `count` rows, and -inf in a row with none."""
-        result = self.full(count, -np.inf)
+        result = np.full(count, -np.inf)
         np.maximum.at(result, rows, values)
         return result
 
     def row_sum(self, values: Vector, rows: Vector, count: int) -> Vector:
         return np.bincount(rows, values, count)
 
-    # What follows serves both libraries.
+    def best(self, keys: Vector, owners: Vector, wanted: Vector, limits: Array) -> Vector:
+        """The places of each owner's largest `wanted` keys, up to its limit. It may add some -1.
 
-    def integers(self, values: Any) -> Vector:
-        return self.xp.asarray(values, dtype=self.xp.int64, device=self.device)
-
-    def floats(self, values: Any) -> Vector:
-        return self.xp.asarray(values, dtype=self.xp.float64, device=self.device)
-
-    def full(self, count: int, value: float) -> Vector:
-        dtype = self.xp.int64 if isinstance(value, int) else self.xp.float64
-        return self.xp.full((count,), value, dtype=dtype, device=self.device)
-
-    def arange(self, count: int) -> Vector:
-        return self.xp.arange(count, device=self.device)
-
-    def indices(self, mask: Vector) -> Vector:
-        return self.xp.where(mask)[0]
-
-    def best(self, keys: Vector, count: int) -> Vector:
-        """The places of the `count` largest keys, in order of place. The earlier wins a tie."""
-        if len(keys) <= count:
-            return self.arange(len(keys))
-        cut = self.kth_largest(keys, count)
-        above, tied = keys > cut, keys == cut
-        return self.indices(above | (tied & (self.xp.cumsum(tied, 0) <= count - above.sum())))
-
-    def reach(self, arrays: Any, nodes: Vector) -> Vector:
-        """The fewest further tokens that complete an item, with any filter applied."""
-        xp, inner = self.xp, len(arrays.reach)
-        stored = self.integers(arrays.reach[nodes.clip(max=inner - 1)]) & 0xFFFF
-        reach = xp.where(nodes < inner, stored, 0)
-        if len(arrays.changed):
-            at = xp.searchsorted(arrays.changed, nodes).clip(max=len(arrays.changed) - 1)
-            reach = xp.where(arrays.changed[at] == nodes, arrays.changed_reach[at], reach)
-        return reach
-
-    def children(self, arrays: Any, nodes: Vector) -> tuple[Vector, Vector]:
-        """The first child of each node, and the number of its children: none for node -1."""
-        at = nodes.clip(0, len(arrays.reach) - 1)
-        first = self.integers(arrays.offsets[at])
-        return first, self.xp.where(at == nodes, arrays.offsets[at + 1] - first, 0)
+        `owners` is sorted. Keys may be -inf but not NaN, and the earlier wins a tie.
+        """
+        places = np.flatnonzero(wanted)
+        if len(places) <= limits.min():
+            return places
+        bounds = np.searchsorted(places, np.searchsorted(owners, np.arange(len(limits) + 1)))
+        kept, keys = np.ones(len(places), bool), keys[places]
+        for owner in np.flatnonzero(np.diff(bounds) > limits).tolist():
+            own, limit = slice(bounds[owner], bounds[owner + 1]), limits[owner]
+            cut = np.partition(keys[own], -limit)[-limit]
+            kept[own] = keys[own] > cut
+            tied = np.flatnonzero(keys[own] == cut)
+            kept[own][tied[: limit - np.count_nonzero(kept[own])]] = True
+        return places[kept]
 
 
 HOST = Ops()

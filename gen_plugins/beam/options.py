@@ -3,8 +3,13 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Literal
+
+import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
+
+Renormalize = bool | Literal["catalog"]
 
 MAX_BEAMS = 65_536
 MAX_LENGTH_PENALTY = 50.0  # The longest item's length to this power still fits a float.
@@ -26,11 +31,14 @@ def _check_number(name: str, value: object, low: float, high: float) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class SearchOptions:
+    """Those of one prompt."""
+
     num_beams: int
     max_new_tokens: int | None = None
     length_penalty: float = 1.0
-    renormalize: bool = False
+    renormalize: Renormalize = False
+    score_eos: bool = True
     do_sample: bool = False
     temperature: float = 1.0
     seed: int | None = None
@@ -44,5 +52,16 @@ class Options:
         _check_number(
             "length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY
         )
+        if isinstance(self.renormalize, str) and self.renormalize != "catalog":
+            raise InputError(
+                f'renormalize must be False, True or "catalog", not {self.renormalize!r:.60}'
+            )
+        if not isinstance(self.score_eos, int | np.bool_):
+            raise InputTypeError(f"score_eos must be True or False, not {self.score_eos!r:.60}")
         if self.do_sample:
             _check_number("temperature", self.temperature, 1e-6, 1e6)
+
+    @property
+    def over_allowed(self) -> bool:
+        """Whether the softmax is over the tokens that each node allows."""
+        return bool(self.renormalize) and self.renormalize != "catalog"

@@ -1,146 +1,219 @@
-"""The beams of one prompt, from the root to ranked hits."""
+"""The books of a beam search: the live beams of a batch of prompts, and the items reached."""
 
 import secrets
-from dataclasses import dataclass, replace
-from itertools import accumulate
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from gen_plugins.beam.moves import Moves, Step
+from gen_plugins.beam.hits import Finish, Hit
 from gen_plugins.beam.ops import HOST, Ops, Vector
-from gen_plugins.beam.options import Options
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.ranking import Kept, Step
+from gen_plugins.beam.state import Beams, Places, Settings
 from gen_plugins.errors import InputError
-from gen_plugins.trie.ids import ItemId
-from gen_plugins.trie.trie import Trie, contents_of, items_at
+from gen_plugins.trie.arrays import Array, starts_of
+from gen_plugins.trie.trie import Trie
+from gen_plugins.trie.walk import ONWARD, ROOT, Moves, Walk
+
+NOT_A_NUMBER = (
+    "the model gave a logit that is NaN or infinite, so no item can be ranked. Check its weights "
+    "and inputs, or try a wider dtype"
+)
 
 
-@dataclass(frozen=True)
-class Hit:
-    """One whole sequence of the catalog."""
+class Query(NamedTuple):
+    """What one prompt is searched with."""
 
-    items: list[ItemId]  # Every item that has this sequence.
-    token_ids: list[int]  # Without EOS.
-    logprob: float  # The sum over the generated tokens.
-    score: float  # logprob / length ** length_penalty
+    trie: Trie
+    options: SearchOptions
+
+    def eos(self, eos_token_ids: tuple[int, ...]) -> tuple[int, ...]:
+        """Those of the model's EOS ids that this search scores."""
+        return eos_token_ids if self.options.score_eos else ()
+
+    def limit(self, eos_token_ids: tuple[int, ...]) -> int:
+        """The most tokens that a beam can write."""
+        longest = self.trie.max_length + bool(self.eos(eos_token_ids))
+        return min(self.options.max_new_tokens or longest, longest)
+
+    def no_item_fits(self) -> str | None:
+        """If every item is longer than the limit, a message that says so."""
+        limit, shortest = self.options.max_new_tokens, Walk(self.trie, ()).shortest
+        if limit is None or shortest <= limit:
+            return None
+        return f"no item fits within {limit:,} new tokens: the shortest has {shortest:,}"
 
 
-class Finish(NamedTuple):
-    hit: Hit
-    eos_token_id: int | None  # None for an item that ends at the token limit.
+def warn_if_nothing_fits(queries: Sequence[Query]) -> None:
+    for number, query in enumerate(queries):
+        if reason := query.no_item_fits():
+            warnings.warn(f"Prompt {number} gets no hits, as {reason}", UserWarning, stacklevel=3)
+            return
 
-    @property
-    def tokens(self) -> list[int]:
-        """All that was generated."""
-        return self.hit.token_ids + ([] if self.eos_token_id is None else [self.eos_token_id])
+
+class _History(NamedTuple):
+    """The moves that were kept. A beam's tokens are read backwards from its entry."""
+
+    previous: Array
+    tokens: Array
+    logprobs: Array
+    ranks: Array
 
 
 class BeamSearch:
-    """Drive it by `while search.width: search.advance(search.step.score(scorer))`.
+    """Each prompt advances by itself, so some may be several tokens ahead of others.
 
-    Rows are in node order, which is token order, so ties go the same way in every engine.
+    The plain way to drive it, which `passes.py` improves on:
+
+        while not search.done:
+            moves = search.moves(search.live)
+            search.advance(search.step(moves, scores_of(moves)))
     """
 
-    remembers_tokens = False  # Set it before the first step to use `token_logprobs`.
+    def __init__(self, queries: Sequence[Query], eos_token_ids: tuple[int, ...]) -> None:
+        self.queries, self.eos_token_ids = queries, eos_token_ids
+        self.settings = Settings.of([_seeded(query.options) for query in queries])
+        self.overruled = False  # Whether penalties ever banned every move of a beam.
+        self._failures: dict[int, str] = {}
+        self._limits = np.array([query.limit(eos_token_ids) for query in queries], np.int64)
+        # Neighbours that follow the same rules have their moves listed in one call.
+        rules = [(id(q.trie), q.options.score_eos, q.options.over_allowed) for q in queries]
+        self._groups = np.cumsum([0, *(one != other for one, other in pairwise(rules))])
+        self._walks = [self._walk(query) for query in queries]
+        prompts = np.flatnonzero([walk.shortest for walk in self._walks] <= self._limits)
+        roots, zeros = np.full(len(prompts), ROOT), np.zeros(len(prompts))
+        places = Places(prompts, roots, roots, roots, roots)
+        self._beams = Beams(places, zeros, zeros, zeros, np.full(len(prompts), -1))
+        self._history: list[_History] = []
+        self._entries = 0
+        self._finished: list[Beams] = []
 
-    def __init__(
-        self, trie: Trie, eos_token_ids: tuple[int, ...], options: Options, ops: Ops = HOST
-    ) -> None:
-        nodes = contents_of(trie).nodes
-        shortest = int(HOST.reach(nodes, np.zeros(1, np.int64))[0])
-        if not eos_token_ids and shortest < nodes.depth:
-            raise InputError("items of different lengths need an EOS token, and the model has none")
-        if options.do_sample and options.seed is None:
-            options = replace(options, seed=secrets.randbits(63))
-        longest = nodes.depth + bool(eos_token_ids)
-        limit = min(options.max_new_tokens or longest, longest)
-        live = ops.full(int(shortest <= limit), 0)
-        self.step = Step(nodes, live, limit, eos_token_ids, options, ops)
-        self._trie = trie
-        # Per beam: its log-probability, and for sampling its chance and the key it is ranked by.
-        self._logprobs = self._chances = self._keys = ops.full(len(live), 0.0)
-        self._taken: list[Moves] = []
-        self._pool: list[tuple[Vector, Vector, Vector, Vector]] = []
+    def _walk(self, query: Query) -> Walk:
+        walk = Walk(query.trie, query.eos(self.eos_token_ids))
+        needs_eos = query.options.score_eos and walk.shortest < query.trie.max_length
+        if needs_eos and not self.eos_token_ids:
+            raise InputError(
+                "items of different lengths need an EOS token, and the model has none. "
+                "Set score_eos=False to end each item at its last token"
+            )
+        return walk
 
     @property
-    def width(self) -> int:
-        """The number of live beams. At 0 the search is over."""
-        return len(self.step.live)
+    def live(self) -> Places:
+        return self._beams.places
 
-    def advance(self, moves: Moves) -> tuple[Vector, Vector]:
-        """Keep the best moves. Returns each new row's parent row and token."""
-        step, ops = self.step, self.step.ops
-        keys = logprobs = chances = self._logprobs[moves.rows] + moves.logprobs
-        if step.options.do_sample:
-            chances, keys = self._chances[moves.rows] + moves.chances, self._sampling_keys(moves)
-        is_end = moves.nodes == step.live[moves.rows]
-        ends, onward = ops.indices(is_end), ops.indices(~is_end)
-        self._pool.append((moves.nodes[ends], moves.tokens[ends], logprobs[ends], keys[ends]))
-        kept = onward[ops.best(keys[onward], step.options.num_beams)]
-        if self.remembers_tokens:
-            self._taken.append(moves.take(ops.xp.concatenate([kept, ends])))
-        if step.room == 1:
-            no_eos = ops.full(len(kept), -1)
-            self._pool.append((moves.nodes[kept], no_eos, logprobs[kept], keys[kept]))
-            kept = kept[:0]
-        self._logprobs, self._chances, self._keys = logprobs[kept], chances[kept], keys[kept]
-        self.step = replace(step, live=moves.nodes[kept], room=step.room - 1)
-        return moves.rows[kept], moves.tokens[kept]
+    @property
+    def done(self) -> bool:
+        return not len(self.live.nodes)
 
-    def _sampling_keys(self, moves: Moves) -> Vector:
-        """Gumbel draws, shifted so that the best of a row equals its parent's key.
+    def moves(self, places: Places) -> Moves:
+        """The moves open at each of `places`, of which there must be at least one."""
+        groups, parts = self._groups[places.prompts], []
+        tokens_left = self._limits[places.prompts] - places.depths
+        cuts = [] if groups[0] == groups[-1] else (np.flatnonzero(np.diff(groups)) + 1).tolist()
+        for first, end in pairwise([0, *cuts, len(groups)]):
+            prompt, rows = places.prompts[first], slice(first, end)
+            walk, counted = self._walks[prompt], bool(self.settings.over_allowed[prompt])
+            parts.append(walk.moves(places.nodes[rows], tokens_left[rows], with_too_long=counted))
+        return Moves.join(parts)
 
-        The top keys are then a sample of whole items without replacement (Kool, van Hoof and
-        Welling, "Stochastic Beams and Where to Find Them", 2019).
-        """
-        ops, xp = self.step.ops, self.step.ops.xp
-        draws = self.step.draws(moves)
-        gap = draws - ops.row_max(draws, moves.rows, self.width)[moves.rows]
-        with np.errstate(divide="ignore"):
-            rest = xp.log(-xp.expm1(gap)) - draws - self._chances[moves.rows]
-        return -xp.logaddexp(-self._keys[moves.rows], rest)
+    def step(
+        self,
+        moves: Moves,
+        scores: Vector,
+        *,
+        adjusted: Vector | None = None,
+        ops: Ops = HOST,
+        rows: Array | None = None,
+    ) -> Step:
+        """Rank the moves of the live beams, or of those at `rows`: all of some prompts' beams."""
+        beams = self._beams if rows is None else self._beams.take(rows)
+        return Step(ops, self.settings, beams, moves, scores, adjusted)
 
-    def token_logprobs(self, finishes: list[Finish]) -> list[list[float]]:
-        """The log-probability of each token of each finish."""
-        known = {
-            (node, token): logprob
-            for moves in self._taken
-            for node, token, logprob in zip(
-                moves.nodes.tolist(), moves.tokens.tolist(), moves.logprobs.tolist(), strict=True
-            )
-        }
-        rows = []
-        for finish in finishes:
-            path = list(accumulate(finish.hit.token_ids, self.step.nodes.walker.step, initial=0))
-            rows.append(
-                [known[move] for move in zip(path[1:] + path[-1:], finish.tokens, strict=False)]
-            )
-        return rows
+    def advance(self, step: Step) -> None:
+        """Replace the step's beams by the best of their moves."""
+        kept, before = step.choose(), step.beams.places.prompts
+        self.overruled |= kept.overruled
+        beams, kinds = self._moved(step.beams, step.moves, kept), step.moves.kinds[kept.places]
+        if (ends := kinds != ONWARD).any():
+            self._finished.append(beams.take(np.flatnonzero(ends)))
+            beams = beams.take(np.flatnonzero(~ends))
+        if len(before) < len(self.live.prompts):
+            waiting = self._beams.take(np.flatnonzero(~np.isin(self.live.prompts, before)))
+            beams = Beams.join([beams, waiting])
+            beams = beams.take(np.argsort(beams.places.prompts, kind="stable"))
+        self._beams = beams
+        for prompt in kept.broken.tolist():
+            self.fail(prompt, NOT_A_NUMBER)
 
-    def results(self) -> list[Finish]:
-        """The best ends that were reached, best first."""
-        if not self._pool:
+    def fail(self, prompt: int, reason: str) -> None:
+        """End one prompt's search. The others go on."""
+        self._failures[prompt] = reason
+        self._beams = self._beams.take(np.flatnonzero(self.live.prompts != prompt))
+
+    def _moved(self, beams: Beams, moves: Moves, kept: Kept) -> Beams:
+        """The beam that each kept move makes. The moves go into the history."""
+        rows = np.searchsorted(moves.counts.cumsum(), kept.places, "right")
+        old, tokens = beams.places.take(rows), moves.tokens[kept.places].astype(np.int64)
+        ranks = rows - np.searchsorted(beams.places.prompts, old.prompts)
+        self._history.append(_History(beams.entries[rows], tokens, kept.logprobs, ranks))
+        entries = self._entries + np.arange(len(rows))
+        self._entries += len(rows)
+        nodes = moves.targets[kept.places].astype(np.int64)
+        places = Places(old.prompts, nodes, old.nodes, tokens, old.depths + 1)
+        logprobs = beams.logprobs[rows] + kept.logprobs
+        return Beams(places, logprobs, kept.chances, kept.keys, entries)
+
+    def failure(self, prompt: int) -> str | None:
+        return self._failures.get(prompt)
+
+    def results(self, prompt: int) -> list[Finish]:
+        """The best items that the prompt reached, best first."""
+        if reason := self.failure(prompt):
+            raise InputError(reason)
+        if not self._finished:
             return []
-        ops, nodes, options = self.step.ops, self.step.nodes, self.step.options
-        columns = zip(*self._pool, strict=True)
-        ends, eos, logprobs, keys = (ops.to_host(ops.xp.concatenate(part)) for part in columns)
-        lengths = np.searchsorted(nodes.levels, ends, "right") - 1 + (eos >= 0)
-        scores = logprobs / lengths ** float(options.length_penalty)
-        chosen = np.arange(len(ends))
-        if options.do_sample:
-            chosen = HOST.best(keys, options.num_beams)
-        elif len(ends) > options.num_beams:
-            chosen = np.flatnonzero(scores >= HOST.kth_largest(scores, options.num_beams))
-        hits = map(
-            Hit,
-            items_at(self._trie, ends[chosen]),
-            nodes.sequences(ends[chosen]).tolist(),
-            logprobs[chosen].tolist(),
-            scores[chosen].tolist(),
-        )
-        found = [
-            Finish(hit, None if token < 0 else token)
-            for hit, token in zip(hits, eos[chosen].tolist(), strict=True)
-        ]
+        if len(self._finished) > 1:
+            self._finished = [Beams.join(self._finished)]
+        if len(self._history) > 1:
+            self._history = [_History(*map(np.concatenate, zip(*self._history, strict=True)))]
+        options, (ends,) = self.queries[prompt].options, self._finished
+        ends = ends.take(np.flatnonzero(ends.places.prompts == prompt))
+        scores = ends.logprobs / ends.places.depths ** float(options.length_penalty)
+        keys = ends.keys if options.do_sample else scores
+        chosen = np.flatnonzero(keys >= np.sort(keys)[-options.num_beams :][:1])
+        found = self._finishes(self._walks[prompt], ends.take(chosen), scores[chosen])
         found.sort(key=lambda finish: (-finish.hit.score, finish.hit.token_ids))
         return found[: options.num_beams]
+
+    def _finishes(self, walk: Walk, ends: Beams, scores: Array) -> list[Finish]:
+        (history,), starts = self._history, starts_of(ends.places.depths)
+        entries, at, places = np.empty(starts[-1], np.int64), ends.entries, starts[1:]
+        while len(at):
+            entries[places - 1] = at
+            earlier = history.previous[at] >= 0
+            at, places = history.previous[at][earlier], places[earlier] - 1
+        tokens, logprobs, ranks = (column[entries].tolist() for column in history[1:])
+        with_eos = (ends.places.nodes == ends.places.parents).tolist()
+        items, totals = walk.items(ends.places.nodes), ends.logprobs.tolist()
+        return [
+            Finish(
+                Hit(items[row], tokens[first : end - with_eos[row]], totals[row], score),
+                tokens[first:end],
+                logprobs[first:end],
+                ranks[first:end],
+            )
+            for row, ((first, end), score) in enumerate(
+                zip(pairwise(starts.tolist()), scores.tolist(), strict=True)
+            )
+        ]
+
+
+def _seeded(options: SearchOptions) -> SearchOptions:
+    if options.do_sample and options.seed is None:
+        return replace(options, seed=secrets.randbits(63))
+    return options

@@ -6,8 +6,8 @@ require("torch", "transformers")
 require("transformers", "transformers")
 
 from gen_plugins.hf.beam_search import TrieBeamSearch  # noqa: E402
-from gen_plugins.hf.hits import search  # noqa: E402
 from gen_plugins.hf.processor import TrieLogitsProcessor  # noqa: E402
+from gen_plugins.hf.search import search  # noqa: E402
 from gen_plugins.hf.streamers import TextIteratorStreamer, TextStreamer  # noqa: E402
 
 __all__ = [

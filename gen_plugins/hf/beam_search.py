@@ -1,57 +1,45 @@
 """The trie's beam search as a decoding method of `generate`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 
-from gen_plugins.beam.options import Options
-from gen_plugins.errors import InputError
-from gen_plugins.hf.common import as_tries, check_room
-from gen_plugins.hf.decoder import Decoder
-from gen_plugins.hf.driver import run_searches
-from gen_plugins.hf.trace import Trace
+from gen_plugins.beam.hits import Finish
+from gen_plugins.beam.options import Renormalize, SearchOptions
+from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
+from gen_plugins.beam.search import Query, warn_if_nothing_fits
+from gen_plugins.hf import driver
+from gen_plugins.hf.abilities import remembered, try_out
+from gen_plugins.hf.common import as_tries, check_room, per_prompt
+from gen_plugins.hf.generation_fields import processors_to_call, refuse_what_cannot_be_honoured
+from gen_plugins.hf.model_inputs import as_bytes
+from gen_plugins.hf.padding import is_padded_on, padded, unpadded
+from gen_plugins.hf.prompts import Prompts
+from gen_plugins.hf.whole_rows import WholeRows
 from gen_plugins.trie.trie import Trie
-
-# The search has these built in, or sets them aside because they would cut items off.
-_NOT_CALLED = (
-    transformers.ForcedBOSTokenLogitsProcessor,
-    transformers.ForcedEOSTokenLogitsProcessor,
-    transformers.LogitNormalization,
-    transformers.TopKLogitsWarper,
-    transformers.TopPLogitsWarper,
-)
-_KNOWN_CRITERIA = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
-# Each refused option, with the values that leave it off.
-_REFUSED: dict[str, tuple[Any, ...]] = {
-    "cache_implementation": (None, "dynamic"),
-    "guidance_scale": (None, 1),
-    "low_memory": (None, False),
-    "max_time": (None,),
-    "output_attentions": (None, False),
-    "output_hidden_states": (None, False),
-    "watermarking_config": (None,),
-}
-_REFUSED_WHEN_SAMPLING: dict[str, tuple[Any, ...]] = {
-    "epsilon_cutoff": (None, 0),
-    "eta_cutoff": (None, 0),
-    "min_p": (None, 0),
-    "top_h": (None,),
-    "typical_p": (None, 1),
-}
 
 
 class TrieBeamSearch:
     """Pass as `generate(..., num_beams=128, custom_generate=TrieBeamSearch(trie))`.
 
-    Rows for which the trie has no item left hold only padding, and score -inf.
+    The options here are those of `search` that `generate` has no name for. Rows for which the trie
+    has no item left hold only padding, and score -inf.
     """
 
-    def __init__(self, trie: Trie | Sequence[Trie]) -> None:
-        self._tries = as_tries(trie)
+    def __init__(
+        self,
+        trie: Trie | Sequence[Trie],
+        *,
+        score_eos: bool = True,
+        renormalize: Renormalize = False,
+        seed: int | Sequence[int] | None = None,
+    ) -> None:
+        self._tries, self._seed = as_tries(trie), seed
+        self._options = SearchOptions(num_beams=1, score_eos=score_eos, renormalize=renormalize)
 
     def __call__(
         self,
@@ -60,64 +48,120 @@ class TrieBeamSearch:
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
+        *,
+        inputs_tensor: Tensor | None = None,
         **model_kwargs: Any,
     ) -> Any:
         config = generation_config
-        _refuse_what_cannot_be_honoured(config, stopping_criteria)
+        refuse_what_cannot_be_honoured(config, stopping_criteria)
+        driver.refuse_sharded(model)
         width = max(config.num_beams, config.num_return_sequences)
-        decoder = Decoder(model, input_ids, width, config, model_kwargs)
-        prompts = decoder.input_ids[::width]
-        forced = prompts.shape[1] - input_ids.shape[1]
-        options = Options(
-            num_beams=width,
-            max_new_tokens=stopping_criteria.max_length - prompts.shape[1],
+        prompts = Prompts.of(model, input_ids, width, config, model_kwargs)
+        given = prompts.input_ids[:: prompts.copies]
+        queries = self._queries(
+            prompts, inputs_tensor, stopping_criteria.max_length - given.shape[1]
+        )
+        prompts = _with_encoder_padded_on_the_right(model, prompts, inputs_tensor)
+        longest = max(query.limit((0,)) for query in queries)
+        check_room(model, "the prompt", int(prompts.lengths().max()), longest)
+        warn_if_nothing_fits(queries)
+
+        whole_rows, detailed = None, config.return_dict_in_generate
+        keep = {"keep_scores": config.output_scores, "keep_logits": config.output_logits}
+        keep = {name: bool(detailed and wanted) for name, wanted in keep.items()}
+        if (processors := processors_to_call(config, logits_processor)) or any(keep.values()):
+            whole_rows = WholeRows(_padding_first(prompts), width, processors, **keep)
+        kind = (
+            frozenset(prompts.kwargs),
+            bool(config.use_cache),
+            prompts.has_history,
+            prompts.copies,
+        )
+        abilities = remembered(model, kind, lambda: try_out(model, prompts))
+        found = driver.run_searches(model, prompts, queries, abilities, whole_rows)
+        return _output(model, config, given, given.shape[1] - input_ids.shape[1], found, whole_rows)
+
+    def _queries(self, prompts: Prompts, inputs: Tensor | None, limit: int) -> list[Query]:
+        config = prompts.config
+        options = replace(
+            self._options,
+            num_beams=max(config.num_beams, config.num_return_sequences),
+            max_new_tokens=limit,
             length_penalty=1.0 if config.length_penalty is None else config.length_penalty,
-            renormalize=bool(config.renormalize_logits),
+            renormalize=self._options.renormalize or bool(config.renormalize_logits),
             do_sample=bool(config.do_sample),
             temperature=1.0 if config.temperature is None else config.temperature,
         )
-        longest = max(trie.max_length for trie in self._tries) + 1
-        check_room(model, "the prompt", prompts.shape[1], min(options.max_new_tokens or 0, longest))
-        skipped = _NOT_CALLED + (transformers.TemperatureLogitsWarper,) * options.do_sample
-        processors = [each for each in logits_processor if not isinstance(each, skipped)]
-        trace = None
-        if config.return_dict_in_generate:
-            trace = Trace(width, keep_scores=config.output_scores, keep_logits=config.output_logits)
-        found = run_searches(decoder, self._tries, config.eos_token_id, options, processors, trace)
-
-        count = config.num_return_sequences
-        found = [finishes[:count] for finishes in found]
-        pad = -1 if config._pad_token_tensor is None else int(config._pad_token_tensor)
-        tails = _table([[finish.tokens for finish in finishes] for finishes in found], count, pad)
-        sequences = torch.cat([prompts.repeat_interleave(count, 0), tails.to(prompts.device)], 1)
-        if trace is None:
-            return sequences
-        if forced:
-            trace.prepend_forced(config.forced_bos_token_id)
-        paths = [
-            [path[:forced] + path for path in trace.beam_indices(prompt, finishes)]
-            for prompt, finishes in enumerate(found)
-        ]
-        scores = [[[finish.hit.score] for finish in finishes] for finishes in found]
-        seq2seq = model.config.is_encoder_decoder
-        return (GenerateBeamEncoderDecoderOutput if seq2seq else GenerateBeamDecoderOnlyOutput)(
-            sequences=sequences,
-            sequences_scores=_table(scores, count, -torch.inf)[:, 0].to(sequences.device),
-            scores=None if trace.scores is None else tuple(trace.scores),
-            logits=None if trace.logits is None else tuple(trace.logits),
-            beam_indices=_table(paths, count, -1).to(sequences.device),
-        )
+        each = with_seeds(options, self._seed, len(prompts))
+        if options.do_sample and self._seed is not None:
+            inputs = prompts.input_ids[:: prompts.copies] if inputs is None else inputs
+            mask = prompts.kwargs.get("attention_mask")
+            rows = list(inputs)
+            if mask is not None and mask[:: prompts.copies].shape == inputs.shape[:2]:
+                rows = unpadded(inputs, mask[:: prompts.copies])
+            each = [
+                mixed_with_prompt(own, [], [as_bytes(row)])
+                if row.is_floating_point()
+                else mixed_with_prompt(own, row.tolist())
+                for own, row in zip(each, rows, strict=True)
+            ]
+        tries = per_prompt(self._tries, len(prompts))
+        return driver.with_torch_seeds(list(map(Query, tries, each)))
 
 
-def _refuse_what_cannot_be_honoured(config: Any, stopping_criteria: Any) -> None:
-    options = _REFUSED | (_REFUSED_WHEN_SAMPLING if config.do_sample else {})
-    names = [name for name, off in options.items() if getattr(config, name, None) not in off]
-    names = names or [type(c).__name__ for c in stopping_criteria if type(c) not in _KNOWN_CRITERIA]
-    if names:
-        raise InputError(
-            f"TrieBeamSearch cannot honour {', '.join(names)}. Leave it out or set it to None, "
-            "or use TrieLogitsProcessor"
-        )
+def _with_encoder_padded_on_the_right(model: Any, prompts: Prompts, inputs: Any) -> Prompts:
+    """An encoder counts positions from its first column, so other padding has misled it."""
+    mask = prompts.kwargs.get("attention_mask")
+    if not prompts.seq2seq or mask is None or inputs is None or is_padded_on("right", mask):
+        return prompts
+    if inputs.shape[:2] != mask.shape or model.main_input_name != "input_ids":
+        return prompts
+    inputs, mask = (padded(unpadded(batch, mask), "right") for batch in (inputs, mask))
+    name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
+    encoded = model.get_encoder()(**{name: inputs}, attention_mask=mask, return_dict=True)
+    changes = {"encoder_outputs": encoded, "attention_mask": mask}
+    return replace(prompts, kwargs=prompts.kwargs | changes)
+
+
+def _padding_first(prompts: Prompts) -> Tensor:
+    """The prompts as processors should see them: what is generated follows their last token."""
+    ids, mask = prompts.input_ids[:: prompts.copies], prompts.mask[:: prompts.copies]
+    if ids.shape != mask.shape:
+        return ids
+    return ids.gather(1, (mask != 0).int().argsort(dim=1, stable=True).to(ids.device))
+
+
+def _output(
+    model: Any,
+    config: Any,
+    prompts: Tensor,
+    forced: int,
+    found: list[list[Finish]],
+    steps: WholeRows | None,
+) -> Any:
+    """In `generate`'s form. `forced` is 1 if the prompts end with a forced BOS, and otherwise 0."""
+    count, width = config.num_return_sequences, max(config.num_beams, config.num_return_sequences)
+    found = [finishes[:count] for finishes in found]
+    pad = -1 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+    tails = _table([[finish.tokens for finish in finishes] for finishes in found], count, pad)
+    sequences = torch.cat([prompts.repeat_interleave(count, 0), tails.to(prompts.device)], 1)
+    if not config.return_dict_in_generate:
+        return sequences
+    if forced and steps is not None:
+        steps.prepend_forced(config.forced_bos_token_id)
+    paths = [
+        [[prompt * width + rank for rank in [0] * forced + finish.ranks] for finish in finishes]
+        for prompt, finishes in enumerate(found)
+    ]
+    scores = [[[finish.hit.score] for finish in finishes] for finishes in found]
+    seq2seq = model.config.is_encoder_decoder
+    return (GenerateBeamEncoderDecoderOutput if seq2seq else GenerateBeamDecoderOnlyOutput)(
+        sequences=sequences,
+        sequences_scores=_table(scores, count, -torch.inf)[:, 0].to(sequences.device),
+        scores=None if steps is None or steps.scores is None else tuple(steps.scores),
+        logits=None if steps is None or steps.logits is None else tuple(steps.logits),
+        beam_indices=_table(paths, count, -1).to(sequences.device),
+    )
 
 
 def _table(groups: Sequence[Sequence[Sequence[float]]], count: int, fill: float) -> Tensor:

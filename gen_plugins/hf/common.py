@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.trie.trie import Trie, contents_of
+from gen_plugins.trie.trie import Trie, as_trie
 
 OVERRULED = (
     "An earlier stage, such as min_new_tokens, bad_words_ids or a forced EOS, banned every token "
@@ -17,9 +17,7 @@ def as_tries(given: Trie | Sequence[Trie]) -> list[Trie]:
     tries = list(given) if isinstance(given, list | tuple) else [given]
     if not tries:
         raise InputError("the list of tries is empty")
-    for trie in tries:
-        contents_of(trie)
-    return tries  # type: ignore[return-value]
+    return list(map(as_trie, tries))
 
 
 def per_prompt(tries: list[Trie], prompts: int) -> list[Trie]:
@@ -40,7 +38,8 @@ def check_room(model: Any, what: str, prompt_tokens: int, new_tokens: int) -> No
     config = model.config.get_text_config(decoder=True)
     if (getattr(config, "rope_parameters", None) or {}).get("factor", 1) > 1:
         return  # Scaled positions may reach past the stated number.
-    room = getattr(config, "max_position_embeddings", None)
+    names = "max_position_embeddings", "max_target_positions"
+    room = next(filter(None, (getattr(config, name, None) for name in names)), None)
     if model.config.is_encoder_decoder:
         needed = max(prompt_tokens, new_tokens + 1)
     else:
@@ -50,6 +49,19 @@ def check_room(model: Any, what: str, prompt_tokens: int, new_tokens: int) -> No
             f"{what} and the longest item need {needed:,} positions, and the model has "
             f"{room:,}. Shorten the prompt or set max_new_tokens"
         )
+
+
+def length_obstacle(model: Any, positions: int) -> str | None:
+    """Some rotary positions change with the longest row of a batch, once it passes a length."""
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in [part for part in rope.values() if isinstance(part, dict)] or [rope]:
+        kind, usual = own.get("rope_type", ""), getattr(config, "max_position_embeddings", 0)
+        if kind == "longrope":
+            usual = own.get("original_max_position_embeddings", usual)
+        if (kind == "longrope" or "dynamic" in kind) and positions > usual:
+            return f"its rotary positions depend on the length past {usual:,} tokens"
+    return None
 
 
 class OverruleWarning:

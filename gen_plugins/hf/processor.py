@@ -11,11 +11,10 @@ from gen_plugins.beam.options import check_count
 from gen_plugins.errors import InputError
 from gen_plugins.hf.common import OverruleWarning, as_tries, check_generates
 from gen_plugins.hf.prompt_tracker import PromptTracker
-from gen_plugins.kernels.api import mask_rows
+from gen_plugins.kernels.api import mask_rows, on_trie
 from gen_plugins.kernels.bits import MINUS_INFINITY
-from gen_plugins.kernels.torch_backend import walk
 from gen_plugins.trie.fit import as_eos_ids, check_model
-from gen_plugins.trie.trie import Trie, contents_of
+from gen_plugins.trie.trie import Trie
 
 
 class TrieLogitsProcessor(LogitsProcessor):
@@ -39,6 +38,7 @@ class TrieLogitsProcessor(LogitsProcessor):
             check_count("prompt_length", prompt_length, 0)
         self._prompt_length = prompt_length
         self._forced_bos: int | None = None
+        self._skips_a_token = False  # Whether the first token of this `generate` was forced.
         self._warn = OverruleWarning()
         self._tracker = PromptTracker()
 
@@ -64,11 +64,14 @@ class TrieLogitsProcessor(LogitsProcessor):
                 "of scores do not fit: give one trie, or one per prompt"
             )
         input_ids = input_ids.to(scores.device)
-        if self._forced_bos is not None and input_ids.shape[1] == 1:
-            self.reset()  # The next input, which holds the forced token, is the prompt.
-            forced = torch.full_like(scores, -torch.inf)
-            forced[:, self._forced_bos] = 0
-            return forced
+        if input_ids.shape[1] == 1:
+            token = self._forced_token(scores)
+            self._skips_a_token = token is not None
+            if token is not None:
+                self.reset()  # The next input, which holds the forced token, is the prompt.
+                forced = torch.full_like(scores, -torch.inf)
+                forced[:, token] = 0
+                return forced
         prompt = self._find_prompt(input_ids)
         # A copy, because prompt lookup passes the same scores again.
         dtype = scores.dtype if scores.dtype in MINUS_INFINITY else torch.float32
@@ -78,28 +81,41 @@ class TrieLogitsProcessor(LogitsProcessor):
                 self._warn()
         return masked.to(scores.dtype)
 
+    def _forced_token(self, scores: Tensor) -> int | None:
+        """The forced BOS, which counts as part of the prompt.
+
+        One that `generate` was given shows only in the scores, as a 0 among -inf. If items begin
+        with that token, it is their first.
+        """
+        if not scores.is_meta and len(open_ := (scores[0] > -torch.inf).nonzero()) == 1:
+            token = int(open_)
+            begins_items = all(token in trie.next_tokens([]) for trie in self._tries)
+            if scores[0, token] == 0 and token not in self._eos:
+                return None if begins_items and self._forced_bos is None else token
+        return self._forced_bos
+
     def _groups(self, rows: int) -> Iterator[tuple[Trie, slice]]:
         size = rows // len(self._tries)
         for index, trie in enumerate(self._tries):
             yield trie, slice(index * size, (index + 1) * size)
 
     def _find_prompt(self, input_ids: Tensor) -> Tensor:
-        def on_trie(prompt: Tensor) -> Tensor:
-            nodes = [
-                walk(contents_of(trie).nodes, *_generated(input_ids[rows], prompt, trie))
+        def any_on_trie(prompt: Tensor) -> Tensor:
+            found = [
+                on_trie(trie, *_generated(input_ids[rows], prompt, trie))
                 for trie, rows in self._groups(len(input_ids))
             ]
-            return (torch.cat(nodes) >= 0).any()
+            return torch.cat(found).any()
 
         length = self._prompt_length
         if length is None:
-            return self._tracker.length(input_ids, on_trie)
+            return self._tracker.length(input_ids, any_on_trie)
         if length > input_ids.shape[1]:
             raise InputError(
                 f"prompt_length is {length}, but the input has {input_ids.shape[1]} tokens. With "
                 "an encoder-decoder model, it counts the decoder's tokens"
             )
-        length += self._forced_bos is not None and length == 1
+        length += self._skips_a_token and length == 1
         return torch.full((), length, device=input_ids.device)
 
 

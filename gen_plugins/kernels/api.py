@@ -10,6 +10,7 @@ from torch import Tensor
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.kernels.backends import choose
 from gen_plugins.kernels.bits import MINUS_INFINITY
+from gen_plugins.kernels.torch_backend import walk
 from gen_plugins.trie.fit import as_eos_ids, check_model
 from gen_plugins.trie.trie import Trie, contents_of
 
@@ -88,6 +89,11 @@ def mask_rows(
     with _packed_rows(logits) as packed:
         nodes = contents_of(trie).nodes
         return kernels.mask_rows(packed, nodes, tokens, lengths, eos_token_ids, rows)
+
+
+def on_trie(trie: Trie, tokens: Tensor, lengths: Tensor) -> Tensor:
+    """Whether each row's `tokens[i, :lengths[i]]` is the start of an item."""
+    return walk(contents_of(trie).nodes, tokens, lengths) >= 0
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A trie's arrays as tensors, uploaded once per device, and the torch operations over them."""
+"""A trie's arrays as tensors, uploaded once per device."""
 
 import threading
 import warnings
@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.beam.moves import Scorer
-from gen_plugins.beam.ops import HOST, Ops, Vector
 from gen_plugins.trie.arrays import Array
 from gen_plugins.trie.nodes import Nodes
+from gen_plugins.trie.trie import Trie, contents_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,22 @@ class DeviceNodes:
             self._eos[token_ids] = upload(np.array(token_ids, np.int64), self.tokens.device)
         return self._eos[token_ids]
 
+    def reach_of(self, nodes: Tensor) -> Tensor:
+        """The fewest further tokens that complete an item, with any filter applied."""
+        inner = len(self.reach)
+        stored = self.reach[nodes.clip(max=inner - 1)].long() & 0xFFFF
+        reach = torch.where(nodes < inner, stored, 0)
+        if len(self.changed):
+            at = torch.searchsorted(self.changed, nodes).clip(max=len(self.changed) - 1)
+            reach = torch.where(self.changed[at] == nodes, self.changed_reach[at], reach)
+        return reach
+
+    def children(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """The first child of each node, and the number of its children: none for node -1."""
+        at = nodes.clip(0, len(self.reach) - 1)
+        first = self.offsets[at].long()
+        return first, torch.where(at == nodes, self.offsets[at + 1] - first, 0)
+
 
 _uploaded: WeakKeyDictionary[Nodes, dict[torch.device, DeviceNodes]] = WeakKeyDictionary()
 _uploading = threading.RLock()
@@ -45,7 +60,7 @@ def upload(array: Array, device: torch.device) -> Tensor:
 
 def send(array: Array, device: torch.device) -> Tensor:
     """Copy a small array to the device without waiting for the work that is queued there."""
-    tensor = torch.from_numpy(array)
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
@@ -65,46 +80,6 @@ def on_device(nodes: Nodes, device: torch.device) -> DeviceNodes:
         return copies[device]
 
 
-class DeviceOps(Ops):
-    """Keeps a search's nodes, candidates and top-k on one torch device."""
-
-    xp = torch
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def arrays(self, nodes: Nodes) -> DeviceNodes:
-        return on_device(nodes, self.device)
-
-    def to_host(self, values: Tensor) -> Array:
-        return values.cpu().numpy()
-
-    def repeat(self, values: Tensor, counts: Tensor) -> Tensor:
-        return values.repeat_interleave(counts)
-
-    def kth_largest(self, values: Tensor, k: int) -> Tensor:
-        return values.topk(k, sorted=False).values.min()
-
-    def row_max(self, values: Tensor, rows: Tensor, count: int) -> Tensor:
-        return self.full(count, -torch.inf).scatter_reduce_(0, rows, values, "amax")
-
-    def row_sum(self, values: Tensor, rows: Tensor, count: int) -> Tensor:
-        return self.full(count, 0.0).index_add_(0, rows, values)
-
-
-def ops_for(device: torch.device) -> Ops:
-    """Where a search keeps its books. They need float64, which few devices but CUDA's have."""
-    return DeviceOps(device) if device.type == "cuda" else HOST
-
-
-def scorer(logprobs: Tensor) -> Scorer:
-    """Looks tokens up in [rows, vocabulary], for a search on the host or on the same device."""
-
-    def look_up(rows: Vector, tokens: Vector) -> Vector:
-        if isinstance(rows, Tensor):
-            return logprobs[rows, tokens]
-        if logprobs.is_cpu and logprobs.dtype == torch.float32:
-            return logprobs.numpy()[rows, tokens]
-        return logprobs[torch.from_numpy(rows), torch.from_numpy(tokens)].float().cpu().numpy()
-
-    return look_up
+def upload_trie(trie: Trie, device: torch.device) -> None:
+    """Upload now what the first mask would."""
+    on_device(contents_of(trie).nodes, device)

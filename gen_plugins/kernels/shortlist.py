@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.kernels.device import send
-from gen_plugins.trie.arrays import Array
+from gen_plugins.kernels.device_ops import DeviceOps
+from gen_plugins.trie.arrays import Array, starts_of
 
 
 class Candidates(NamedTuple):
     tokens: Array
-    sure: int  # This many, at the end of `tokens`, are kept whatever they score.
+    sure: int  # This many, at the start of `tokens`, are kept whatever they score.
     keep: int  # How many to keep in all.
 
 
@@ -21,19 +21,20 @@ def shortlist(logits: Tensor, totals: Tensor, rows: Sequence[Candidates]) -> tup
     """The places in its `tokens` of each row's first `keep`, and their log-probabilities.
 
     logits: [rows, vocabulary]. totals: [rows], their log-sum-exp. Both results are
-    [rows, the largest keep]. Of equal candidates, the earlier comes first.
+    [rows, the largest keep], and past a row's own they mean nothing. Of equal candidates the
+    earlier comes first, and NaN comes before all, so that it is noticed.
     """
-    width = max(len(row.tokens) for row in rows)
-    table = np.zeros((len(rows), width + 2), np.int32)
-    for line, (tokens, sure, _) in zip(table, rows, strict=True):
-        line[: len(tokens)], line[width:] = tokens, (len(tokens) - sure, len(tokens))
-    wanted, first_sure, count = send(table, logits.device).long().split([width, 1, 1], 1)
-    logprobs = logits.gather(1, wanted).float() - totals[:, None]
-    logprobs = torch.where(logprobs < torch.inf, logprobs, -torch.inf)
-    # Half precision makes ties common, and topk breaks them as it likes. So rank by one integer:
-    # the bits of -logprob, which order as it does, and below them the place.
-    places = torch.arange(width, device=logits.device)
-    costs = logprobs.abs().view(torch.int32).long()
-    costs = costs.masked_fill_(places >= first_sure, -1).masked_fill_(places >= count, 2**31 - 1)
-    best = (costs << 32 | places).topk(max(row.keep for row in rows), largest=False).indices
-    return best, logprobs.gather(1, best)
+    ops = DeviceOps(logits.device)
+    counts = np.array([len(row.tokens) for row in rows])
+    firsts, sure = ops.send(np.array([starts_of(counts)[:-1], [row.sure for row in rows]]))
+    owners, tokens = ops.rows(counts), ops.send(np.concatenate([row.tokens for row in rows]))
+    logprobs = logits[owners, tokens].float() - totals[owners]
+    # Half precision makes ties common, so the sort is stable. It is by one integer: the row, and
+    # below it the bits of -logprob, which order as it does.
+    is_sure = torch.arange(len(tokens), device=logits.device) < (firsts + sure)[owners]
+    costs = logprobs.abs().view(torch.int32) + 1
+    costs.masked_fill_(is_sure | logprobs.isnan(), 0)
+    order = (owners << 32 | costs).argsort(stable=True)
+    ranks = torch.arange(max(row.keep for row in rows), device=logits.device)
+    best = order[(firsts[:, None] + ranks).clip(max=len(tokens) - 1)]
+    return best - firsts[:, None], logprobs[best]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gen_plugins.kernels.device import DeviceOps
+from gen_plugins.kernels.device import on_device
 from gen_plugins.trie._walk import CLOSED
 from gen_plugins.trie.nodes import Nodes
 
@@ -27,13 +27,13 @@ def mask_rows(
     eos_token_ids: tuple[int, ...],
     rows: Tensor | None,
 ) -> int:
-    ops = DeviceOps(logits.device)
-    arrays, at = ops.arrays(nodes), walk(nodes, tokens, lengths)
-    first, counts = ops.children(arrays, at)
-    places = ops.arange(max(nodes.fan_outs))
+    device = logits.device
+    arrays, at = on_device(nodes, device), walk(nodes, tokens, lengths)
+    first, counts = arrays.children(at)
+    places = torch.arange(max(nodes.fan_outs), device=device)
     children = (first[:, None] + places).clip(max=len(nodes.tokens) - 1)
-    is_open = (places < counts[:, None]) & (ops.reach(arrays, children) < CLOSED)
-    ends = (at < 0) | (ops.reach(arrays, at) == 0)
+    is_open = (places < counts[:, None]) & (arrays.reach_of(children) < CLOSED)
+    ends = (at < 0) | (arrays.reach_of(at) == 0)
     eos = arrays.eos(eos_token_ids).expand(len(at), -1)
     wanted = torch.cat([arrays.tokens[children], eos], 1)
     chosen = torch.cat([is_open, ends[:, None].expand_as(eos)], 1) & (wanted < logits.shape[1])
@@ -41,7 +41,8 @@ def mask_rows(
     banned = ~allowed
     if rows is not None:  # Spread the entries over their rows. The other rows take a blank.
         targets = torch.where((rows >= 0) & (rows < len(logits)), rows, len(logits))
-        entries = ops.full(len(logits) + 1, len(rows)).scatter_(0, targets, ops.arange(len(rows)))
+        entries = torch.full((len(logits) + 1,), len(rows), device=device)
+        entries.scatter_(0, targets, torch.arange(len(rows), device=device))
         allowed, banned = (pad(flags, (0, 0, 0, 1))[entries[:-1]] for flags in (allowed, banned))
     logits.masked_fill_(banned, -torch.inf)
     stuck = logits.amax(1, keepdim=True) == -torch.inf
@@ -51,12 +52,11 @@ def mask_rows(
 
 def walk(nodes: Nodes, tokens: Tensor, lengths: Tensor) -> Tensor:
     """The node of each row, or -1 off the trie."""
-    ops = DeviceOps(tokens.device)
-    arrays, last = ops.arrays(nodes), len(nodes.tokens) - 1
+    arrays, last = on_device(nodes, tokens.device), len(nodes.tokens) - 1
     depths = min(tokens.shape[1], len(nodes.fan_outs))
     at = torch.where((lengths >= 0) & (lengths <= depths), 0, -1)
     for depth in range(depths):
-        token, (child, counts) = tokens[:, depth], ops.children(arrays, at)
+        token, (child, counts) = tokens[:, depth], arrays.children(at)
         end = child + counts
         for bit in reversed(range((nodes.fan_outs[depth] - 1).bit_length())):
             probe = child + (1 << bit)
@@ -64,7 +64,7 @@ def walk(nodes: Nodes, tokens: Tensor, lengths: Tensor) -> Tensor:
             child = torch.where(onward, probe, child)
         found = (counts > 0) & (arrays.tokens[child.clip(max=last)] == token)
         at = torch.where(depth < lengths, torch.where(found, child, -1), at)
-    return torch.where(ops.reach(arrays, at) < CLOSED, at, -1)
+    return torch.where(arrays.reach_of(at) < CLOSED, at, -1)
 
 
 def _flags(indices: Tensor, chosen: Tensor, width: int) -> Tensor:

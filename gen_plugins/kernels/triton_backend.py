@@ -1,6 +1,6 @@
 """The "triton" backend: launches the CUDA kernels. Nothing here copies from the host or waits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -22,12 +22,12 @@ class Launch(NamedTuple):
     """A kernel call as data, so that it can also be compiled where there is no GPU."""
 
     kernel: Any
-    programs: int
+    grid: tuple[int, ...]
     arguments: tuple[Any, ...]
 
 
 def apply_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> None:
-    _run(logits, bitmask_launches(logits, bitmask, rows))
+    run_launches(logits.device, bitmask_launches(logits, bitmask, rows))
 
 
 def mask_rows(
@@ -38,7 +38,7 @@ def mask_rows(
     eos_token_ids: tuple[int, ...],
     rows: Tensor | None,
 ) -> int:
-    _run(logits, trie_launches(logits, nodes, tokens, lengths, eos_token_ids, rows))
+    run_launches(logits.device, trie_launches(logits, nodes, tokens, lengths, eos_token_ids, rows))
     return 0
 
 
@@ -47,7 +47,7 @@ def bitmask_launches(
 ) -> Iterator[Launch]:
     programs = len(logits if rows is None else rows) * triton.cdiv(logits.shape[1], TILE)
     arguments = (*_shared_arguments(logits, bitmask, rows), by_entry and rows is not None, TILE)
-    yield Launch(triton_kernels.apply_bitmask, programs, arguments)
+    yield Launch(triton_kernels.apply_bitmask, (programs,), arguments)
 
 
 def trie_launches(
@@ -69,7 +69,7 @@ def trie_launches(
         *(trie.changed, trie.changed_reach, len(trie.changed)),
         *(trie.eos(eos_token_ids), len(eos_token_ids), LANES),
     )
-    yield Launch(triton_kernels.fill_bitmask, len(tokens), arguments)
+    yield Launch(triton_kernels.fill_bitmask, (len(tokens),), arguments)
     yield from bitmask_launches(logits, bitmask, rows, by_entry=True)
 
 
@@ -78,7 +78,7 @@ def _shared_arguments(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> t
     return bits, bits.stride(0), *bits.shape, banned, rows, bitmask, bitmask.shape[1]
 
 
-def _run(logits: Tensor, launches: Iterator[Launch]) -> None:
-    with torch.cuda.device(logits.device) if logits.is_cuda else nullcontext():
-        for kernel, programs, arguments in launches:
-            kernel[(programs,)](*arguments)
+def run_launches(device: torch.device, launches: Iterable[Launch]) -> None:
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        for kernel, grid, arguments in launches:
+            kernel[grid](*arguments)

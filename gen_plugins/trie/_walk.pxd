@@ -9,6 +9,7 @@ cdef class Walker:
     cdef const int32_t[::1] changed_reach
 
     cdef int reach_of(self, Py_ssize_t node) noexcept nogil
+    cdef int reach_below(self, Py_ssize_t node) noexcept nogil
     cdef Py_ssize_t child_of(self, Py_ssize_t node, int64_t token) noexcept nogil
     cdef bint may_end(self, Py_ssize_t node) noexcept nogil
     cdef Py_ssize_t open_tokens(self, Py_ssize_t node, int32_t* out, int64_t below) noexcept nogil

@@ -3,6 +3,11 @@ from collections.abc import Iterable
 from gen_plugins.trie.arrays import Array
 
 CLOSED: int
+ONWARD: int
+FINISH: int
+TWIN: int
+EOS: int
+TOO_LONG: int
 
 class Walker:
     def __init__(
@@ -12,7 +17,9 @@ class Walker:
     def walk(self, tokens: Iterable[int]) -> int: ...
     def is_end(self, node: int) -> bool: ...
     def next_tokens(self, node: int) -> Array: ...
-    def children_within(self, node: int, room: int) -> Array: ...
+    def moves(
+        self, nodes: Array, rooms: Array, eos: Array, with_too_long: bool
+    ) -> tuple[Array, Array, Array, Array]: ...
     def fill_bitmask(
         self, bitmask: Array, row: int, node: int, eos_token_ids: tuple[int, ...]
     ) -> None: ...

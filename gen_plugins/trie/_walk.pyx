@@ -2,7 +2,7 @@
 """Walking a trie's arrays. A node is its number, and -1 is off the trie."""
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t
 from libc.string cimport memset
 
 import numpy as np
@@ -11,6 +11,12 @@ cdef enum:
     NO_END = 0xFFFF
 
 CLOSED = NO_END
+
+# The kinds of move. `walk.py` says what they mean.
+cdef enum:
+    GOES_ON, FINISHES, FINISHES_TWIN, IS_EOS, IS_TOO_LONG
+
+ONWARD, FINISH, TWIN, EOS, TOO_LONG = GOES_ON, FINISHES, FINISHES_TWIN, IS_EOS, IS_TOO_LONG
 
 ctypedef fused key_t:
     int32_t
@@ -47,6 +53,18 @@ cdef class Walker:
             if at < count and self.changed[at] == node:
                 return self.changed_reach[at]
         return self.reach[node] if node < self.reach.shape[0] else 0
+
+    cdef int reach_below(self, Py_ssize_t node) noexcept nogil:
+        """The fewest tokens from `node` to the end of a longer item."""
+        cdef int nearest = NO_END
+        cdef Py_ssize_t child
+        if self.fan_out(node):
+            for child in range(self.offsets[node], self.offsets[node + 1]):
+                nearest = min(nearest, self.reach_of(child) + 1)
+                # A filter never brings an end nearer, so the first child mostly settles it.
+                if nearest <= max(self.reach[node], 1):
+                    break
+        return nearest
 
     cdef Py_ssize_t fan_out(self, Py_ssize_t node) noexcept nogil:
         if 0 <= node < self.reach.shape[0]:
@@ -113,15 +131,47 @@ cdef class Walker:
         cdef int32_t[::1] out = result
         return result[: self.open_tokens(node, &out[0], 1LL << 32)]
 
-    def children_within(self, Py_ssize_t node, int room):
-        """The children of `node` on the way to an end that `room` more tokens can reach."""
-        result = np.empty(self.fan_out(node), np.int64)
-        cdef int64_t[::1] out = result
-        cdef Py_ssize_t i, count = 0
-        for i in range(out.shape[0]):
-            out[count] = self.offsets[node] + i
-            count += self.reach_of(out[count]) < room
-        return result[:count]
+    def moves(self, const int64_t[::1] nodes not None, const int64_t[::1] rooms not None,
+              const int32_t[::1] eos not None, bint with_too_long):
+        """For `Walk.moves`: how many moves each node has, and their tokens, targets and kinds."""
+        cdef Py_ssize_t row, node, child, first, at = 0, most = 0
+        cdef bint scores_eos = eos.shape[0] > 0
+        cdef int reach
+        if rooms.shape[0] != nodes.shape[0]:
+            raise ValueError("each node needs its room")
+        for row in range(nodes.shape[0]):
+            self.check(nodes[row])
+            most += eos.shape[0] + self.fan_out(nodes[row]) * (1 if scores_eos else 2)
+        columns = np.empty(most, np.int32), np.empty(most, np.int32), np.empty(most, np.uint8)
+        result = np.empty(nodes.shape[0], np.int64)
+        cdef int64_t[::1] counts = result
+        cdef int32_t[::1] tokens = columns[0], targets = columns[1]
+        cdef uint8_t[::1] kinds = columns[2]
+        with nogil:
+            for row in range(nodes.shape[0]):
+                node, first = nodes[row], at
+                for child in range(eos.shape[0] if node >= 0 and self.may_end(node) else 0):
+                    tokens[at], targets[at], kinds[at] = eos[child], node, IS_EOS
+                    at += 1
+                child = self.offsets[node] if self.fan_out(node) else 0
+                for child in range(child, child + self.fan_out(node)):
+                    reach = self.reach_of(child)
+                    if reach == NO_END or (reach >= rooms[row] and not with_too_long):
+                        continue
+                    tokens[at], targets[at], kinds[at] = self.tokens[child], child, GOES_ON
+                    if reach >= rooms[row]:
+                        kinds[at] = IS_TOO_LONG
+                    elif rooms[row] == 1:
+                        kinds[at] = FINISHES
+                    elif reach == 0 and not scores_eos:
+                        kinds[at] = FINISHES
+                        if self.reach_below(child) < min(rooms[row], <int64_t>NO_END):
+                            kinds[at] = FINISHES_TWIN
+                            at += 1
+                            tokens[at], targets[at], kinds[at] = self.tokens[child], child, GOES_ON
+                    at += 1
+                counts[row] = at - first
+        return (result, *[column[:at] for column in columns])
 
     def fill_bitmask(self, int32_t[:, ::1] bitmask not None, Py_ssize_t row, Py_ssize_t node,
                      tuple eos_token_ids not None):
@@ -146,17 +196,11 @@ cdef class Walker:
 
     def reach_by_children(self, const int64_t[::1] nodes not None):
         """The reach that each node would have if no item ended on it."""
-        result = np.full(nodes.shape[0], NO_END, np.int32)
+        result = np.empty(nodes.shape[0], np.int32)
         cdef int32_t[::1] nearest = result
-        cdef Py_ssize_t i, node, child
+        cdef Py_ssize_t i
         for i in range(nodes.shape[0]):
-            node = nodes[i]
-            if self.fan_out(node):
-                for child in range(self.offsets[node], self.offsets[node + 1]):
-                    nearest[i] = min(nearest[i], self.reach_of(child) + 1)
-                    # A filter never brings an end nearer, so the first child mostly settles it.
-                    if nearest[i] <= max(self.reach[node], 1):
-                        break
+            nearest[i] = self.reach_below(nodes[i])
         return result
 
 

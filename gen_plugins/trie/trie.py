@@ -24,10 +24,11 @@ class Trie:
     Make one with `from_sequences`, `from_strings`, `from_catalog` or `load`.
     """
 
-    __slots__ = ("_contents", "_excluded")
+    __slots__ = ("_contents", "_excluded", "_vocabulary")
 
     _contents: Contents
     _excluded: Array  # The sorted numbers of the items that a filter hides.
+    _vocabulary: Array  # The distinct tokens of the catalog before any filter, sorted.
 
     def __init__(self) -> None:
         raise InputTypeError("make a Trie with from_sequences, from_strings, from_catalog or load")
@@ -112,8 +113,8 @@ class Trie:
             prefix_ids, suffix_ids: Token ids before and after all that.
             progress: Show a bar on standard error.
         """
+        from gen_plugins.progress import progress_bar
         from gen_plugins.trie.catalog.collect import build_catalog
-        from gen_plugins.trie.catalog.progress import progress_bar
 
         options = Options(
             format=format,
@@ -158,7 +159,7 @@ class Trie:
         return f"<Trie of {len(self):,} sequences, up to {self.max_length} tokens long>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_contents, (self._contents, self._excluded)
+        return from_contents, (self._contents, self._excluded, self._vocabulary)
 
     @property
     def max_length(self) -> int:
@@ -187,12 +188,14 @@ class Trie:
         if include is not None:
             kept = np.setdiff1d(items.named(as_ids(include, "include")), excluded, True)
             if len(kept):
-                return from_contents(self._rebuilt(kept))
+                return from_contents(self._rebuilt(kept), None, self._vocabulary)
         elif len(excluded) == len(self._excluded):
             return self
         elif len(excluded) < len(items):
             narrowed = filters.without(nodes, items, excluded)
-            return from_contents(self._contents._replace(nodes=narrowed), excluded)
+            return from_contents(
+                self._contents._replace(nodes=narrowed), excluded, self._vocabulary
+            )
         raise InputError("the filter leaves no item of the catalog")
 
     def _rebuilt(self, kept: Array | None) -> Contents:
@@ -212,10 +215,13 @@ class Trie:
 # The rest is for this package's own modules. As functions, they stay off the public class.
 
 
-def from_contents(contents: Contents, excluded: Array | None = None) -> Trie:
+def from_contents(
+    contents: Contents, excluded: Array | None = None, vocabulary: Array | None = None
+) -> Trie:
     trie = object.__new__(Trie)
     trie._contents = contents
     trie._excluded = np.empty(0, np.int64) if excluded is None else excluded
+    trie._vocabulary = contents.nodes.vocabulary if vocabulary is None else vocabulary
     return trie
 
 
@@ -226,10 +232,28 @@ def assemble(sequences: Ragged, ids: Ids | None, encoder: Encoder | None) -> Tri
     return from_contents(Contents(nodes, items, fingerprint))
 
 
+def as_trie(given: object) -> Trie:
+    if not isinstance(given, Trie):
+        raise InputTypeError(f"expected a Trie, not {given!r:.60}")
+    return given
+
+
 def contents_of(trie: object) -> Contents:
-    if not isinstance(trie, Trie):
-        raise InputTypeError(f"expected a Trie, not {trie!r:.60}")
-    return trie._contents
+    """The arrays. They are for this package and the kernels: all others use a `Walk`."""
+    return as_trie(trie)._contents
+
+
+def catalog_tokens(trie: Trie) -> Array:
+    """The distinct tokens of the catalog before any filter, sorted."""
+    return trie._vocabulary
+
+
+def item_count(trie: Trie) -> int:
+    return len(trie._contents.items) - len(trie._excluded)
+
+
+def knows_its_tokenizer(trie: Trie) -> bool:
+    return trie._contents.fingerprint is not None
 
 
 def items_at(trie: Trie, nodes: Array) -> list[list[ItemId]]:

@@ -1,10 +1,11 @@
 """`search`: prompts in, ranked catalog items out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gen_plugins.beam.options import Options, check_count
-from gen_plugins.beam.search import Hit
+from gen_plugins.beam.hits import Hit
+from gen_plugins.beam.options import Renormalize, SearchOptions, check_count
+from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError, require
 from gen_plugins.trie.ids import ItemId
 
@@ -20,10 +21,11 @@ def search(
     num_beams: int = 10,
     max_new_tokens: int | None = None,
     length_penalty: float = 1.0,
-    renormalize: bool = False,
+    renormalize: Renormalize = False,
+    score_eos: bool = True,
     do_sample: bool = False,
     temperature: float = 1.0,
-    seed: int | None = None,
+    seed: int | Sequence[int] | None = None,
     batch_size: int | None = None,
 ) -> list[list[Hit]]:
     """Up to `num_beams` distinct items for each prompt, best first.
@@ -37,14 +39,14 @@ def search(
     from gen_plugins.vllm.trie.beams import Beams
     from gen_plugins.vllm.trie.front import Ask, front_of
 
-    options = Options(
+    options = SearchOptions(
         num_beams=num_beams,
         max_new_tokens=max_new_tokens,
         length_penalty=length_penalty,
         renormalize=renormalize,
+        score_eos=score_eos,
         do_sample=do_sample,
         temperature=temperature,
-        seed=seed,
     )
     if batch_size is not None:
         check_count("batch_size", batch_size)
@@ -56,7 +58,8 @@ def search(
     if (constraint := front.resolve(Ask.named(trie, include, exclude))) is None:
         raise InputError(f"trie must be the name of a trie, not {trie!r}")
     rendered = llm._preprocess_cmpl(prompt_to_seq(prompts))
-    searches = [Beams(front, constraint, prompt, options) for prompt in rendered]
+    each = zip(rendered, with_seeds(options, seed, len(rendered)), strict=True)
+    searches = [Beams(front, constraint, prompt, own) for prompt, own in each]
     loras = llm._lora_request_to_seq(lora_request, len(searches))
     offline.run(llm, searches, loras, [0] * len(searches), batch_size)
     return [[finish.hit for finish in beams.results()] for beams in searches]

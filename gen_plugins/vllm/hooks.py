@@ -6,7 +6,6 @@ Importing this module does not import vLLM. To follow a new release, start from 
 import functools
 import importlib
 import inspect
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -185,12 +184,6 @@ LEDGER: dict[str, tuple[Target, ...]] = {
         GENERATE_LOGPROB,
     ),
 }
-
-
-def disabled(plugin: str) -> bool:
-    """Whether GEN_PLUGINS_DISABLE names the plugin, with or without its `gen_plugins_` prefix."""
-    names = os.environ.get("GEN_PLUGINS_DISABLE", "").lower().replace(",", " ").split()
-    return plugin in (name.removeprefix("gen_plugins_") for name in names)
 
 
 def misfit(plugin: str) -> str | None:

@@ -1,16 +1,20 @@
 import itertools
 import math
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
+from gen_plugins.beam import passes
 from gen_plugins.beam.ops import HOST
-from gen_plugins.beam.options import Options
-from gen_plugins.beam.search import BeamSearch
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.passes import LookAhead
+from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
+from gen_plugins.beam.search import BeamSearch, Query
 from tests import oracles
 from tests.oracles import assert_hits, catalogs, refused
 
@@ -27,33 +31,64 @@ def model(seed, coarse=False):
     return logprobs
 
 
-def run(trie, logprobs, eos=EOS, ops=HOST, **options):
-    search, beams = BeamSearch(trie, eos, Options(**options), ops), [()]
-    while search.width:
-        table = ops.floats(np.array([logprobs(beam) for beam in beams]))
-        moves = search.step.score(lambda rows, tokens, table=table: table[rows, tokens])
-        parents, tokens = search.advance(moves)
-        beams = [(*beams[p], t) for p, t in zip(parents.tolist(), tokens.tolist(), strict=True)]
-    return [finish.hit for finish in search.results()]
+def run_batch(queries, models, eos=EOS, ops=HOST, look_ahead=None):
+    """The finished search, and the prefixes that each pass ran."""
+    search, prefixes, ran = BeamSearch(queries, eos), {}, []
+
+    def engine(planned):
+        tables, ran[len(ran) :] = [], [[]]
+        for prompt, node, parent, token, depth in np.transpose(planned.places).tolist():
+            assert (prompt, node) not in prefixes, "a node runs once"
+            prefixes[prompt, node] = (*prefixes[prompt, parent], token) if depth else ()
+            tables.append(models[prompt](prefixes[prompt, node]))
+            ran[-1].append(prefixes[prompt, node])
+        return ops.send(np.array(tables, float)[planned.moves.rows(), planned.moves.tokens]), ops
+
+    with patch.object(passes, "MOST_MOVES_ON_HOST", 0):
+        passes.run(search, engine, look_ahead)
+    return search, ran
+
+
+def run(trie, logprobs, eos=EOS, ops=HOST, look_ahead=None, **options):
+    search, _ = run_batch([Query(trie, SearchOptions(**options))], [logprobs], eos, ops, look_ahead)
+    return [finish.hit for finish in search.results(0)]
+
+
+LOOK_AHEADS = st.none() | st.builds(LookAhead, st.integers(0, 8), st.integers(1, 60))
 
 
 def check_against_the_plain_search(data, **how):
-    sequences = data.draw(catalogs())
-    gone = data.draw(st.sets(st.integers(1, 30)))
-    trie = Trie.from_sequences(sequences).filter(exclude=list(gone))
-    sequences = [tokens for row, tokens in enumerate(sequences) if row not in gone]
-    width, limit = data.draw(st.integers(1, 12)), data.draw(st.none() | st.integers(1, 7))
-    penalty, renormalize = data.draw(st.sampled_from([0, 1, 2, -0.5])), data.draw(st.booleans())
-    logprobs = model(data.draw(st.integers(0, 99)), not renormalize and data.draw(st.booleans()))
-    eos = data.draw(st.sampled_from([EOS, EOS[:1]]))
-    options = dict(max_new_tokens=limit, length_penalty=penalty, renormalize=renormalize)  # noqa: C408
-    hits = run(trie, logprobs, eos, num_beams=width, **options, **how)
-    expected = oracles.beam_search(sequences, logprobs, eos, width, limit, penalty, renormalize)
-    assert_hits(hits, expected)
-    assert len(hits) == min(width, len({tuple(s) for s in sequences if len(s) <= (limit or 9)}))
-    assert [hit.items for hit in hits] == [trie.lookup(hit.token_ids) for hit in hits]
+    """A batch in which each prompt has a trie, a model and options of its own."""
+    eos, queries, models, expected = data.draw(st.sampled_from([EOS, EOS[:1]])), [], [], []
+    for _ in range(data.draw(st.integers(1, 3))):
+        sequences, gone = data.draw(catalogs()), data.draw(st.sets(st.integers(1, 30)))
+        trie = Trie.from_sequences(sequences).filter(exclude=list(gone))
+        sequences = [tokens for row, tokens in enumerate(sequences) if row not in gone]
+        width, limit = data.draw(st.integers(1, 12)), data.draw(st.none() | st.integers(1, 7))
+        penalty = data.draw(st.sampled_from([0, 1, 2, -0.5]))
+        more = {name: data.draw(st.booleans()) for name in ("renormalize", "score_eos")}
+        coarse = not more["renormalize"] and data.draw(st.booleans())
+        models.append(model(data.draw(st.integers(0, 99)), coarse))
+        options = SearchOptions(
+            num_beams=width, max_new_tokens=limit, length_penalty=penalty, **more
+        )
+        queries.append(Query(trie, options))
+        expected.append(
+            oracles.beam_search(sequences, models[-1], eos, width, limit, penalty, **more)
+        )
+        fitting = {tuple(tokens) for tokens in sequences if len(tokens) <= (limit or 9)}
+        assert len(expected[-1]) == min(width, len(fitting))
+    search, _ = run_batch(queries, models, eos, look_ahead=data.draw(LOOK_AHEADS), **how)
+    for prompt, (trie, _) in enumerate(queries):
+        finishes = search.results(prompt)
+        assert_hits([finish.hit for finish in finishes], expected[prompt])
+        for hit, tokens, logprobs, _ in finishes:
+            assert hit.items == trie.lookup(hit.token_ids)
+            assert tokens[: len(hit.token_ids)] == hit.token_ids
+            assert sum(logprobs) == pytest.approx(hit.logprob)
 
 
+@settings(max_examples=200)
 @given(data=st.data())
 def test_equals_the_plain_search(data):
     check_against_the_plain_search(data)
@@ -76,10 +111,11 @@ def test_both_survivors_may_descend_from_one_parent():
     assert [hit.token_ids for hit in hits] == [[1, 3, 0], [1, 4, 2]]
 
 
-@pytest.mark.parametrize("value", [-math.inf, math.nan])
 @pytest.mark.parametrize("options", [{}, {"renormalize": True}, {"do_sample": True}])
-def test_an_item_is_never_lost_for_being_impossible(value, options):
-    hits = run(Trie.from_sequences([[0, 1], [2]]), lambda _: [value] * 7, num_beams=5, **options)
+def test_an_item_is_never_lost_for_being_impossible(options):
+    hits = run(
+        Trie.from_sequences([[0, 1], [2]]), lambda _: [-math.inf] * 7, num_beams=5, **options
+    )
     assert sorted(hit.token_ids for hit in hits) == [[0, 1], [2]]
     assert not any(math.isnan(hit.score) for hit in hits)
 
@@ -107,7 +143,7 @@ def test_sampling_draws_whole_items_without_replacement():
 def test_a_seed_repeats_its_distinct_draws(sequences, seed, width):
     trie, options = Trie.from_sequences(sequences), {"do_sample": True, "seed": seed}
     hits = run(trie, model(1), num_beams=width, **options)
-    assert hits == run(trie, model(1), num_beams=width, **options)
+    assert hits == run(trie, model(1), look_ahead=LookAhead(9, 99), num_beams=width, **options)
     assert len({tuple(hit.token_ids) for hit in hits}) == min(width, len(trie))
 
 
@@ -127,9 +163,65 @@ def test_a_model_without_eos_can_search_items_of_one_length():
         ({"max_new_tokens": 0}, ValueError),
         ({"length_penalty": math.nan}, ValueError),
         ({"seed": "x"}, TypeError),
+        ({"renormalize": "catalogue"}, ValueError),
+        ({"score_eos": "no"}, TypeError),
         ({"temperature": 0, "do_sample": True}, ValueError),
     ],
 )
 def test_bad_options_are_named(options, kind):
     with refused(next(iter(options)), kind):
-        Options(**{"num_beams": 1} | options)
+        SearchOptions(**{"num_beams": 1} | options)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("options", [{}, {"renormalize": True}, {"do_sample": True}])
+def test_a_score_that_is_no_number_fails_its_own_prompt_alone(value, options):
+    query = Query(Trie.from_sequences([[0, 1], [0, 2]]), SearchOptions(num_beams=1, **options))
+    models = [lambda prefix: [-1, -1, value if prefix else -1, *[-1] * 4], model(0)]
+    search, _ = run_batch([query, query], models)
+    assert len(search.results(1)) == 1
+    with refused("NaN or infinite"):
+        search.results(0)
+
+
+def test_a_node_that_no_beam_reaches_cannot_fail_the_search():
+    def logprobs(prefix):
+        return [math.nan] * 7 if prefix == (0, 2) else [-1, -1, -9, -1, -1, -1, -1]
+
+    trie, ahead = Trie.from_sequences([[0, 1, 3], [0, 2, 3]]), LookAhead(9, 99)
+    search, ran = run_batch([Query(trie, SearchOptions(num_beams=1))], [logprobs], look_ahead=ahead)
+    assert (0, 2) in ran[1]
+    assert search.results(0)[0].hit.token_ids == [0, 1, 3]
+
+
+def test_looking_ahead_runs_small_subtrees_in_one_pass_and_large_ones_a_level_at_a_time():
+    def sizes(items, most_nodes=99):
+        query = Query(Trie.from_sequences(items), SearchOptions(num_beams=2))
+        _, ran = run_batch([query], [model(0)], look_ahead=LookAhead(1, most_nodes))
+        return list(map(len, ran))
+
+    chains = [[first, *[1] * 9] for first in range(4)]
+    assert sizes(chains) == [1, 20]
+    assert sizes(chains, most_nodes=8) == [1, 8, 8, 4]
+    assert sizes(list(itertools.product(range(5), repeat=3))) == [1, 2, 2, 2]
+
+
+def test_without_eos_an_item_is_drawn_as_often_as_the_longer_ones_that_it_begins():
+    trie = Trie.from_sequences([[0], [0, 1], [0, 2], [3]])
+    options = {"num_beams": 1, "do_sample": True, "score_eos": False}
+    seen = Counter(
+        tuple(run(trie, lambda _: [-2] * 7, seed=seed, **options)[0].token_ids)
+        for seed in range(1200)
+    )
+    assert seen == pytest.approx({(0,): 400, (0, 1): 200, (0, 2): 200, (3,): 400}, abs=55)
+
+
+def test_a_seed_is_mixed_with_its_prompt():
+    options = SearchOptions(num_beams=1, do_sample=True)
+    same, _, other = with_seeds(options, [7, 7, 8], 3)
+    assert with_seeds(options, 7, 2) == [same, same]
+    cases = (same, [1]), (same, [2]), (other, [1]), (same, [1], [b"image"]), (same, [1])
+    seeds = [mixed_with_prompt(*case).seed for case in cases]
+    assert len(set(seeds)) == 4 and seeds[0] == seeds[-1]
+    with refused("2 seeds for 3 prompts"):
+        with_seeds(options, [1, 2], 3)

@@ -109,7 +109,7 @@ class OnCuda(unittest.TestCase):
             places, _ = shortlist(scores, scores[:, 0], [Candidates(np.arange(9), 1, 3)])
         allowed = [step[0].isfinite().nonzero().flatten().tolist() for step in steps]
         self.assertEqual(allowed, [[2, 3, 60, 61], [2, 3], [2, 3, 60, 61]])
-        self.assertEqual(places.tolist(), [[8, 0, 1]])
+        self.assertEqual(places.tolist(), [[0, 1, 2]])
 
     def test_search_equals_the_host_s(self):
         trie = Trie.from_sequences(MIXED + random_ids(500)).filter(exclude=[1, 20])

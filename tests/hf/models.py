@@ -46,12 +46,13 @@ class Subject:
             else:
                 inputs = {"input_ids": [prompt], "decoder_input_ids": [[*self.start, *prefix]]}
             tensors = {name: torch.tensor(ids) for name, ids in inputs.items()}
+            tensors["attention_mask"] = torch.ones_like(tensors["input_ids"])
             return self.model(**tensors).logits[0, -1].log_softmax(-1).numpy()
 
         return after
 
-    def pad(self, prompts):
-        side = "left" if self.start is None else "right"
+    def pad(self, prompts, side=None):
+        side = side or ("left" if self.start is None else "right")
         rows = [torch.tensor(prompt) for prompt in prompts]
         ids = torch.nn.utils.rnn.pad_sequence(rows, True, padding_side=side)
         return {"input_ids": ids, "attention_mask": (ids != 0).long()}

@@ -1,45 +1,146 @@
-"""Each kind of cache and of positions, against uncached passes. A new kind is one more line."""
+"""Every path against a cache-free beam search, at widths that prune."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from gen_plugins import Trie
-from gen_plugins.hf import TrieBeamSearch, search
+from gen_plugins.hf import TrieBeamSearch, abilities, memory, search
+from gen_plugins.hf.tree_attention import TreePass
 from tests import oracles
-from tests.hf.models import MIXED, PROMPT, Subject
+from tests.hf.architectures import ADAPTERS, AHEAD, KINDS, PLAIN, ROTARY, SMALL, TREE, architecture
+from tests.hf.models import MIXED, PROMPT, Subject, random_ids
 from tests.oracles import assert_hits
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
-SMALL = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
-SMALL |= {"eos_token_id": 2, "pad_token_id": 0, "bos_token_id": 1, "initializer_range": 0.3}
-KINDS = {
-    "gemma2": {"sliding_window": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "mamba": {"state_size": 4},
-    "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 32, "attention_window_size": 4},
-    "rwkv": {},
-    "minimax": {"num_local_experts": 2, "block_size": 4},
-    "bart": {"decoder_layers": 1, "decoder_ffn_dim": 32, "decoder_attention_heads": 2},
-}
+ITEMS = MIXED + random_ids(25, length=6, codes=3)
+TRIE = Trie.from_sequences(ITEMS)
+PROMPTS = [PROMPT * 2, [20, 21], PROMPT[::-1]]
+MODELS = [(name, None) for name in KINDS]
+MODELS += [(name, adapter) for adapter, names in ADAPTERS.items() for name in names]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_both_searches_equal_the_plain_search_on_a_batch(kind):
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL | KINDS[kind]))
-    it, trie = Subject(model.eval(), [2], None), Trie.from_sequences(MIXED)
-    prompts = [PROMPT, [20, 21], PROMPT[::-1]]
-    expected = [oracles.beam_search(MIXED, it.logprobs(prompt), it.eos, 3) for prompt in prompts]
-    for hits, right in zip(search(model, trie, prompts, num_beams=3), expected, strict=True):
-        assert_hits(hits, right, 1e-4)
-    sequences = model.generate(
-        torch.tensor(prompts[::2]),
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "gen_plugins.hf")
+    return caplog
+
+
+def check_search(it, **options):
+    found = search(it.model, TRIE, PROMPTS, num_beams=3, **options)
+    for prompt, hits in zip(PROMPTS, found, strict=True):
+        expected = oracles.beam_search(ITEMS, it.logprobs(prompt), it.eos, 3, **options)
+        assert_hits(hits, expected, 2e-4)
+    return found
+
+
+def head_widths(model, function):
+    """The least width of the output layer while `function` runs."""
+    widths = []
+    hook = model.get_output_embeddings().register_forward_hook(
+        lambda _, __, logits: widths.append(logits.shape[-1])
+    )
+    function()
+    hook.remove()
+    return min(widths)
+
+
+@pytest.mark.parametrize(("name", "adapter"), MODELS)
+def test_search_equals_the_cache_free_search(name, adapter, log):
+    it = architecture(name, adapter)
+    check_search(it)
+    path = KINDS[name][2]
+    if (adapter, path, it.start) == ("prompt tuning", AHEAD, None):  # PEFT drops the positions.
+        path = TREE
+    assert path in log.text
+    assert head_widths(it.model, lambda: check_search(it, renormalize="catalog")) == 13
+    assert head_widths(it.model, lambda: check_search(it, renormalize=True, score_eos=False)) < 13
+
+
+@pytest.mark.parametrize(("name", "adapter"), MODELS)
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_generate_gives_what_search_gives_on_either_padding(name, adapter, side):
+    it = architecture(name, adapter)
+    hits = [hit for hits in search(it.model, TRIE, PROMPTS, num_beams=3) for hit in hits]
+    out = it.model.generate(
+        **it.pad(PROMPTS, side),
         num_beams=3,
         num_return_sequences=3,
-        max_new_tokens=5,
-        custom_generate=TrieBeamSearch(trie),
+        max_new_tokens=7,
+        return_dict_in_generate=True,
+        output_scores=side == "left",  # So that both ways of stepping run.
+        custom_generate=TrieBeamSearch(TRIE),
     )
-    assert it.items(sequences) == [tokens for right in expected[::2] for tokens, *_ in right]
+    assert it.items(out.sequences, len(PROMPTS[0])) == [hit.token_ids for hit in hits]
+    assert out.sequences_scores.tolist() == pytest.approx([hit.score for hit in hits], abs=2e-4)
+
+
+@pytest.mark.parametrize("name", ["rotary", "window and caps", "T5"])
+@pytest.mark.parametrize(
+    ("off", "path"), [("tree", PLAIN), ("look_ahead", TREE), ("padding,narrow_head", AHEAD)]
+)
+def test_a_fast_path_can_be_turned_off(name, off, path, monkeypatch, log):
+    monkeypatch.setenv("GEN_PLUGINS_DISABLE", off)
+    it = architecture(name)
+    width = head_widths(it.model, lambda: check_search(it, renormalize="catalog"))
+    assert width == (128 if "narrow_head" in off else 13)
+    assert path in log.text
+
+
+@pytest.mark.parametrize("name", ["window", "T5", "BART"])
+def test_a_pass_in_several_calls_gives_the_same(name, monkeypatch):
+    monkeypatch.setattr(memory, "most_rows", lambda *_: 2)
+    check_search(architecture(name))
+
+
+@pytest.mark.parametrize("name", ["rotary", "T5", "BART"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_passes_its_trial(name, dtype, log):
+    search(architecture(name, dtype=dtype).model, TRIE, PROMPTS)
+    assert KINDS[name][2] in log.text
+
+
+def test_a_tree_that_gives_other_logits_steps_aside(monkeypatch, log):
+    stock = TreePass.__init__
+
+    def without_ancestors(self, places, paths, *rest):
+        stock(self, places, paths[:, -1:].repeat(paths.shape[1], 1), *rest)
+
+    monkeypatch.setattr(TreePass, "__init__", without_ancestors)
+    monkeypatch.setattr(abilities, "_known", {})
+    check_search(architecture("rotary"))
+    assert "plain path, as a trial gave other logits" in log.text
+
+
+def test_a_model_that_takes_positions_and_ignores_them_is_not_padded(log):
+    it = architecture.__wrapped__("learned positions")
+    it.model.transformer.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    check_search(it)
+    assert "as it takes positions from the length of its cache" in log.text
+
+
+def test_positions_that_stretch_with_the_batch_keep_each_prompt_apart(log):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    rope |= {"original_max_position_embeddings": 12, "factor": 4.0, "rope_theta": 100.0}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", **SMALL | ROTARY, rope_parameters=rope)
+    it = Subject(AutoModelForCausalLM.from_config(config).eval(), [2], None)
+    _, short = search(it.model, TRIE, [PROMPT * 4, PROMPT], num_beams=3)
+    assert_hits(short, oracles.beam_search(ITEMS, it.logprobs(), it.eos, 3), 2e-4)
+    assert "depend on the length past 12 tokens" in log.text
+
+
+def test_threads_share_a_model_and_leave_transformers_as_it_was():
+    it, stock = architecture("rotary"), AttentionInterface.get_interface
+    ids = torch.tensor([PROMPT])
+    jobs = [lambda: check_search(it, renormalize=True), lambda: it.model(ids).logits.tolist()]
+    expected = [job() for job in jobs]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda job: job(), jobs * 8)) == expected * 8
+    assert AttentionInterface.get_interface is stock

@@ -1,23 +1,25 @@
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 from gen_plugins import Trie
-from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor, search
+from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor, generation_fields, search
 from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
 from tests.oracles import refused
 
 pytestmark = pytest.mark.engine
 
 
-def generate(model, trie, width, inputs=None, **options):
+def generate(model, trie, width, inputs=None, own=None, **options):
     defaults = {"num_return_sequences": width, "max_new_tokens": 6, "output_scores": True}
     return model.generate(
         **inputs or {"input_ids": torch.tensor([PROMPT])},
         num_beams=width,
-        custom_generate=TrieBeamSearch(trie),
+        custom_generate=TrieBeamSearch(trie, **own or {}),
         return_dict_in_generate=True,
         **defaults | options,
     )
@@ -82,6 +84,9 @@ def test_a_forced_eos_cuts_no_item():
         {"sequence_bias": [[[103], 9.0]]},
         {"renormalize_logits": True},
         {"use_cache": False},
+        {"no_repeat_ngram_size": 1},
+        {"suppress_tokens": [100, 101]},
+        {"remove_invalid_values": True},
         {"prefix_allowed_tokens_fn": lambda batch, _: [0, *range(100 + batch, 112, 2)]},
     ],
 )
@@ -140,9 +145,56 @@ class Never(transformers.StoppingCriteria):
         ({"max_time": 1.0}, "max_time"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"do_sample": True, "min_p": 0.1}, "min_p"),
+        ({"num_beam_groups": 2, "diversity_penalty": 1.0}, "diversity_penalty, num_beam_groups"),
+        ({"penalty_alpha": 0.5}, "penalty_alpha"),
+        ({"force_words_ids": [[5]]}, "force_words_ids"),
+        ({"dola_layers": "low"}, "dola_layers"),
         ({"stopping_criteria": [Never()]}, "Never"),
     ],
 )
 def test_refuses_other_options_by_name(options, name):
     with refused(f"cannot honour {name}"):
         generate(subject("tiny-llama").model, Trie.from_sequences(MIXED), 2, **options)
+
+
+def test_every_field_of_the_generation_config_is_accounted_for_and_documented():
+    fields = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
+    refused_fields = generation_fields.REFUSED | generation_fields.REFUSED_WHEN_SAMPLING
+    known = [*generation_fields.HONOURED, *generation_fields.SET_ASIDE, *refused_fields]
+    assert len(known) == len(set(known))
+    assert fields - set(known) == {"transformers_version"}
+    manual = (Path(__file__).parents[2] / "docs/transformers.md").read_text()
+    for row, names in ("Set aside", generation_fields.SET_ASIDE), ("Refused", refused_fields):
+        assert set(names) <= set(
+            re.findall(r"`(\w+)`", "".join(re.findall(f"\\| {row}.*", manual)))
+        )
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("scores", [False, True])
+@pytest.mark.parametrize(
+    "own", [{"score_eos": False}, {"renormalize": "catalog"}, {"seed": 3}, {"seed": [3, 4]}]
+)
+def test_takes_the_options_that_generate_has_no_name_for(name, scores, own):
+    it, prompts = subject(name), [[40, 41], PROMPT]
+    trie, shared = Trie.from_sequences(MIXED + random_ids(50)), {"do_sample": "seed" in own}
+    found = search(it.model, trie, prompts, num_beams=3, **shared, **own)
+    out = generate(it.model, trie, 3, it.pad(prompts), own, output_scores=scores, **shared)
+    expected = [hit.score for hits in found for hit in hits]
+    assert out.sequences_scores.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_prefill_in_chunks_gives_the_same():
+    it, trie = subject("tiny-llama"), Trie.from_sequences(MIXED)
+    inputs = it.pad([PROMPT * 2, PROMPT])
+    chunked = generate(it.model, trie, 3, inputs, prefill_chunk_size=3)
+    expected = generate(it.model, trie, 3, inputs).sequences_scores.tolist()
+    assert chunked.sequences_scores.tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_no_item_within_the_limit_is_a_warning():
+    with pytest.warns(UserWarning, match="no item fits"):
+        out = generate(
+            subject("tiny-llama").model, Trie.from_sequences([[5, 6]]), 2, max_new_tokens=1
+        )
+    assert out.sequences_scores.isneginf().all()

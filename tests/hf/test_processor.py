@@ -180,3 +180,26 @@ def test_bad_arguments_name_the_cause():
         TrieLogitsProcessor([TRIE, TRIE], 2)(torch.ones(3, 1).long(), torch.ones(3, 300))
     with refused("prompt_length is 5"):
         TrieLogitsProcessor(TRIE, 2, prompt_length=5)(torch.ones(1, 1).long(), torch.ones(1, 300))
+
+
+@pytest.mark.parametrize("default", [None, 0])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("prompt_length", [None, 1])
+def test_a_bos_that_generate_forces_is_kept(default, mode, prompt_length, monkeypatch):
+    it, trie = subject("tiny-bart"), Trie.from_sequences(random_ids(40))
+    monkeypatch.setattr(it.model.generation_config, "forced_bos_token_id", default)
+    processor = TrieLogitsProcessor.for_model(it.model, trie, prompt_length=prompt_length)
+    options = {"logits_processor": [processor], "max_new_tokens": 6, **MODES[mode]}
+    out = it.model.generate(**it.pad([PROMPT]), forced_bos_token_id=50, **options)
+    assert out[:, 1].eq(50).all()
+    assert all(item in trie for item in it.items(out))
+
+
+def test_a_forced_bos_that_begins_the_items_is_their_first_token(monkeypatch):
+    it, trie = subject("tiny-bart"), Trie.from_sequences([[50, 7], [50, 8]])
+    monkeypatch.setattr(it.model.generation_config, "forced_bos_token_id", None)
+    processor = TrieLogitsProcessor.for_model(it.model, trie)
+    out = it.model.generate(
+        **it.pad([PROMPT]), forced_bos_token_id=50, logits_processor=[processor]
+    )
+    assert out[0, 1:-1] in trie

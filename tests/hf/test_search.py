@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from benchmarks.waits import ranked_as_on_cuda, waits_by_pass
 from gen_plugins import Trie
-from gen_plugins.hf import TrieLogitsProcessor, driver, search
-from gen_plugins.kernels.device import DeviceOps
+from gen_plugins.hf import TrieLogitsProcessor, search
 from tests import oracles
 from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
 from tests.oracles import assert_hits, refused
@@ -56,8 +56,9 @@ def test_as_many_beams_as_items_give_the_brute_force_ranking(name):
     [(2, None, 1.0, False), (3, 2, 0.0, False), (4, 3, 2.0, True), (20, 1, 1.0, False)],
 )
 def test_equals_the_plain_search(name, on_device, monkeypatch, width, limit, penalty, renormalize):
-    if on_device:  # The bookkeeping that CUDA gets.
-        monkeypatch.setattr(driver, "ops_for", DeviceOps)
+    if on_device:
+        monkeypatch.setattr("gen_plugins.hf.driver.for_ranking", ranked_as_on_cuda)
+        monkeypatch.setattr("gen_plugins.beam.passes.MOST_MOVES_ON_HOST", 0)
     it, items = subject(name), MIXED + random_ids(30)
     options = {"max_new_tokens": limit, "length_penalty": penalty, "renormalize": renormalize}
     (hits,) = search(it.model, Trie.from_sequences(items), [PROMPT], num_beams=width, **options)
@@ -80,18 +81,100 @@ def test_each_prompt_of_a_padded_batch_gets_what_it_gets_alone(name):
             assert_hits(hits, [(hit.token_ids, hit.logprob, hit.score) for hit in own], 1e-3)
 
 
-@pytest.mark.parametrize("name", TINY)
-def test_a_prompt_runs_once_and_only_live_beams_follow(name):
-    model, rows = subject(name).model, []
-    hook = model.get_output_embeddings().register_forward_hook(lambda *a: rows.append(len(a[2])))
-    (hits,) = search(model, Trie.from_sequences([[5, 6], [7]]), [PROMPT], num_beams=5)
+def passes_of(model, trie, prompts, **options):
+    """The rows and tokens of each call of the decoder, once the model has had its trial."""
+    search(model, trie, prompts[:1], **options)
+    shapes, name = [], "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    hook = model.register_forward_pre_hook(
+        lambda _, __, kwargs: shapes.append(tuple(kwargs[name].shape)), with_kwargs=True
+    )
+    found = search(model, trie, prompts, **options)
     hook.remove()
+    return shapes, found
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("tiny-llama", [(1, 4), (3, 1)]), ("tiny-bart", [(1, 2), (2, 1), (1, 1)])],
+)
+def test_a_prompt_runs_once_and_so_does_each_node(name, expected):
+    trie = Trie.from_sequences([[5, 6], [7]])
+    shapes, (hits,) = passes_of(subject(name).model, trie, [PROMPT], num_beams=5)
     assert sorted(hit.token_ids for hit in hits) == [[5, 6], [7]]
-    assert rows == [1, 2, 1]
+    assert shapes == expected
+
+
+def test_many_prompts_run_in_waves_that_fit_the_memory(monkeypatch, capsys):
+    model, trie = subject("tiny-llama").model, Trie.from_sequences(MIXED)
+    prompts = [[10 + n] * (1 + n % 5) for n in range(30)]
+    shapes, whole = passes_of(model, trie, prompts)
+    assert shapes[0] == (30, 5)
+    monkeypatch.setattr("gen_plugins.hf.memory.WAVE_BYTES_ON_CPU", 150_000)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    shapes, found = passes_of(model, trie, prompts, progress=True)
+    waves = [rows for rows, _ in shapes[::2]]
+    assert sum(waves) == 30 and 1 < max(waves) < 15
+    assert "of 30 prompts" in capsys.readouterr().err
+    for hits, right in zip(found, whole, strict=True):
+        assert_hits(hits, [(hit.token_ids, hit.logprob, hit.score) for hit in right], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"renormalize": True}, {"renormalize": "catalog"}, {"do_sample": True}]
+)
+@pytest.mark.parametrize("most_on_host", [0, 10**6])
+def test_a_step_of_64_prompts_waits_for_the_device_once(options, most_on_host, monkeypatch):
+    monkeypatch.setattr("gen_plugins.beam.passes.MOST_MOVES_ON_HOST", most_on_host)
+    model, trie = subject("tiny-llama").model, Trie.from_sequences(random_ids(2000))
+    tries, prompts = [trie.filter(exclude=[n]) for n in range(64)], random_ids(99, length=5)[:64]
+    search(model, tries, prompts, **options)
+    with waits_by_pass(model) as waits:
+        search(model, tries, prompts, **options)
+    assert waits[1:] == [["cpu"]] * 3
 
 
 @pytest.mark.parametrize("name", TINY)
-def test_long_items_outgrow_the_cache_s_spare_room_while_beams_swap_parents(name):
+@pytest.mark.parametrize("off", ["", "narrow_head"])
+def test_a_catalog_s_softmax_is_the_same_under_any_filter(name, off, monkeypatch):
+    monkeypatch.setenv("GEN_PLUGINS_DISABLE", off)
+    it, ids = subject(name), random_ids(30)
+    whole = Trie.from_sequences(MIXED)
+    cases = [
+        (whole.filter(include=[1, 2, 5]).filter(exclude=[5]), MIXED[1:3], MIXED),
+        (whole.filter(exclude=range(1, 8)), MIXED[:1], MIXED),
+        (Trie.from_sequences(ids), ids, ids),
+    ]
+    tries = [trie for trie, *_ in cases]
+    found = search(it.model, tries, [PROMPT] * 3, num_beams=4, renormalize="catalog")
+    for hits, (_, items, catalog) in zip(found, cases, strict=True):
+        more = {"renormalize": "catalog", "catalog": catalog}
+        assert_hits(hits, oracles.beam_search(items, it.logprobs(), it.eos, 4, **more), 1e-4)
+
+
+def test_without_score_eos_an_item_may_bring_its_own_eos():
+    it, items = subject("tiny-llama"), [[5, 2], [5, 6, 2], [7]]
+    (hits,) = search(it.model, Trie.from_sequences(items), [PROMPT], score_eos=False)
+    assert_hits(hits, oracles.beam_search(items, it.logprobs(), it.eos, 9, score_eos=False), 1e-4)
+
+
+@pytest.mark.parametrize("token", [60, 299])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_logit_that_is_no_number_is_an_error(token, value):
+    model = subject("tiny-llama").model
+    hook = model.lm_head.register_forward_hook(
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor(token), value)
+    )
+    try:
+        with refused("NaN or infinite"):
+            search(model, Trie.from_sequences(MIXED), [PROMPT])
+    finally:
+        hook.remove()
+
+
+@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("off", ["", "tree"])
+def test_long_items_outgrow_the_cache_s_spare_room_while_beams_swap_parents(name, off, monkeypatch):
+    monkeypatch.setenv("GEN_PLUGINS_DISABLE", off)
     it, items = subject(name), random_ids(3000, length=11, codes=2)
     prompts = [PROMPT, [40, 41]]
     found = search(it.model, Trie.from_sequences(items), prompts, num_beams=3)
@@ -114,9 +197,26 @@ def test_sampling_follows_its_seed():
     assert unseeded[0] != unseeded[1]
 
 
-def test_nothing_within_the_limit_and_no_prompts_give_nothing():
+def test_one_seed_draws_independently_for_each_prompt_and_alike_in_any_batch():
+    model, trie = subject("tiny-llama").model, Trie.from_sequences([[n] for n in range(10, 200)])
+    prompts = [[10 + n] * (1 + n % 3) for n in range(20)]
+
+    def draw(prompts, seed):
+        options = {"num_beams": 1, "do_sample": True, "temperature": 1e6, "seed": seed}
+        return [hits[0].items[0] for hits in search(model, trie, prompts, **options)]
+
+    drawn = draw(prompts, 1)
+    assert len(set(drawn)) >= 17  # Of 190, with all equally likely.
+    assert drawn == [draw([prompt], 1)[0] for prompt in prompts] == draw(prompts, [1] * 20)
+    assert draw([PROMPT] * 2, torch.tensor([1, 2])) == draw([PROMPT], 1) + draw([PROMPT], 2)
+
+
+def test_nothing_within_the_limit_is_a_warning_and_no_prompts_give_nothing():
     model, trie = subject("tiny-llama").model, Trie.from_sequences([[5, 6]])
-    assert search(model, trie, [PROMPT], max_new_tokens=1) == [[]]
+    with pytest.warns(UserWarning, match="Prompt 1 gets no hits.*the shortest has 2"):
+        tries = [Trie.from_sequences([[5]]), trie]
+        found = search(model, tries, [PROMPT] * 2, max_new_tokens=1)
+    assert list(map(len, found)) == [1, 0]
     assert search(model, trie, []) == []
 
 

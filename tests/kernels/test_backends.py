@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from gen_plugins import Trie
 from gen_plugins.kernels import apply_bitmask, backends, triton_backend
-from gen_plugins.kernels.device import DeviceOps, on_device
+from gen_plugins.kernels.device import on_device
+from gen_plugins.kernels.device_ops import DeviceOps
 from gen_plugins.trie.trie import contents_of
 from tests.beam.test_search import check_against_the_plain_search, model, run
 from tests.kernels.conftest import DEVICE

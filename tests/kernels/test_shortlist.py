@@ -22,7 +22,7 @@ def test_keeps_the_sure_then_the_best_with_ties_in_order(data):
     tensor = torch.tensor(logits, dtype=torch.bfloat16, device=DEVICE)
     places, values = shortlist(tensor, torch.ones(3, device=DEVICE), rows)
     for row, (tokens, sure, keep) in enumerate(rows):
-        scores, free = [logits[row][token] - 1 for token in tokens], len(tokens) - sure
-        ranked = [*range(free, len(tokens)), *sorted(range(free), key=lambda at, s=scores: -s[at])]
+        scores = [logits[row][token] - 1 for token in tokens]
+        ranked = [*range(sure), *sorted(range(sure, len(tokens)), key=lambda at, s=scores: -s[at])]
         assert places[row, :keep].tolist() == ranked[:keep]
         assert values[row, :keep].tolist() == pytest.approx([scores[at] for at in ranked[:keep]])

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from gen_plugins.switches import disabled
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.hooks import Target
 from tests.rig import use_cpu
@@ -91,4 +92,4 @@ def test_an_optional_target_may_be_missing(module, monkeypatch):
 
 def test_the_disable_list(monkeypatch):
     monkeypatch.setenv("GEN_PLUGINS_DISABLE", "gen_plugins_trie, Token_Text")
-    assert [hooks.disabled(name) for name in ("trie", "token_text", "detokenizer")] == [1, 1, 0]
+    assert [disabled(name) for name in ("trie", "token_text", "detokenizer")] == [1, 1, 0]

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError
+from gen_plugins.progress import Report
 from gen_plugins.trie.arrays import Array, Ragged
 from gen_plugins.trie.catalog.batch import Batch, Cells, as_list
 from gen_plugins.trie.catalog.item_ids import pack_ids
 from gen_plugins.trie.catalog.options import Options
-from gen_plugins.trie.catalog.progress import Report
 from gen_plugins.trie.catalog.readers import batches
 from gen_plugins.trie.catalog.tokens import Converter
 from gen_plugins.trie.encoder import Encoder
 from gen_plugins.trie.ids import Ids, as_ids
-from gen_plugins.trie.trie import Trie, assemble, contents_of
+from gen_plugins.trie.trie import Trie, assemble, item_count
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def build_catalog(path: Path, tokenizer: Any, options: Options, report: Report) 
         raise InputError(f"{path}: the catalog is empty, and a trie needs at least one item")
     report(f"Building the trie of {rows.count:,} items", None)
     trie = assemble(rows.take_sequences(), rows.take_ids(), encoder)
-    items = len(contents_of(trie).items)
+    items = item_count(trie)
     return Built(
         trie, items, rows.count - items, items - len(trie), rows.skipped, rows.multiline, rows.first
     )

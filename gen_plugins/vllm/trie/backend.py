@@ -7,12 +7,11 @@ import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from gen_plugins.trie.arrays import Array
-from gen_plugins.trie.trie import Trie, contents_of
+from gen_plugins.trie.trie import Trie
+from gen_plugins.trie.walk import ENDED, ROOT, Walk
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.trie.constraint import Tries
 from gen_plugins.vllm.trie.settings import KEY
-
-_ENDED = -1  # Past EOS. As a node it is off the trie, and so allows EOS alone.
 
 _tries = Tries()
 
@@ -21,32 +20,19 @@ class TrieGrammar(StructuredOutputGrammar):
     """Keeps the node after each accepted token, so that a rollback is a cut."""
 
     def __init__(self, trie: Trie, eos_token_ids: tuple[int, ...]) -> None:
-        self._walker, self._eos, self._path = contents_of(trie).nodes.walker, eos_token_ids, [0]
+        self._walk, self._path = Walk(trie, eos_token_ids), [ROOT]
         self._bitmask: torch.Tensor | None = None
         self._words: Array
 
-    def _follow(self, tokens: list[int]) -> list[int]:
-        """The node after each token, for as long as they are allowed."""
-        node, path = self._path[-1], []
-        for token in tokens:
-            if node == _ENDED:
-                break
-            if token in self._eos and self._walker.is_end(node):
-                node = _ENDED
-            elif (node := self._walker.step(node, token)) < 0:
-                break
-            path.append(node)
-        return path
-
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        path = self._follow(tokens)
-        if len(path) < len(tokens) and (path or self._path)[-1] != _ENDED:
+        path = self._walk.follow(self._path[-1], tokens)
+        if len(path) < len(tokens) and (path or self._path)[-1] != ENDED:
             return False
         self._path += path
         return True
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
-        return tokens[: len(self._follow(tokens))]
+        return tokens[: len(self._walk.follow(self._path[-1], tokens))]
 
     def rollback(self, num_tokens: int) -> None:
         del self._path[max(len(self._path) - num_tokens, 1) :]
@@ -54,10 +40,10 @@ class TrieGrammar(StructuredOutputGrammar):
     def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
         if bitmask is not self._bitmask:  # Making the view costs more than the fill.
             self._bitmask, self._words = bitmask, bitmask.numpy()
-        self._walker.fill_bitmask(self._words, batch_index, self._path[-1], self._eos)
+        self._walk.fill_bitmask(self._words, batch_index, self._path[-1])
 
     def is_terminated(self) -> bool:
-        return self._path[-1] == _ENDED
+        return self._path[-1] == ENDED
 
     def reset(self) -> None:
         del self._path[1:]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
 from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind
 
-from gen_plugins.beam.options import Options, check_count
-from gen_plugins.beam.search import BeamSearch, Finish, Hit
+from gen_plugins.beam.hits import Finish, Hit
+from gen_plugins.beam.options import SearchOptions, check_count
+from gen_plugins.beam.sampling import mixed_with_prompt
+from gen_plugins.beam.search import BeamSearch, Query
 from gen_plugins.errors import InputError
-from gen_plugins.trie._walk import CLOSED
-from gen_plugins.trie.arrays import Array
+from gen_plugins.trie.arrays import Array, starts_of
+from gen_plugins.trie.trie import catalog_tokens
+from gen_plugins.trie.walk import EOS, ONWARD, ROOT
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.constraint import Constraint
 from gen_plugins.vllm.trie.front import Front
@@ -31,22 +35,24 @@ class Interrupted(RuntimeError):
 class BeamStep:
     """What one beam asks of the sampler. It brings its candidates, so workers need no trie."""
 
-    children: Array
-    tokens: Array  # The children's, then each EOS if an item ends here.
+    tokens: Array  # Each EOS if an item ends here, then the children's.
+    sure: int
     keep: int
+    catalog: bytes  # As packed bits, the tokens that the softmax is over. Empty for all.
 
     def __deepcopy__(self, _: Any) -> "BeamStep":
         return self
 
-    def wire(self) -> tuple[bytes, int, int]:
-        """The fields of `Candidates`."""
-        return self.tokens.tobytes(), len(self.tokens) - len(self.children), self.keep
+    def wire(self) -> tuple[bytes, int, int, bytes]:
+        return self.tokens.tobytes(), self.sure, self.keep, self.catalog
 
 
 class Beams:
     """One prompt's search. Run its `requests()`, give `advance` their outputs, until `done`."""
 
-    def __init__(self, front: Front, constraint: Constraint, prompt: Any, options: Options) -> None:
+    def __init__(
+        self, front: Front, constraint: Constraint, prompt: Any, options: SearchOptions
+    ) -> None:
         check_searchable(front.config, options.num_beams)
         if prompt["type"] == "embeds":
             raise InputError("beam search cannot take prompt embeddings")
@@ -65,18 +71,25 @@ class Beams:
             raise InputError("the prompt leaves no room for an item within max_model_len")
         options = replace(options, max_new_tokens=min(options.max_new_tokens or room, room))
         self._tokenizer = front.tokenizer
-        self._search = BeamSearch(constraint.trie, front.eos_token_ids, options)
-        self._search.remembers_tokens = True
-        self._tails: list[list[int]] = [[]] * self._search.width
-        self._steps: list[BeamStep] = []
+        media = prompt.get("encoder_prompt", prompt).get("mm_hashes") or ()
+        source = prompt.get("encoder_prompt", prompt).get("prompt_token_ids", [])
+        options = mixed_with_prompt(options, source, [repr(media).encode()] if media else [])
+        self.query = Query(constraint.trie, options)
+        self._search = BeamSearch([self.query], front.eos_token_ids)
+        self._tails: dict[int, list[int]] = {ROOT: []}
+        self._catalog = b""
+        if options.renormalize == "catalog":
+            used = np.zeros(front.config.model_config.get_vocab_size(), bool)
+            used[catalog_tokens(constraint.trie)] = used[list(front.eos_token_ids)] = True
+            self._catalog = np.packbits(used).tobytes()
         metrics.REQUESTS.labels(constraint.name, "beam").inc()
 
     @property
     def done(self) -> bool:
-        return not self._search.width
+        return self._search.done
 
     def requests(self) -> Iterator[tuple[Any, SamplingParams]]:
-        for tail, step in zip(self._tails, self.plan(), strict=True):
+        for tail, step in zip(self._live_tails(), self.plan(), strict=True):
             params = SamplingParams(
                 max_tokens=1,
                 temperature=0.0,
@@ -89,19 +102,30 @@ class Beams:
             # vLLM's class carries the cache salt, media and the encoder's input over.
             yield BeamSearchSequence(self.prompt, self.prompt_ids + tail, []).get_prompt(), params
 
+    def _live_tails(self) -> list[list[int]]:
+        return [self._tails[node] for node in self._search.live.nodes.tolist()]
+
     def plan(self) -> list[BeamStep]:
-        step, self._steps = self._search.step, []
-        nodes, eos = step.nodes, np.array(step.eos_token_ids, np.int32)
-        # Only a row's best `num_beams` children can survive, unless all enter each one's score.
-        needs_all = step.options.renormalize or step.options.do_sample
-        for node in step.live.tolist():
-            children = nodes.walker.children_within(node, CLOSED if needs_all else step.room)
-            tokens = nodes.tokens[children]
-            if nodes.walker.is_end(node):
-                tokens = np.concatenate([tokens, eos])
-            spare = 0 if needs_all else max(len(children) - step.options.num_beams, 0)
-            self._steps.append(BeamStep(children, tokens, len(tokens) - spare))
-        return self._steps
+        options, moves = self.query.options, self._search.moves(self._search.live)
+        starts = starts_of(moves.counts)
+        sure, onward = (
+            np.add.reduceat(moves.kinds == kind, starts[:-1], dtype=np.int64)
+            for kind in (EOS, ONWARD)
+        )
+        # Only a row's best `num_beams` children can survive, unless all enter each one's score,
+        # or some end an item and some go on.
+        keep = np.minimum(moves.counts, sure + options.num_beams)
+        is_mixed = (onward > 0) & (sure + onward < moves.counts)
+        keep = np.where(
+            is_mixed | options.over_allowed | bool(options.do_sample), moves.counts, keep
+        )
+        self._moves, self._keep = moves, keep
+        return [
+            BeamStep(moves.tokens[first:end], ends, kept, self._catalog)
+            for (first, end), ends, kept in zip(
+                pairwise(starts.tolist()), sure.tolist(), keep.tolist(), strict=True
+            )
+        ]
 
     def advance(self, outputs: Sequence[Any]) -> None:
         """Take the `RequestOutput` of each request, in order."""
@@ -117,33 +141,24 @@ class Beams:
 
     def take(self, answers: Sequence[tuple[Sequence[int], Sequence[float]]]) -> None:
         """Advance by the places and log-probabilities that each step was answered with."""
-        steps = self._steps
-        rows = np.repeat(np.arange(len(steps)), [step.keep for step in steps])
-        places, values = (np.concatenate(column) for column in zip(*answers, strict=True))
-        sizes = np.array([(len(step.children), len(step.tokens)) for step in steps])
-        order = np.argsort(rows << 32 | places)
-        places, values = places[order], values[order]
-        starts = sizes.cumsum(0) - sizes
-        keys = rows << 32 | np.concatenate([s.tokens for s in steps])[starts[rows, 1] + places]
-        by_key, is_child = np.argsort(keys, kind="stable"), places < sizes[rows, 0]
-        children = np.concatenate([s.children for s in steps])[(starts[rows, 0] + places)[is_child]]
-
-        def look_up(rows: Array, tokens: Array) -> Array:
-            return values[by_key[np.searchsorted(keys, rows << 32 | tokens, sorter=by_key)]]
-
-        moves = self._search.step.score(look_up, among=(rows[is_child], children))
-        parents, tokens = (column.tolist() for column in self._search.advance(moves))
-        self._tails = [[*self._tails[p], token] for p, token in zip(parents, tokens, strict=True)]
+        places, scores = (np.concatenate(column) for column in zip(*answers, strict=True))
+        places = places + np.repeat(starts_of(self._moves.counts)[:-1], self._keep)
+        order, search = np.argsort(places), self._search
+        search.advance(search.step(self._moves.take(places[order], self._keep), scores[order]))
+        if reason := search.failure(0):
+            raise Interrupted("error", reason)
+        moved = (column.tolist() for column in search.live[1:4])
+        self._tails = {n: [*self._tails[p], token] for n, p, token in zip(*moved, strict=True)}
 
     def results(self) -> list[Finish]:
-        return self._search.results()
+        return self._search.results(0)
 
     def results_with_logprobs(self) -> list[tuple[Finish, list[dict[int, Logprob]]]]:
         """In vLLM's form. Each position lists the chosen token alone."""
-        finishes, results = self.results(), []
-        for finish, values in zip(finishes, self._search.token_logprobs(finishes), strict=True):
+        results = []
+        for finish in self.results():
             texts = token_texts(self._tokenizer, self.prompt_ids, finish.tokens)
-            positions = zip(finish.tokens, values, texts, strict=True)
+            positions = zip(finish.tokens, finish.logprobs, texts, strict=True)
             results.append((finish, [{t: Logprob(v, None, text)} for t, v, text in positions]))
         return results
 
@@ -151,9 +166,9 @@ class Beams:
         return text_after(self._tokenizer, self.prompt_ids, hit.token_ids, skip=skip_special_tokens)
 
 
-def options_of(params: Any) -> Options:
+def options_of(params: Any) -> SearchOptions:
     """Of vLLM's `BeamSearchParams`."""
-    return Options(
+    return SearchOptions(
         num_beams=params.beam_width,
         max_new_tokens=params.max_tokens,
         length_penalty=params.length_penalty,

@@ -10,8 +10,8 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
-from gen_plugins.trie.fit import as_eos_ids, check_model, check_tokenizer
-from gen_plugins.trie.trie import Trie, contents_of
+from gen_plugins.trie.fit import as_eos_ids, check_model, check_tokenizer, item_with
+from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.catalog import Catalog
 from gen_plugins.vllm.trie.choices import Choices
@@ -136,7 +136,7 @@ def check_options(options: Any, constraint: Constraint) -> None:
         if getattr(options, name, None):
             raise InputError(f"{name} contradicts the trie, which decides where an answer ends")
     for token in getattr(options, "stop_token_ids", None) or ():
-        if token in contents_of(constraint.trie).nodes.vocabulary:
+        if item_with(constraint.trie, token) is not None:
             raise InputError(f"stop_token_ids contradicts the trie: an item holds token {token}")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from vllm import RequestOutput, SamplingParams
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput, BeamSearchSequence
 
+from gen_plugins.beam.search import warn_if_nothing_fits
 from gen_plugins.errors import InputError
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.trie.admission import attach
@@ -101,6 +102,7 @@ def run(
     """Search to the end, with the steps of up to `batch_size` prompts in the engine at once."""
     if llm.llm_engine.has_unfinished_requests():
         raise InputError("a beam search cannot start while enqueued requests are unfinished")
+    warn_if_nothing_fits([beams.query for beams in searches])
     waiting = (number for number, beams in enumerate(searches) if not beams.done)
     live: list[int] = []
     while live := [*live, *islice(waiting, batch_size and batch_size - len(live))]:

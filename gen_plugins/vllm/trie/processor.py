@@ -12,8 +12,8 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 from gen_plugins.errors import GenPluginsError
 from gen_plugins.kernels.api import mask_rows
 from gen_plugins.kernels.backends import automatic
-from gen_plugins.kernels.device import on_device, send
-from gen_plugins.trie.trie import Trie, contents_of
+from gen_plugins.kernels.device import send, upload_trie
+from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm.trie.constraint import Tries
 from gen_plugins.vllm.trie.settings import KEY
 
@@ -68,7 +68,7 @@ class TrieProcessor(LogitsProcessor):
         """Rows without their trie get EOS at once, which the front end reports as an error."""
         try:
             trie = self._tries.get(recipe)
-            on_device(contents_of(trie).nodes, device)
+            upload_trie(trie, device)
             return trie, True
         except (GenPluginsError, torch.OutOfMemoryError) as error:
             logger.error("A request's trie is not at hand: %s", error)

@@ -12,9 +12,9 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
-from gen_plugins.beam.options import Options
+from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.errors import InputError
-from gen_plugins.trie.trie import contents_of
+from gen_plugins.trie.trie import item_count
 from gen_plugins.vllm.trie import online, online_beams
 from gen_plugins.vllm.trie.beams import Beams, Interrupted, check_searchable
 from gen_plugins.vllm.trie.front import Ask, Front, Refusal, front_of, refusals
@@ -32,12 +32,13 @@ class SearchRequest(BaseModel):
     include: list[StrictInt | StrictStr] | None = None
     exclude: list[StrictInt | StrictStr] | None = None
     num_beams: int = 10
-    max_new_tokens: int | None = Options.max_new_tokens
-    length_penalty: float = Options.length_penalty
-    renormalize: bool = Options.renormalize
-    do_sample: bool = Options.do_sample
-    temperature: float = Options.temperature
-    seed: int | None = Options.seed
+    max_new_tokens: int | None = SearchOptions.max_new_tokens
+    length_penalty: float = SearchOptions.length_penalty
+    renormalize: Renormalize = SearchOptions.renormalize
+    score_eos: bool = SearchOptions.score_eos
+    do_sample: bool = SearchOptions.do_sample
+    temperature: float = SearchOptions.temperature
+    seed: int | None = SearchOptions.seed
     model: str | None = None
     priority: int = 0
     cache_salt: str | None = None
@@ -56,7 +57,7 @@ async def list_tries(raw_request: Request) -> JSONResponse:
         {
             "name": name,
             "version": snapshot.version,
-            "items": len(contents_of(snapshot.trie).items),
+            "items": item_count(snapshot.trie),
             "sequences": len(snapshot.trie),
             "max_length": snapshot.trie.max_length,
         }
@@ -80,7 +81,7 @@ async def search(request: SearchRequest, raw_request: Request) -> JSONResponse:
 
 
 async def _search(front: Front, request: SearchRequest, raw_request: Request) -> JSONResponse:
-    options = Options(**request.model_dump(include=set(Options.__dataclass_fields__)))
+    options = SearchOptions(**request.model_dump(include=set(SearchOptions.__dataclass_fields__)))
     check_searchable(front.config, options.num_beams)
     front.catalog.get(request.trie)  # Here "none" is no name, but an error.
     constraint = await front.resolve_aside(
@@ -108,7 +109,7 @@ async def _search(front: Front, request: SearchRequest, raw_request: Request) ->
             "logprob": max(hit.logprob, -sys.float_info.max),  # JSON has no -inf.
             "score": max(hit.score, -sys.float_info.max),
         }
-        for hit, _ in beams.results()
+        for hit, *_ in beams.results()
     ]
     return JSONResponse({"trie": request.trie, "version": version, "hits": hits})
 

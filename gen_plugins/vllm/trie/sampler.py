@@ -1,7 +1,8 @@
 """In a worker: answers our beam steps with the exact log-probabilities of their best candidates."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 from vllm.v1.outputs import LogprobsTensors
 
 from gen_plugins.kernels.device import send
+from gen_plugins.kernels.scoring import log_totals
 from gen_plugins.kernels.shortlist import Candidates, shortlist
 from gen_plugins.vllm import hooks
 from gen_plugins.vllm.trie.settings import ANSWERED, KEY
@@ -26,7 +28,7 @@ def _add_request(original: Callable[..., Any], sampler: Any, req_idx: int, param
     slots = vars(sampler).setdefault(KEY, {})
     slots.pop(req_idx, None)
     if beam := (params.extra_args or {}).get(KEY, {}).get("beam"):
-        slots[req_idx] = Candidates(np.frombuffer(beam[0], np.int32), *beam[1:])
+        slots[req_idx] = Candidates(np.frombuffer(beam[0], np.int32), *beam[1:3]), beam[3]
         params = copy.copy(params)
         params.logprobs = None  # vLLM's own top-k would only be thrown away.
     return original(sampler, req_idx, params)
@@ -40,7 +42,8 @@ def _sample(original: Callable[..., Any], sampler: Any, logits: Tensor, batch: A
         return original(sampler, logits, batch)
     rows = send(np.array(list(asked)), logits.device)
     own = logits if len(asked) == len(logits) else logits[rows]
-    places, logprobs = shortlist(own, own.float().logsumexp(1), list(asked.values()))
+    candidates, catalogs = zip(*asked.values(), strict=True)
+    places, logprobs = shortlist(own, _totals(own, catalogs), candidates)
     output = original(sampler, logits, batch)
     tables = output.logprobs_tensors
     if tables is None:
@@ -53,3 +56,16 @@ def _sample(original: Callable[..., Any], sampler: Any, logits: Tensor, batch: A
     values[rows, :width] = pad(logprobs, (1, 0))
     output.logprobs_tensors = tables._replace(logprob_token_ids=ids, logprobs=values)
     return output
+
+
+def _totals(logits: Tensor, catalogs: Sequence[bytes]) -> Tensor:
+    """Each row's log-sum-exp, over its catalog's tokens if it has one."""
+    totals, first = [], 0
+    for catalog, run in groupby(catalogs):
+        columns, end = None, first + len(list(run))
+        if catalog:
+            tokens = np.flatnonzero(np.unpackbits(np.frombuffer(catalog, np.uint8)))
+            columns = send(tokens, logits.device)
+        totals.append(log_totals(logits[first:end], columns))
+        first = end
+    return torch.cat(totals)

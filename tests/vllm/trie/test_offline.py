@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
 
 from gen_plugins import Trie
-from gen_plugins.beam.options import Options
+from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
 from gen_plugins.vllm import search
 from gen_plugins.vllm.trie.beams import Beams
@@ -165,7 +165,7 @@ def test_every_step_of_an_encoder_decoder_prompt_keeps_the_encoder_s_input(llm):
     front, encoder = front_of(llm.llm_engine), {"type": "token", "prompt_token_ids": [7, 8, 9]}
     decoder = {"type": "token", "prompt_token_ids": [2, 0], "cache_salt": "ours"}
     prompt = {"type": "enc_dec", "encoder_prompt": encoder, "decoder_prompt": decoder}
-    beams = Beams(front, front.resolve(Ask({"trie": "long"})), prompt, Options(num_beams=2))
+    beams = Beams(front, front.resolve(Ask({"trie": "long"})), prompt, SearchOptions(num_beams=2))
     for length in range(3):
         ((step, _),) = beams.requests()
         assert step["encoder_prompt"] == encoder

@@ -1,4 +1,4 @@
-"""The progress bar of a build."""
+"""The progress bar of a build or a search."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

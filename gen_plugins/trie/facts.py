@@ -1,0 +1,32 @@
+"""The size and shape of a trie file, as `gen-plugins info` shows them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.trie import container
+from gen_plugins.trie.trie import Trie, contents_of
+
+
+def describe(path: Path) -> dict[str, Any]:
+    trie = Trie.load(path)
+    nodes, items, fingerprint = contents_of(trie)
+    with container.opened(path) as (_, header):
+        size = len(header.raw) + header.data_bytes
+    counts = np.diff(nodes.levels).tolist()
+    return {
+        "items": len(items),
+        "sequences": len(trie),
+        "collisions": len(items) - len(trie),
+        "depth": trie.max_length,
+        "nodes": len(nodes.tokens),
+        "file_bytes": size,
+        "walked_bytes": nodes.tokens.nbytes + nodes.offsets.nbytes + nodes.reach.nbytes,
+        "version": header.metadata["checksum"],
+        "tokenizer_fingerprint": fingerprint and fingerprint.digest,
+        "levels": [
+            {"nodes": counts[n], "mean_fan_out": counts[n + 1] / counts[n], "max_fan_out": most}
+            for n, most in enumerate(nodes.fan_outs)
+        ],
+    }

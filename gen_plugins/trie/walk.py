@@ -1,0 +1,99 @@
+"""The one answer to "what may follow this node", for everything above the trie and the kernels.
+
+A node may be followed by the token of each child that a filter has left open, and by EOS if an
+item ends there. Nodes are numbered level by level from `ROOT`, and siblings in token order.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
+from gen_plugins.trie.arrays import Array, spans
+from gen_plugins.trie.ids import ItemId
+from gen_plugins.trie.trie import Trie, contents_of, items_at
+
+__all__ = ["ENDED", "EOS", "FINISH", "ONWARD", "ROOT", "TOO_LONG", "TWIN", "Moves", "Walk"]
+
+ROOT = 0
+ENDED = -1  # Past EOS. Like anything off the trie, it allows EOS alone.
+
+
+class Moves(NamedTuple):
+    """The moves open at some nodes, a row for each node: first each EOS, then each child.
+
+    Their kinds:
+        ONWARD: to a child, from which more will be written.
+        FINISH: to a child where an item ends, with no EOS after it.
+        TWIN: a FINISH whose token the next move repeats, on its way to longer items.
+        EOS: ends the item at the row's own node.
+        TOO_LONG: the trie allows it, but no item below fits the tokens left.
+    """
+
+    counts: Array  # int64 [rows]
+    tokens: Array  # int32 [moves]
+    targets: Array  # int32 [moves]: the node that each leads to
+    kinds: Array  # uint8 [moves]
+
+    def rows(self) -> Array:
+        """The row of each move."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    def places(self, rows: Array) -> Array:
+        """Where the moves of these rows stand."""
+        return spans((self.counts.cumsum() - self.counts)[rows], self.counts[rows])
+
+    def take(self, places: Array | slice, counts: Array) -> "Moves":
+        """The moves at `places`, as rows of `counts` each."""
+        return Moves(counts, self.tokens[places], self.targets[places], self.kinds[places])
+
+    @staticmethod
+    def join(parts: Sequence["Moves"]) -> "Moves":
+        if len(parts) == 1:
+            return parts[0]
+        return Moves(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class Walk:
+    """A trie with the EOS ids that end its items. With none, an item ends at its last token."""
+
+    def __init__(self, trie: Trie, eos_token_ids: tuple[int, ...]) -> None:
+        self._trie, self._eos, self._walker = trie, eos_token_ids, contents_of(trie).nodes.walker
+
+    @cached_property
+    def shortest(self) -> int:
+        """The number of tokens in the shortest item."""
+        return int(self._walker.reach_by_children(np.full(1, ROOT))[0])
+
+    @property
+    def widest(self) -> int:
+        """The most children that a node has, before any `exclude`."""
+        return max(contents_of(self._trie).nodes.fan_outs)
+
+    def follow(self, node: int, tokens: Iterable[int]) -> list[int]:
+        """The node after each token, for as long as the tokens are allowed."""
+        path = []
+        for token in tokens:
+            if node == ENDED:
+                break
+            if token in self._eos and self._walker.is_end(node):
+                node = ENDED
+            elif (node := self._walker.step(node, token)) < 0:
+                break
+            path.append(node)
+        return path
+
+    def fill_bitmask(self, bitmask: Array, row: int, node: int) -> None:
+        """Overwrite one row of an xgrammar bitmask with what may follow `node`."""
+        self._walker.fill_bitmask(bitmask, row, node, self._eos)
+
+    def moves(self, nodes: Array, tokens_left: Array, *, with_too_long: bool = False) -> Moves:
+        """The moves at each of `nodes` that lead to a whole item within its `tokens_left`."""
+        eos = np.array(self._eos, np.int32)
+        return Moves(*self._walker.moves(nodes, tokens_left, eos, with_too_long))
+
+    def items(self, nodes: Array) -> list[list[ItemId]]:
+        """The ids of the items that end at each of `nodes`."""
+        return items_at(self._trie, nodes)
