@@ -138,7 +138,7 @@ def long_items(model):
     times = race(ways, rounds=3)
     return Table(
         "Long items",
-        "SmolLM2-135M, a 256-token prompt, 10 beams, 4,000 made-up product titles of 20 to 40 tokens.",
+        "SmolLM2-135M, a 256-token prompt, 10 beams, 4,000 made-up titles of 20 to 40 tokens.",
         ["", "Passes", "Time", "Speed"],
         [[way, passes[way], duration(t), f"{times[PLAIN] / t:.2f}×"] for way, t in times.items()],
         [
