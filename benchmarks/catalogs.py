@@ -17,9 +17,9 @@ import numpy as np
 
 from benchmarks.timing import Table, Target, duration, show
 from gen_plugins import Trie
-from gen_plugins.trie.catalog.collect import build_catalog
-from gen_plugins.trie.catalog.options import Options
-from gen_plugins.trie.encoder import BATCH_ITEMS
+from gen_plugins.catalog.collect import build_catalog
+from gen_plugins.catalog.options import Options
+from gen_plugins.rows.encoder import BATCH_ITEMS
 
 ROOT = Path(__file__).parents[1]
 TOKENIZER = "openai-community/gpt2"

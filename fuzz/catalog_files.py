@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from gen_plugins import GenPluginsError, Trie
-from gen_plugins.trie.encoder import Encoder
+from gen_plugins.rows.encoder import Encoder
 
 TEMPLATE = "<s_{level}_{code}>"
 ODD_VALUES = [

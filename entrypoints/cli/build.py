@@ -9,10 +9,10 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
+from gen_plugins.catalog.collect import build_catalog
+from gen_plugins.catalog.options import Options
 from gen_plugins.errors import InputError, file_errors
 from gen_plugins.progress import progress_bar
-from gen_plugins.trie.catalog.collect import build_catalog
-from gen_plugins.trie.catalog.options import Options
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 

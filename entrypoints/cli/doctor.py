@@ -10,9 +10,8 @@ from typing import Annotated
 
 import typer
 
-from gen_plugins import Detokenizer, GenPluginsError, Trie
+from gen_plugins import Detokenizer, GenPluginsError, Trie, registry
 from gen_plugins.switches import disabled
-from gen_plugins.trie import registry
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.trie import knows_its_tokenizer
 from gen_plugins.vllm import hooks

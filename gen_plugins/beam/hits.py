@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gen_plugins.trie.ids import ItemId
+from gen_plugins.rows.ids import ItemId
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 Vector = Any  # A one-dimensional array of the kind that the `Ops` at hand makes.
 

@@ -14,7 +14,7 @@ import numpy as np
 from gen_plugins.beam.ops import HOST, Ops, Vector
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.beam.state import Places
-from gen_plugins.trie.arrays import Array, starts_of
+from gen_plugins.rows.arrays import Array, starts_of
 from gen_plugins.trie.walk import ONWARD, Moves
 
 # Up to here, NumPy ranks a step faster than a device's kernels can be launched.

@@ -11,7 +11,7 @@ import numpy as np
 from gen_plugins.beam.ops import Ops, Vector
 from gen_plugins.beam.sampling import gumbel_noise
 from gen_plugins.beam.state import Beams, Settings
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.walk import EOS, ONWARD, TOO_LONG, TWIN, Moves
 
 _FLOOR = -1e30  # Stands in for -inf where a difference is taken.

@@ -15,7 +15,7 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.ranking import Kept, Step
 from gen_plugins.beam.state import Beams, Places, Settings
 from gen_plugins.errors import InputError
-from gen_plugins.trie.arrays import Array, starts_of
+from gen_plugins.rows.arrays import Array, starts_of
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ONWARD, ROOT, Moves, Walk
 

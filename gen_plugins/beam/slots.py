@@ -3,7 +3,7 @@
 import numpy as np
 
 from gen_plugins.beam.state import Places
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 
 class Slots:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.sampling import as_int64
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 
 class Settings(NamedTuple):

@@ -26,7 +26,7 @@ from gen_plugins.hf.tree_path import TreePath, input_obstacle
 from gen_plugins.hf.whole_rows import WholeRows
 from gen_plugins.kernels.device import send
 from gen_plugins.kernels.scoring import Scorer, for_ranking
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.fit import as_eos_ids, check_model
 
 logger = logging.getLogger("gen_plugins.hf")

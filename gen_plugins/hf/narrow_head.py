@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gen_plugins.kernels.device import send
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 
 class NarrowHead:

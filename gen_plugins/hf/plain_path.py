@@ -14,7 +14,7 @@ from gen_plugins.errors import InputError
 from gen_plugins.hf.beam_layer import BeamLayer, can_follow
 from gen_plugins.hf.prompts import Prompts
 from gen_plugins.kernels.device import send
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 
 class PlainPath:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
 from gen_plugins.hf.padding import PER_TOKEN, padded, unpadded
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 

@@ -21,7 +21,7 @@ from gen_plugins.beam.state import Places
 from gen_plugins.kernels.attention.choice import attend
 from gen_plugins.kernels.attention.inputs import Layer, Tree
 from gen_plugins.kernels.device import send
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 _READ = ("position_bias", "s_aux", "sinks")
 _IRRELEVANT = ("position_ids", "cache_position")

@@ -15,7 +15,7 @@ from gen_plugins.hf.padding import is_padded_on
 from gen_plugins.hf.prompts import Prompts
 from gen_plugins.hf.tree_attention import NotATree, TreeLayer, TreePass
 from gen_plugins.kernels.device import send
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention", "moe", "mlp"}
 

@@ -15,7 +15,7 @@ from gen_plugins.beam.ranking import Step
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.kernels.device import send
 from gen_plugins.kernels.scoring import Scorer, for_ranking, look_up
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 

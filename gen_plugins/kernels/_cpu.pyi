@@ -1,5 +1,5 @@
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie._walk import Walker
-from gen_plugins.trie.arrays import Array
 
 def apply_bitmask(logits: Array, bitmask: Array, rows: Array, minus_infinity: int) -> None: ...
 def mask_rows(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gen_plugins.kernels import _cpu
 from gen_plugins.kernels.bits import as_bits
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.nodes import Nodes
 
 

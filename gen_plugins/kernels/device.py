@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.trie import Trie, contents_of
 

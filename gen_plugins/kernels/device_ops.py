@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gen_plugins.beam.ops import Ops
 from gen_plugins.kernels.device import send
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 
 class DeviceOps(Ops):

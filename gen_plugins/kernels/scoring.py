@@ -11,7 +11,7 @@ from gen_plugins.beam.passes import Pass
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.kernels.device import send
 from gen_plugins.kernels.device_ops import DeviceOps
-from gen_plugins.trie.arrays import Array, distinct
+from gen_plugins.rows.arrays import Array, distinct
 from gen_plugins.trie.trie import catalog_tokens
 from gen_plugins.trie.walk import Moves
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.kernels.device_ops import DeviceOps
-from gen_plugins.trie.arrays import Array, starts_of
+from gen_plugins.rows.arrays import Array, starts_of
 
 
 class Candidates(NamedTuple):

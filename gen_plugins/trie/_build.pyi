@@ -1,4 +1,4 @@
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 def pack_lists(rows: list[object]) -> tuple[Array, Array] | None: ...
 def split_level(

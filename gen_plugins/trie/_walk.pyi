@@ -1,6 +1,6 @@
 from collections.abc import Iterable
 
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 CLOSED: int
 ONWARD: int

@@ -6,6 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gen_plugins.errors import InputError
+from gen_plugins.rows.arrays import Array, Ragged, distinct
+from gen_plugins.rows.ids import Ids
+from gen_plugins.rows.limits import MAX_NODES, check_item_count
 from gen_plugins.trie._build import (
     distances_to_ends,
     end_level,
@@ -14,10 +17,7 @@ from gen_plugins.trie._build import (
     split_level,
 )
 from gen_plugins.trie._packed import column_ranges, pack, split_packed_level
-from gen_plugins.trie.arrays import Array, Ragged, distinct
-from gen_plugins.trie.ids import Ids
 from gen_plugins.trie.items import Items, index_items
-from gen_plugins.trie.limits import MAX_NODES, check_item_count
 from gen_plugins.trie.nodes import Nodes
 
 _DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct tokens.

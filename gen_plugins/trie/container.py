@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 
 from gen_plugins.errors import InputError, file_errors
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 FORMAT = "gen-plugins-trie"
 VERSION = 1

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gen_plugins.errors import InputError
+from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.ids import Ids
+from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_ITEMS
 from gen_plugins.trie import _check, container
-from gen_plugins.trie.arrays import Array, Ragged
-from gen_plugins.trie.ids import Ids
 from gen_plugins.trie.items import Items
-from gen_plugins.trie.limits import MAX_ITEM_TOKENS, MAX_ITEMS
 from gen_plugins.trie.nodes import Nodes
 
 

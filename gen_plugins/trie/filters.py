@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from gen_plugins.rows.arrays import Array, distinct
 from gen_plugins.trie._walk import Walker
-from gen_plugins.trie.arrays import Array, distinct
 from gen_plugins.trie.build import build
 from gen_plugins.trie.items import Items
 from gen_plugins.trie.nodes import Nodes

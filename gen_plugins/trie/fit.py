@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.trie.encoder import Encoder
-from gen_plugins.trie.limits import MAX_TOKEN_ID
+from gen_plugins.rows.encoder import Encoder
+from gen_plugins.rows.limits import MAX_TOKEN_ID
 from gen_plugins.trie.trie import Trie, contents_of, items_at
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gen_plugins.rows.arrays import Array, Ragged, distinct, spans, starts_of
+from gen_plugins.rows.ids import Ids, ItemId
 from gen_plugins.trie._walk import search_sorted
-from gen_plugins.trie.arrays import Array, Ragged, distinct, spans, starts_of
-from gen_plugins.trie.ids import Ids, ItemId
 
 
 def _matches(keys: Array, order: Array, wanted: Array) -> Ragged:

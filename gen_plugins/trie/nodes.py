@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from gen_plugins.rows.arrays import Array, Ragged, starts_of
 from gen_plugins.trie._walk import CLOSED, Walker, search_sorted
-from gen_plugins.trie.arrays import Array, Ragged, starts_of
 
 
 def _nothing() -> Array:

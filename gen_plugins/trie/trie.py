@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from gen_plugins.catalog.options import Column, Kind, Options
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows.arrays import Array, Ragged, distinct
+from gen_plugins.rows.encoder import Encoder
+from gen_plugins.rows.ids import Ids, ItemId, as_ids
+from gen_plugins.rows.sequences import as_sequences
 from gen_plugins.trie import filters
-from gen_plugins.trie.arrays import Array, Ragged, distinct
 from gen_plugins.trie.build import build
-from gen_plugins.trie.catalog.options import Column, Kind, Options
-from gen_plugins.trie.encoder import Encoder
 from gen_plugins.trie.file import Contents, read_trie, write_trie
-from gen_plugins.trie.ids import Ids, ItemId, as_ids
-from gen_plugins.trie.sequences import as_sequences
 
 
 class Trie:
@@ -113,8 +113,8 @@ class Trie:
             prefix_ids, suffix_ids: Token ids before and after all that.
             progress: Show a bar on standard error.
         """
+        from gen_plugins.catalog.collect import build_catalog
         from gen_plugins.progress import progress_bar
-        from gen_plugins.trie.catalog.collect import build_catalog
 
         options = Options(
             format=format,

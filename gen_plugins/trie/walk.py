@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gen_plugins.rows.arrays import Array, spans
+from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
-from gen_plugins.trie.arrays import Array, spans
-from gen_plugins.trie.ids import ItemId
 from gen_plugins.trie.trie import Trie, contents_of, items_at
 
 __all__ = ["ENDED", "EOS", "FINISH", "ONWARD", "ROOT", "TOO_LONG", "TWIN", "Moves", "Walk"]

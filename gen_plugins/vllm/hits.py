@@ -7,7 +7,7 @@ from gen_plugins.beam.hits import Hit
 from gen_plugins.beam.options import Renormalize, SearchOptions, check_count
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError, require
-from gen_plugins.trie.ids import ItemId
+from gen_plugins.rows.ids import ItemId
 
 
 def search(

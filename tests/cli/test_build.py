@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 from fuzz.catalog_files import tokenizer_json
 from gen_plugins import Trie
-from gen_plugins.trie.catalog.options import Options
+from gen_plugins.catalog.options import Options
+from tests.catalog.support import ENCODER, items_of
 from tests.oracles import refused
-from tests.trie.catalog.support import ENCODER, items_of
 
 MAIN = "from gen_plugins.entrypoints.cli import main; main()"
 

@@ -3,7 +3,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from gen_plugins import Trie
-from gen_plugins.trie.encoder import Encoder
+from gen_plugins.rows.encoder import Encoder
 from gen_plugins.trie.fit import check_tokenizer
 from tests.oracles import refused
 

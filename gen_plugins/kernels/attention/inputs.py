@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.kernels.device import send
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 
 
 class Span(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from gen_plugins.trie.arrays import Array
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
 from gen_plugins.vllm import hooks

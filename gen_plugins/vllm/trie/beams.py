@@ -16,7 +16,7 @@ from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.beam.search import BeamSearch, Query
 from gen_plugins.errors import InputError
-from gen_plugins.trie.arrays import Array, starts_of
+from gen_plugins.rows.arrays import Array, starts_of
 from gen_plugins.trie.trie import catalog_tokens
 from gen_plugins.trie.walk import EOS, ONWARD, ROOT
 from gen_plugins.vllm.trie import metrics

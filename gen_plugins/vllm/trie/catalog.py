@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+from gen_plugins import registry
 from gen_plugins.errors import GenPluginsError, InputError
-from gen_plugins.trie import registry
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.settings import DEFAULT, NAME, NONE, Settings

@@ -12,8 +12,8 @@ from cachetools import LRUCache
 from tokenizers import Tokenizer
 
 from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
-from gen_plugins.trie.arrays import Ragged
-from gen_plugins.trie.encoder import Encoder
+from gen_plugins.rows.arrays import Ragged
+from gen_plugins.rows.encoder import Encoder
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import assemble
 from gen_plugins.vllm.text.tables import backend_of, detokenizer_for

@@ -11,8 +11,8 @@ import numpy as np
 from cachetools import TTLCache
 
 from gen_plugins.errors import InputError, MissingFileError
-from gen_plugins.trie.arrays import Ragged, starts_of
-from gen_plugins.trie.ids import ItemId
+from gen_plugins.rows.arrays import Ragged, starts_of
+from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie.trie import Trie, assemble
 from gen_plugins.vllm.trie.snapshots import Snapshot, version_of
 

@@ -1,0 +1,30 @@
+"""What a reader hands on: some rows of the item column and of the id column."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.sequences import Place
+
+Cells = list[Any] | Array | Ragged
+
+
+@dataclass
+class Batch:
+    items: Cells
+    place: Place
+    ids: Cells | None = None
+    ids_are_untyped: bool = False  # The format writes 17 and "17" alike.
+    skipped: int = 0  # Empty rows, titles and repeated headers, which are not among the items.
+    done: float | None = None  # How much of the file has been read, from 0 to 1.
+
+
+def places(path: Path, unit: str, numbers: Sequence[Any]) -> Place:
+    """Calls row `i` of a batch "a.csv, line 5", where 5 is `numbers[i]`."""
+    return lambda row: f"{path}, {unit} {numbers[row]!r:.80}"
+
+
+def as_list(cells: Cells) -> list[Any]:
+    return cells if isinstance(cells, list) else cells.tolist()

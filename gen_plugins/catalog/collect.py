@@ -1,0 +1,132 @@
+"""Reads a catalog a batch at a time, keeping only flat arrays, and builds its trie."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.catalog.batch import Batch, Cells, as_list
+from gen_plugins.catalog.item_ids import pack_ids
+from gen_plugins.catalog.options import Options
+from gen_plugins.catalog.readers import batches
+from gen_plugins.catalog.tokens import Converter
+from gen_plugins.errors import InputError
+from gen_plugins.progress import Report
+from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.encoder import Encoder
+from gen_plugins.rows.ids import Ids, as_ids
+from gen_plugins.trie.trie import Trie, assemble, item_count
+
+
+@dataclass(frozen=True)
+class Built:
+    trie: Trie
+    items: int
+    duplicates: int  # Rows that repeat both the id and the tokens of an earlier one.
+    collisions: int  # Items that have the tokens of an earlier item with another id.
+    skipped: int
+    multiline: int  # Texts with a line break, which stray quotes make of whole rows.
+    first: str  # The first item and its id, to show how the file was read.
+
+
+def build_catalog(path: Path, tokenizer: Any, options: Options, report: Report) -> Built:
+    stream = batches(path, options)
+    encoder = None if tokenizer is None else Encoder.of(tokenizer)
+    rows = _Rows(Converter(options, encoder))
+    for batch in stream:
+        rows.add(batch)
+        report(f"Reading: {rows.count:,} items", batch.done)
+    if not rows.count:
+        raise InputError(f"{path}: the catalog is empty, and a trie needs at least one item")
+    report(f"Building the trie of {rows.count:,} items", None)
+    trie = assemble(rows.take_sequences(), rows.take_ids(), encoder)
+    items = item_count(trie)
+    return Built(
+        trie, items, rows.count - items, items - len(trie), rows.skipped, rows.multiline, rows.first
+    )
+
+
+class _Rows:
+    def __init__(self, converter: Converter) -> None:
+        self.converter = converter
+        self.count = self.skipped = self.multiline = 0
+        self.first = ""
+        # A bytearray grows in place, where joining the batches would hold the tokens twice.
+        self._tokens, self._starts = bytearray(), bytearray(8)
+        self._ids: list[Ids] = []
+        self._ids_are_untyped = False
+        self._without_item: list[int] = []  # These rows keep their numbers.
+
+    def add(self, batch: Batch) -> None:
+        self.skipped += batch.skipped
+        if empty := _empty_rows(batch.items):
+            batch = self._without(batch, empty)
+        if not len(batch.items):
+            return
+        sequences, texts = self.converter.convert(batch.items, batch.place)
+        self.multiline += sum("\n" in text for text in texts or ())
+        if batch.ids is not None:
+            self._ids.append(pack_ids(batch.ids, batch.place, untyped=batch.ids_are_untyped))
+            self._ids_are_untyped = batch.ids_are_untyped
+        elif texts is not None:
+            self._ids.append(as_ids(texts))
+        if not self.count:
+            self.first = _shortened(repr(as_list(batch.items)[0]))
+            if batch.ids is not None:
+                self.first += f" with id {_shortened(repr(self._ids[0].tolist(np.arange(1))[0]))}"
+        self._starts += (sequences.starts[1:] + len(self._tokens) // 4).data
+        self._tokens += sequences.values.data
+        self.count += len(sequences)
+
+    def _without(self, batch: Batch, empty: list[int]) -> Batch:
+        if not self.converter.options.skip_empty:
+            raise InputError(
+                f"{batch.place(empty[0])}: the item is empty. --skip-empty leaves such rows out"
+            )
+        self._without_item += [self.count + len(self._without_item) + row for row in empty]
+        self.skipped += len(empty)
+        kept = np.delete(np.arange(len(batch.items)), empty)
+        return replace(
+            batch,
+            items=_take(batch.items, kept),
+            ids=None if batch.ids is None else _take(batch.ids, kept),
+            place=lambda row: batch.place(int(kept[row])),
+        )
+
+    def take_sequences(self) -> Ragged:
+        tokens, starts = self._tokens, self._starts
+        del self._tokens, self._starts
+        return Ragged(np.frombuffer(tokens, np.int32), np.frombuffer(starts, np.int64))
+
+    def take_ids(self) -> Ids | None:
+        parts, self._ids = self._ids, []
+        if parts:
+            ids = Ids.join(parts)
+            return replace(ids, integers=None) if self._ids_are_untyped else ids
+        if self._without_item:
+            numbers = np.arange(self.count + len(self._without_item))
+            return Ids(np.delete(numbers, self._without_item))
+        return None
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 50 else f"{text[:37]}...{text[-10:]}"
+
+
+def _empty_rows(items: Cells) -> list[int]:
+    if isinstance(items, Ragged):
+        return np.flatnonzero(items.lengths == 0).tolist()
+    if isinstance(items, np.ndarray):
+        return []
+    kinds = set(map(type, items))
+    if len(kinds) == 1 and all(map(str.strip, items) if str in kinds else items):
+        return []
+    stripped = (item.strip() if isinstance(item, str) else item for item in items)
+    return [row for row, item in enumerate(stripped) if item in (None, "", [], ())]
+
+
+def _take(cells: Cells, rows: Array) -> Cells:
+    if isinstance(cells, list):
+        return [cells[row] for row in rows.tolist()]
+    return cells.take(rows) if isinstance(cells, Ragged) else cells[rows]

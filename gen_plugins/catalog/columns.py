@@ -1,0 +1,92 @@
+"""Finds the columns that hold the items and their ids, in any format that has columns."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.catalog.batch import Batch, Cells, as_list
+from gen_plugins.catalog.options import Column, Options
+from gen_plugins.errors import InputError
+from gen_plugins.rows.sequences import Place
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Positions among a file's columns."""
+
+    items: list[int]  # Several where each level has its own.
+    ids: int | None = None
+
+    @property
+    def used(self) -> list[int]:
+        return sorted({*self.items, *([] if self.ids is None else [self.ids])})
+
+    def batch(self, column: Callable[[int], Cells], place: Place) -> Batch:
+        ids = None if self.ids is None else column(self.ids)
+        return Batch(_side_by_side([column(at) for at in self.items]), place, ids)
+
+
+def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: str = "") -> Choice:
+    """A name is None where the file has no header. `hint` ends each error."""
+    shown = [f"{at}" + (f" {name!r:.40}" if name else "") for at, name in enumerate(names[:20], 1)]
+    has = f"Its columns are: {', '.join(shown) or 'none'}{', ...' * (len(names) > 20)}{hint}"
+
+    def position(wanted: Column, flag: str) -> int:
+        found = named(names, wanted)
+        if len(found) > 1:
+            raise InputError(f"{path} has several columns {wanted!r}; give {flag} a number. {has}")
+        if found:
+            return found[0]
+        if _is_number(wanted) and 1 <= int(wanted) <= len(names):
+            return int(wanted) - 1
+        raise InputError(f"{path} has no column {wanted!r:.60} for {flag}. {has}")
+
+    ids = None if options.id_column is None else position(options.id_column, "--id-column")
+    if options.columns:
+        return Choice([position(wanted, "--column") for wanted in options.columns], ids)
+    others = [at for at in range(len(names)) if at != ids]
+    if len(others) != 1:
+        raise InputError(
+            f"{path}: say which column holds the items with --column, once for each if the levels "
+            f"of a code have their own. {has}"
+        )
+    return Choice(others, ids)
+
+
+def named(names: Sequence[str | None], wanted: Column) -> list[int]:
+    """The columns with this name, or failing that with one like it. An `int` is never a name."""
+    if not isinstance(wanted, str):
+        return []
+    exact = [at for at, name in enumerate(names) if name == wanted]
+    return exact or [at for at, name in enumerate(names) if name and plain(name) == plain(wanted)]
+
+
+def plain(name: str) -> str:
+    """A name without the differences between `Item ID` and `item_id`."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def names_in(options: Options) -> list[Column]:
+    """The columns that were asked for by name."""
+    return [column for column in options.wanted if not _is_number(column)]
+
+
+def _is_number(column: Column) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]{1,9}", column)) if isinstance(column, str) else True
+
+
+def _side_by_side(columns: list[Cells]) -> Cells:
+    if len(columns) == 1:
+        return columns[0]
+    arrays = [c for c in columns if isinstance(c, np.ndarray) and c.ndim == 1]
+    if len(arrays) == len(columns) and np.result_type(*arrays).kind in "iu":
+        return np.column_stack(arrays)
+    rows: list[list[Any]] = [list(row) for row in zip(*map(as_list, columns), strict=True)]
+    for row in rows:
+        while row and row[-1] in (None, ""):  # A shorter code leaves its last cells empty.
+            row.pop()
+    return rows

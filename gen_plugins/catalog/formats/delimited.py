@@ -1,0 +1,76 @@
+"""CSV and TSV. Every cell is text, so `007` and `NA` stay as they are."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+
+from gen_plugins.catalog.batch import Batch, places
+from gen_plugins.catalog.columns import choose
+from gen_plugins.catalog.formats.layout import SAMPLE_LINES, Layout, layout_of
+from gen_plugins.catalog.formats.records import Record, records
+from gen_plugins.catalog.limits import BATCH_ROWS
+from gen_plugins.catalog.options import Options
+from gen_plugins.catalog.source import Text
+from gen_plugins.errors import InputError
+
+
+def read_csv(path: Path, options: Options) -> Iterator[Batch]:
+    return read_table(path, options, ",")
+
+
+def read_tsv(path: Path, options: Options) -> Iterator[Batch]:
+    """Where a single column would do, its commas are part of the cells."""
+    if options.delimiter is None and set(options.wanted) <= {1, "1"}:
+        options = replace(options, delimiter="\t")
+    return read_table(path, options, "\t")
+
+
+def read_table(path: Path, options: Options, usual: str) -> Iterator[Batch]:
+    """`usual` is the delimiter of a file that shows none."""
+    text = Text(path, options.encoding)
+    lines = chain.from_iterable(text.blocks())
+    sample = list(islice(lines, SAMPLE_LINES))
+    while sample and not any(map(str.strip, sample[-SAMPLE_LINES:])):
+        sample += (more := list(islice(lines, SAMPLE_LINES)))
+        if not more:
+            return
+    if not sample:
+        return
+    layout = layout_of(path, sample, options, usual)
+    hint = f". It is split at {layout.delimiter!r}, which --delimiter changes"
+    choice = choose(path, layout.names, options, hint=hint)
+    body = islice(chain(sample, lines), layout.first_line - 1, None)
+    rest = records(path, body, layout.delimiter, first_line=layout.first_line)
+    above = layout.rows_above
+    while part := list(islice(rest, BATCH_ROWS)):
+        kept = list(_data_rows(path, part, layout))
+        columns = {at: [cells[at].strip() for _, cells in kept] for at in choice.used}
+        batch = choice.batch(columns.__getitem__, places(path, "line", [n for n, _ in kept]))
+        batch.ids_are_untyped, batch.done = True, text.done
+        batch.skipped, above = above + len(part) - len(kept), 0
+        yield batch
+
+
+def _data_rows(path: Path, rows: Iterable[Record], layout: Layout) -> Iterator[Record]:
+    """Leave out empty rows and repeats of the header, and hold the rest to the table's width."""
+    width, named = layout.width, len(layout.names)
+    header = layout.header if named > 1 else None  # Alone, it could be an item.
+    fewest = named if header is None else 2  # Some programs leave out a row's last empty cells.
+    for row in rows:
+        line, cells = row
+        if cells == header or not (cells[0].strip() or "".join(cells).strip()):
+            continue
+        if len(cells) == width:
+            yield row
+        elif fewest <= len(cells) < width or (
+            layout.is_full and len(cells) > width and not "".join(cells[width:]).strip()
+        ):
+            yield line, cells + [""] * width
+        else:
+            raise InputError(
+                f"{path}, line {line}: {layout.delimiter.join(cells)!r:.80} has {len(cells)} "
+                f"cells, where the table has {width}. Quote any cell that holds "
+                f"{layout.delimiter!r}, name another --delimiter, or take whole lines as the items "
+                "with --format text"
+            )

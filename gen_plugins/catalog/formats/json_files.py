@@ -1,0 +1,186 @@
+"""JSON and JSON Lines."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from gen_plugins.catalog.batch import Batch, places
+from gen_plugins.catalog.cells import shape_of
+from gen_plugins.catalog.columns import choose, named, names_in
+from gen_plugins.catalog.formats.json_stream import JsonStream
+from gen_plugins.catalog.limits import BATCH_ROWS
+from gen_plugins.catalog.options import Options
+from gen_plugins.catalog.source import Text
+from gen_plugins.errors import InputError
+from gen_plugins.rows.sequences import Place
+
+
+def read_lines(path: Path, options: Options) -> Iterator[Batch]:
+    text, table, first = Text(path, options.encoding), _Table(path, options), 1
+    for lines in text.blocks():
+        numbers = [number for number, line in enumerate(lines, first) if line.strip()]
+        values = [_parse(path, number, lines[number - first]) for number in numbers]
+        batch = table.batch(values, places(path, "line", numbers))
+        batch.skipped, batch.done = len(lines) - len(values), text.done
+        first += len(lines)
+        yield batch
+
+
+def _parse(path: Path, number: int, line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (RecursionError, ValueError) as error:
+        raise InputError(
+            f"{path}, line {number}: {line!r:.60} is not valid JSON: "
+            f"{getattr(error, 'msg', error)}. If the file is one value, pass --format json"
+        ) from None
+
+
+def read(path: Path, options: Options) -> Iterator[Batch]:
+    if _is_json_lines(Text(path, options.encoding)):
+        yield from read_lines(path, options)
+        return
+    text = Text(path, options.encoding)
+    stream = JsonStream(text)
+    if opener := stream.peek():
+        parts = _parts(stream.entries())
+        for batch in (_list if opener == "[" else _object)(path, parts, options):
+            batch.done = text.done
+            yield batch
+
+
+def _is_json_lines(text: Text) -> bool:
+    """Many tools write JSON Lines into a .json file."""
+    first, _, rest = next(text.chunks(), "").lstrip("\ufeff \t\n").partition("\n")
+    try:
+        return bool(rest.strip("\x1a \t\n")) and json.loads(first) is not None
+    except (RecursionError, ValueError):
+        return False
+
+
+def _parts(values: Iterator[Any]) -> Iterator[list[Any]]:
+    return iter(lambda: list(islice(values, BATCH_ROWS)), [])
+
+
+def _list(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterator[Batch]:
+    table, first = _Table(path, options), 0
+    for values in parts:
+        yield table.batch(values, places(path, "row", range(first, first := first + len(values))))
+
+
+def _object(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterator[Batch]:
+    if not (pairs := next(parts, None)):
+        return
+    if (rows := _wrapped_rows(pairs, options)) is not None:
+        yield from _list(path, _parts(iter(rows)), options)
+        return
+    key, value = pairs[0]
+    keyed_by_item = not isinstance(value, dict) and _is_keyed_by_item(path, key, value, options)
+    fields = options if options.id_column != "key" else replace(options, id_column=None)
+    table = _Table(path, fields if isinstance(value, dict) else Options())
+    for part in chain([pairs], parts):
+        if keyed_by_item:
+            yield _keyed_by_item(path, part, options)
+            continue
+        keys, values = map(list, zip(*part, strict=True))
+        batch = table.batch(values, places(path, "key", keys))
+        if batch.ids is None:
+            batch.ids, batch.ids_are_untyped = keys, True
+        yield batch
+
+
+def _wrapped_rows(pairs: list[tuple[str, Any]], options: Options) -> list[Any] | None:
+    """The rows of `{"version": 2, "items": [...]}` or of `{"id": [...], "title": [...]}`."""
+    if (table := _rows_of_columns(dict(pairs), options)) is not None:
+        return table
+    lists = {key: value for key, value in pairs if isinstance(value, list) and value}
+    if not lists or len(pairs) == BATCH_ROWS:
+        return None
+    asked = any(named(list(lists), column) for column in options.wanted)
+    if asked and len(set(map(len, lists.values()))) == 1:
+        rows = zip(*lists.values(), strict=True)
+        if not (len(lists) == 1 and isinstance(next(iter(lists.values()))[0], dict)):
+            return [dict(zip(lists, row, strict=True)) for row in rows]
+    (key, values), *others = lists.items()
+    is_one_item = shape_of(values) != "words" and not isinstance(values[0], list | dict)
+    if others or is_one_item or shape_of(key) != "text" or options.kind == "tokens":
+        return None
+    return values
+
+
+def _rows_of_columns(columns: dict[str, Any], options: Options) -> list[Any] | None:
+    """The rows of `{"id": {"0": 17}, "title": {"0": "nail"}}`, which is how pandas writes."""
+    names, first = names_in(options), next(iter(columns.values()))
+    if not names or not all(named(list(columns), name) for name in names):
+        return None
+    if not all(
+        isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()
+    ):
+        return None
+    if any(named(list(first), name) for name in names):  # The inner keys are the fields.
+        return None
+    return [{name: column[row] for name, column in columns.items()} for row in first]
+
+
+def _is_keyed_by_item(path: Path, key: str, value: Any, options: Options) -> bool:
+    if options.wanted:
+        return choose(path, ["key", "value"], options).items == [0]
+    key_shape, value_shape = shape_of(key), shape_of(value)
+    if key_shape in ("tokens", "ids") or (key_shape == "numbers" and "," in key):
+        return True
+    if key_shape == "digits" or value_shape == "tokens":
+        return False
+    if key_shape == "text" and value_shape in ("ids", "integer"):
+        return value_shape == "integer"
+    raise InputError(
+        f"{path}: in {key!r:.40}: {value!r:.40}, which is the item and which its id? "
+        "Say with --column key or --column value"
+    )
+
+
+def _keyed_by_item(path: Path, pairs: list[tuple[str, Any]], options: Options) -> Batch:
+    """A key's value is the id of its item, or a list of the ids of all that share it."""
+    keys, ids = [], []
+    for key, value in pairs:
+        shared = value if isinstance(value, list) else [value]
+        keys += [key] * len(shared)
+        ids += shared
+    # As a key, "3,200,41" is the only way to write a list.
+    listed = options.kind != "text" and all(shape_of(key) == "numbers" for key in keys[:10])
+    items = [f"[{key}]" for key in keys] if listed else keys
+    skipped = sum(value == [] for _, value in pairs)
+    return Batch(items, places(path, "key", keys), ids, skipped=skipped)
+
+
+class _Table:
+    """Takes the chosen fields from objects. Any other value is the item itself."""
+
+    def __init__(self, path: Path, options: Options) -> None:
+        self._path, self._options = path, options
+        self._names: list[str] | None = None
+
+    def batch(self, values: list[Any], place: Place) -> Batch:
+        if not values:
+            return Batch([], place)
+        if self._names is None:
+            objects = (value for value in values if isinstance(value, dict))
+            self._names = list(dict.fromkeys(chain.from_iterable(objects)))
+        if not self._names and not self._options.wanted:
+            return Batch(values, place)
+        kind = dict if self._names else list
+        for row, value in enumerate(values):
+            if not isinstance(value, kind):
+                raise InputError(f"{place(row)}: {value!r:.60} has no columns to choose from")
+        names = self._names
+        if names:
+            choice = choose(self._path, names, self._options)
+            return choice.batch(lambda at: [value.get(names[at]) for value in values], place)
+        choice = choose(self._path, [None] * max(map(len, values)), self._options)
+        return choice.batch(lambda at: [_at(value, at) for value in values], place)
+
+
+def _at(values: Sequence[Any], at: int) -> Any:
+    return values[at] if at < len(values) else None

@@ -1,0 +1,132 @@
+"""Arrays of items x levels: .npy, .pt and safetensors."""
+
+import json
+import pickle
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.catalog.batch import Batch, Cells, places
+from gen_plugins.catalog.columns import Choice, choose
+from gen_plugins.catalog.limits import ARRAY_ROWS
+from gen_plugins.catalog.options import Options
+from gen_plugins.catalog.readers import PICKLE_ADVICE
+from gen_plugins.catalog.source import first_bytes, parsing, uncompressed
+from gen_plugins.errors import InputError, InputTypeError, require
+from gen_plugins.rows.arrays import Array
+
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
+_INTEGERS = {
+    f"{sign}{8 * size}": f"<{sign.lower()}{size}" for sign in "IU" for size in (1, 2, 4, 8)
+}
+
+
+def read_npy(path: Path, options: Options) -> Iterator[Batch]:
+    if not first_bytes(path).startswith(b"\x93NUMPY"):
+        raise InputError(f"{path} is not a file from numpy.save; name its format with --format")
+    with uncompressed(path) as plain:
+        with parsing(path, "npy"), warnings.catch_warnings(action="ignore"):
+            try:
+                array = np.load(plain, mmap_mode="r", allow_pickle=False)
+            except ValueError as error:
+                if "Python objects" in str(error):
+                    raise InputError(f"{path} holds pickled objects, {PICKLE_ADVICE}") from None
+                raise
+        fields = array.dtype.names
+        yield from _batches(path, {f: array[f] for f in fields} if fields else array, options)
+
+
+def read_pt(path: Path, options: Options) -> Iterator[Batch]:
+    torch = require("torch", "torch")
+    with uncompressed(path) as plain, parsing(path, "pt"):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                mapped = zipfile.is_zipfile(plain)
+                saved = torch.load(plain, map_location="cpu", weights_only=True, mmap=mapped)
+        except pickle.UnpicklingError:
+            raise InputError(f"{path} holds more than tensors, {PICKLE_ADVICE}") from None
+        if isinstance(saved, Mapping):
+            tensors = {str(k): v for k, v in saved.items() if isinstance(v, torch.Tensor)}
+        elif isinstance(saved, torch.Tensor):
+            tensors = {"": saved}
+        else:
+            raise InputError(
+                f"{path} holds a {type(saved).__name__}, not a tensor or a dict of them"
+            )
+        arrays = {
+            name: str(tensor.dtype) if tensor.is_floating_point() else tensor.numpy(force=True)
+            for name, tensor in tensors.items()
+        }
+        yield from _batches(path, arrays, options)
+
+
+def read_safetensors(path: Path, options: Options) -> Iterator[Batch]:
+    """Without the library, which is no dependency and cannot map arrays for NumPy."""
+    with uncompressed(path) as plain:
+        with parsing(path, "safetensors"):
+            data = np.memmap(plain, np.uint8, "r")
+            length = int.from_bytes(data[:8].tobytes(), "little")
+            if length > min(len(data) - 8, _MAX_HEADER_BYTES):
+                raise ValueError("it is cut off, or in another format")
+            header = json.loads(data[8 : 8 + length].tobytes())
+            header.pop("__metadata__", None)
+            arrays = {name: _tensor(data[8 + length :], **entry) for name, entry in header.items()}
+        yield from _batches(path, arrays, options)
+
+
+def _tensor(data: Array, dtype: str, shape: list[int], data_offsets: list[int]) -> Array | str:
+    low, high = data_offsets
+    if not 0 <= low <= high <= len(data) or min(shape, default=0) < 0:
+        raise ValueError("it is cut off, or its header is damaged")
+    return (
+        data[low:high].view(_INTEGERS[dtype]).reshape(shape) if dtype in _INTEGERS else str(dtype)
+    )
+
+
+def _batches(path: Path, saved: Array | Mapping[str, Any], options: Options) -> Iterator[Batch]:
+    """Named arrays are the columns. One that cannot hold items is given as its type's name."""
+    if isinstance(saved, Mapping) and list(saved) != [""]:
+        choice, arrays = choose(path, list(saved), options), list(saved.values())
+        columns = {at: _checked(path, arrays[at], options) for at in choice.used}
+    else:
+        array = _checked(path, saved[""] if isinstance(saved, Mapping) else saved, options)
+        choice, columns = Choice([0]), {0: array}
+        if options.wanted:
+            matrix = array if array.ndim == 2 else array[:, None]
+            choice = choose(path, [None] * matrix.shape[1], options)
+            columns = {at: matrix[:, at] for at in choice.used}
+    rows, *others = {len(column) for column in columns.values()}
+    if others:
+        raise InputError(f"{path}: the arrays differ in length: {rows:,} and {others[0]:,} rows")
+    for first in range(0, rows, ARRAY_ROWS):
+        with parsing(path, "an array"):
+            part = {at: _cells(array[first : first + ARRAY_ROWS]) for at, array in columns.items()}
+        batch = choice.batch(part.__getitem__, places(path, "row", range(first, rows)))
+        batch.done = min((first + ARRAY_ROWS) / rows, 1)
+        yield batch
+
+
+def _checked(path: Path, array: Array | str, options: Options) -> Array:
+    if isinstance(array, str) or array.dtype.kind not in "iuUS":
+        held = array if isinstance(array, str) else array.dtype
+        raise InputTypeError(f"{path} holds {held}, but token ids and codes must be integers")
+    if array.ndim not in (1, 2) or not array.size or not array.itemsize:
+        problem = "is not items x levels" if array.size else "means that the catalog is empty"
+        raise InputError(f"{path}: the shape {array.shape} {problem}")
+    wide = array.ndim == 2 and array.shape[0] <= 16 and array.shape[1] > max(16, 4 * len(array))
+    if wide and options.transpose is None:
+        raise InputError(
+            f"{path}: the shape {array.shape} looks like levels x items. Pass --transpose if it "
+            "is, and --no-transpose if each row is one item"
+        )
+    return array.T if options.transpose else array
+
+
+def _cells(array: Array) -> Cells:
+    if array.dtype.kind in "iu":
+        return np.ascontiguousarray(array)
+    return (np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()

@@ -1,0 +1,102 @@
+"""The options of a build, checked before any file is read."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows.limits import MAX_TOKEN_ID
+
+Kind = Literal["text", "tokens", "ids"]
+Column = str | int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`Trie.from_catalog` describes each."""
+
+    format: str | None = None
+    column: Column | Sequence[Column] = ()
+    id_column: Column | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    transpose: bool | None = None
+    skip_empty: bool = False
+    kind: Kind | None = None
+    template: str | Sequence[str] = ()
+    offsets: Sequence[int] = ()
+    prefix: str = ""
+    suffix: str = ""
+    prefix_ids: Sequence[int] = ()
+    suffix_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("format", "delimiter", "encoding", "kind"):
+            _expect(name, getattr(self, name), str | None, "a string")
+        for name in ("prefix", "suffix"):
+            _expect(name, getattr(self, name), str, "a string")
+        for name in ("header", "transpose", "skip_empty"):
+            _expect(name, getattr(self, name), bool | None, "True or False")
+        for name in ("offsets", "prefix_ids", "suffix_ids"):
+            numbers = _listed(getattr(self, name))
+            if not all(type(number) is int for number in numbers):
+                raise InputTypeError(f"{name} must be a list of integers, not {numbers!r:.60}")
+            low = -MAX_TOKEN_ID if name == "offsets" else 0
+            if not all(low <= number <= MAX_TOKEN_ID for number in numbers):
+                raise InputError(f"{flag(name)} must be from {low} to {MAX_TOKEN_ID}")
+            object.__setattr__(self, name, numbers)
+        for column in self.columns:
+            _expect("column", column, Column, "a name or a number")
+        _expect("id_column", self.id_column, Column | None, "a name or a number")
+        for template in self.templates:
+            _expect("template", template, str, "a string")
+        self._check_values()
+
+    def _check_values(self) -> None:
+        if self.kind not in (None, *get_args(Kind)):
+            raise InputError(f"--kind is text, tokens or ids, not {self.kind!r:.60}")
+        if self.templates and self.offsets:
+            raise InputError("codes become tokens by --template or by --offsets, not by both")
+        if self.has_codes and self.kind in ("text", "tokens"):
+            raise InputError(f"--template and --offsets are for codes, not for --kind {self.kind}")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n\0'):
+            raise InputError(f"--delimiter is one character between cells, not {self.delimiter!r}")
+        try:
+            io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(f"--encoding {self.encoding!r:.60} is not a text encoding") from None
+
+    @property
+    def columns(self) -> list[Column]:
+        return _listed(self.column)
+
+    @property
+    def templates(self) -> list[str]:
+        return _listed(self.template)
+
+    @property
+    def has_codes(self) -> bool:
+        return bool(self.templates or self.offsets)
+
+    @property
+    def wanted(self) -> list[Column]:
+        """Every column that was asked for."""
+        return self.columns + _listed(self.id_column)
+
+
+def flag(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _listed(given: Any) -> list[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, list | tuple | range):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def _expect(name: str, value: object, kind: Any, described: str) -> None:
+    if not isinstance(value, kind):
+        raise InputTypeError(f"{name} must be {described}, not {value!r:.60}")

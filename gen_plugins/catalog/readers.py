@@ -1,0 +1,110 @@
+"""Picks the reader for a file, and adapts what a third party's reader yields."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gen_plugins import registry
+from gen_plugins.catalog.batch import Batch, Cells, places
+from gen_plugins.catalog.columns import choose
+from gen_plugins.catalog.options import Options, flag
+from gen_plugins.catalog.source import COMPRESSED_SUFFIXES, first_bytes, uncompressed
+from gen_plugins.errors import InputError, InputTypeError
+
+PICKLE_ADVICE = (
+    "and loading a pickle runs code. Export it where you trust it: numpy.save for an array of "
+    "integers, json.dump for a list or a dict, to_parquet for a data frame"
+)
+
+_EXTENSIONS = {
+    **dict.fromkeys(("", "txt", "lst", "list"), "text"),
+    "tab": "tsv",
+    "ndjson": "jsonl",
+    "jsonlines": "jsonl",
+    "pq": "parquet",
+    "parq": "parquet",
+    "pth": "pt",
+}
+_SIGNATURES = {rb"PAR1[\x00-\x08\x15]": "parquet", rb"\x93NUMPY": "npy"}
+_TABLES = ("text", "csv", "tsv")
+_APPLIES_TO = {
+    "header": _TABLES,
+    "delimiter": _TABLES,
+    "encoding": (*_TABLES, "json", "jsonl"),
+    "transpose": ("npy", "pt", "safetensors"),
+}
+
+
+def batches(path: Path, options: Options) -> Iterator[Batch]:
+    installed = registry.entries(registry.FORMATS)
+    start = first_bytes(path)
+    name = options.format or _format_of(path, start, list(installed))
+    name = name if name in installed else _EXTENSIONS.get(name.lower(), name.lower())
+    reader = registry.load(registry.FORMATS, name)
+    for option, formats in _APPLIES_TO.items():
+        if getattr(options, option) is not None and name not in formats:
+            raise InputError(f"{path} is read as {name}, to which {flag(option)} does not apply")
+    if not registry.is_built_in(installed[name]):
+        return _adapted(path, options, name, reader)
+    if name != "pt":
+        _refuse_containers(path, start)
+    return reader(path, options)
+
+
+def _format_of(path: Path, start: bytes, installed: list[str]) -> str:
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
+    extension = plain.suffix[1:].lower()
+    named = {**_EXTENSIONS, **{name.lower(): name for name in installed}}.get(extension)
+    signed = next((name for magic, name in _SIGNATURES.items() if re.match(magic, start)), None)
+    if name := (signed or named) if named in (None, *_TABLES) else named:
+        return name
+    _refuse_containers(path, start)
+    raise InputError(
+        f"{path}: no reader knows the extension .{extension}. "
+        f"Name the format with --format: {', '.join(installed)}"
+    )
+
+
+def _refuse_containers(path: Path, start: bytes) -> None:
+    framed = re.match(rb"\x80[\x02-\x05]", start) and start[8:9] != b"{"  # Or it is safetensors.
+    if framed or {".pkl", ".pickle"} & {suffix.lower() for suffix in path.suffixes[-1:]}:
+        raise InputError(f"{path} is a pickle, {PICKLE_ADVICE}")
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(
+            f"{path} is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive; "
+            "for a file from torch.save, pass --format pt"
+        )
+
+
+def _adapted(
+    path: Path, options: Options, name: str, reader: Callable[[Path], Any]
+) -> Iterator[Batch]:
+    first = 0
+    for given in _third_party(path, name, reader):
+        table = given if isinstance(given, Mapping) else {None: given}
+        columns = [_as_cells(column, name) for column in table.values()]
+        if len(set(map(len, columns))) > 1:
+            raise InputError(f"{path}: the reader {name!r} gave columns of different lengths")
+        names = [None if key is None else str(key) for key in table]
+        choice = choose(path, names, options)
+        rows = range(first, first := first + len(columns[0]))
+        yield choice.batch(columns.__getitem__, places(path, "row", rows))
+
+
+def _third_party(path: Path, name: str, reader: Callable[[Path], Any]) -> Iterator[Any]:
+    with uncompressed(path) as plain, registry.blaming(registry.FORMATS, name):
+        yield from reader(plain)
+
+
+def _as_cells(column: Any, name: str) -> Cells:
+    if isinstance(column, list | tuple | range):
+        return [cell.tolist() if hasattr(cell, "tolist") else cell for cell in column]
+    if hasattr(column, "__array__") and (array := np.asarray(column)).ndim:
+        return array if array.dtype.kind in "iu" else _as_cells(array.tolist(), name)
+    raise InputTypeError(
+        f"the reader {name!r} must yield batches, each a list of items or a dict of such lists, "
+        f"not {column!r:.60}"
+    )

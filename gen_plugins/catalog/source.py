@@ -1,0 +1,146 @@
+"""Opens a catalog however it was compressed or encoded."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gen_plugins.catalog.limits import CHUNK_CHARS, MAX_LINE_CHARS
+from gen_plugins.errors import GenPluginsError, InputError, file_errors
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
+
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_MARKS = {  # UTF-32's first, because one of them begins with UTF-16's.
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+# A decoder reads ahead, so its own error cannot tell the line. It leaves this mark instead.
+_UNDECODABLE = "\udfff"
+codecs.register_error("gen_plugins.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[Any, io.BufferedReader]]:
+    """The decompressed bytes, and the file under them."""
+    with file_errors("read", path):
+        if path.exists() and not path.is_file():
+            raise OSError("it is not a regular file")
+        with open(path, "rb") as file:
+            start = file.peek(10)
+            undo = next((f for magic, f in _DECOMPRESSORS.items() if re.match(magic, start)), None)
+            try:
+                yield undo(file) if undo else file, file
+            except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+                raise InputError(f"{path} is cut off or damaged: {error}") from error
+
+
+def first_bytes(path: Path) -> bytes:
+    with opened(path) as (data, _):
+        return data.read(4096)
+
+
+@contextmanager
+def uncompressed(path: Path) -> Iterator[Path]:
+    """`path`, or a temporary plain copy for a reader that seeks."""
+    with opened(path) as (data, file):
+        if data is file:
+            yield path
+            return
+        with tempfile.TemporaryDirectory(prefix="gen-plugins-") as folder:
+            copy = Path(folder, path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else "copy")
+            with open(copy, "wb") as target:
+                shutil.copyfileobj(data, target)
+            yield copy
+
+
+@contextmanager
+def parsing(path: Path, format: str) -> Iterator[None]:
+    """Turn whatever a library raises on a bad file into our error."""
+    try:
+        yield
+    except GenPluginsError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot read {path} as {format}: {error!s:.300}") from error
+
+
+class Text:
+    """A file's text, with "\\n" for every kind of line end."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path = path
+        self.encoding = _encoding_of(first_bytes(path), encoding)
+        self.done = 0.0
+
+    def chunks(self) -> Iterator[str]:
+        with parsing(self.path, self.encoding), opened(self.path) as (data, file):
+            size, line = self.path.stat().st_size, 1
+            with io.TextIOWrapper(data, self.encoding, "gen_plugins.mark") as text:
+                while chunk := text.read(CHUNK_CHARS):
+                    self._check(chunk, line)
+                    self.done = file.tell() / max(size, 1)
+                    line += chunk.count("\n")
+                    yield chunk
+
+    def blocks(self) -> Iterator[list[str]]:
+        """Whole lines without their ends, many at a time."""
+        chunks, line = self.chunks(), 1
+        text = next(chunks, "")  # One chunk behind, so that an unended last line is no block alone.
+        for chunk in chunks:
+            block, found, rest = text.rpartition("\n")
+            if found:
+                lines = _split(block)
+                line += len(lines)
+                yield lines
+            if len(rest) > MAX_LINE_CHARS:
+                raise InputError(
+                    f"{self.path}, line {line}: over the limit of {MAX_LINE_CHARS:,} characters"
+                )
+            text = rest + chunk
+        if text := text.removesuffix("\x1a"):  # DOS ends a file with this.
+            yield _split(text.removesuffix("\n"))
+
+    def _check(self, chunk: str, line: int) -> None:
+        for mark in ("\0", _UNDECODABLE):
+            if (at := chunk.find(mark)) >= 0:
+                before = chunk[:at].rpartition("\n")[2][-30:]
+                line += chunk.count("\n", 0, at)
+                raise InputError(
+                    f"{self.path}, line {line}: what follows {before!r} is not {self.encoding} "
+                    "text. Name the file's encoding with --encoding (Excel on Windows saves "
+                    "cp1252), or its format with --format"
+                )
+
+
+def _split(block: str) -> list[str]:
+    lines = block.split("\n")
+    # Files that were joined have a byte-order mark where each began.
+    return [line.lstrip("\ufeff") for line in lines] if "\ufeff" in block else lines
+
+
+def _encoding_of(start: bytes, given: str | None) -> str:
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    if marked or given:
+        return marked or given or ""
+    # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > max(len(start) // 8, 4 * min(even, odd)):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,121 @@
+"""Item ids: integers or text, in flat arrays, where 17 and "17" are the same id."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows.arrays import Array, Ragged, starts_of
+from gen_plugins.trie._build import hash_texts
+
+ItemId = int | str
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # As Python prints one: "007" is text.
+
+
+@dataclass(frozen=True, eq=False)
+class Ids:
+    """One id per item."""
+
+    keys: Array  # int64: an integer id's bits, or the hash of a text id
+    unsigned: bool = False
+    text: Ragged | None = None  # UTF-8
+    integers: Array | None = None  # uint8: among text ids, those that were given as integers
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def tolist(self, items: Array) -> list[ItemId]:
+        if self.text is None:
+            return self.keys[items].view(np.uint64 if self.unsigned else np.int64).tolist()
+        texts = [self.text.row(item).tobytes().decode(errors="replace") for item in items.tolist()]
+        if self.integers is None:
+            return list(texts)
+        return [
+            int(text) if integer and _INTEGER.fullmatch(text) else text
+            for text, integer in zip(texts, self.integers[items], strict=True)
+        ]
+
+    def select(self, items: Array) -> "Ids":
+        """The ids of some items, given as their numbers or as a mask."""
+        text = self.text
+        if text is not None:
+            text = text.keep(items) if items.dtype == bool else text.take(items)
+        integers = None if self.integers is None else self.integers[items]
+        return Ids(self.keys[items], self.unsigned, text, integers)
+
+    def as_text(self) -> "Ids":
+        return self if self.text is not None else _text_ids(self.tolist(np.arange(len(self))))
+
+    def as_integers(self, *, unsigned: bool) -> Array:
+        """The keys of those ids that an integer column of this signedness can hold."""
+        if self.text is None:
+            return self.keys if unsigned == self.unsigned else self.keys[self.keys >= 0]
+        names = map(str, self.tolist(np.arange(len(self))))
+        numbers = [int(name) for name in names if _INTEGER.fullmatch(name)]
+        low, dtype = (0, np.uint64) if unsigned else (-(2**63), np.int64)
+        return np.array([n for n in numbers if low <= n < low + 2**64], dtype).view(np.int64)
+
+    @staticmethod
+    def from_utf8(text: Ragged, integers: Array | None = None) -> "Ids":
+        return Ids(hash_texts(text.values, text.starts), text=text, integers=integers)
+
+    @staticmethod
+    def join(parts: Sequence["Ids"]) -> "Ids":
+        if all(part.text is None for part in parts):
+            unsigned = any(part.unsigned for part in parts)
+            if not unsigned or all(part.unsigned or (part.keys >= 0).all() for part in parts):
+                return Ids(np.concatenate([part.keys for part in parts]), unsigned)
+        parts = [part.as_text() for part in parts]
+        flags = None
+        if any(part.integers is not None for part in parts):
+            flags = np.concatenate(
+                [np.zeros(len(p), np.uint8) if p.integers is None else p.integers for p in parts]
+            )
+        text = Ragged.join([part.text for part in parts if part.text is not None])
+        return Ids(np.concatenate([part.keys for part in parts]), False, text, flags)
+
+
+def as_ids(given: Any, name: str = "item_ids") -> Ids:
+    """Check and pack a list or array of ids. `name` is what errors call it."""
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise InputTypeError(f"{name} must be a list of ints or strings, not {given!r:.60}")
+    if hasattr(given, "__array__"):
+        array = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
+        if array.ndim != 1:
+            raise InputError(f"{name} must have one dimension, but has shape {array.shape}")
+        if array.dtype.kind in "iu":
+            keys = array.astype(np.int64)
+            return Ids(keys, unsigned=array.dtype == np.uint64 and bool((keys < 0).any()))
+        given = array.tolist()
+    values = list(given)
+    kinds = set(map(type, values))
+    for kind in kinds:
+        if kind is bool or not issubclass(kind, int | str | np.integer):
+            row = next(row for row, value in enumerate(values) if type(value) is kind)
+            raise InputTypeError(
+                f"{name}, row {row}: an item id is an int or a string, not {values[row]!r:.60}"
+            )
+    if not any(issubclass(kind, str) for kind in kinds):
+        values = values if kinds == {int} else list(map(int, values))
+        low, high = min(values, default=0), max(values, default=0)
+        if low < -(2**63) or high >= 2**64:
+            raise InputError(f"{name} holds an integer of over 64 bits; give it as a string")
+        if high < 2**63 or low >= 0:
+            dtype = np.int64 if high < 2**63 else np.uint64
+            return Ids(np.array(values, dtype).view(np.int64), unsigned=high >= 2**63)
+    try:
+        return _text_ids(values)
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name}: {error.object!r:.60} is not valid Unicode") from None
+
+
+def _text_ids(values: Sequence[ItemId]) -> Ids:
+    integers = np.fromiter((not isinstance(v, str) for v in values), np.uint8, len(values))
+    encoded = [str(value).encode() for value in values]
+    starts = starts_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
+    text = Ragged(np.frombuffer(b"".join(encoded), np.uint8), starts)
+    return Ids.from_utf8(text, integers if integers.any() else None)
