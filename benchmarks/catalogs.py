@@ -17,9 +17,10 @@ import numpy as np
 
 from benchmarks.timing import Table, Target, duration, show
 from gen_plugins import Trie
-from gen_plugins.catalog.collect import build_catalog
+from gen_plugins.catalog.collect import read_catalog
 from gen_plugins.catalog.options import Options
 from gen_plugins.rows.encoder import BATCH_ITEMS
+from gen_plugins.trie.trie import build_trie
 
 ROOT = Path(__file__).parents[1]
 TOKENIZER = "openai-community/gpt2"
@@ -174,7 +175,9 @@ def time_titles(path):
             encode(lines[at : at + BATCH_ITEMS], add_special_tokens=False)
             times.append(time.process_time() - start)
 
-    both, _ = cpu_time(lambda: build_catalog(Path(path), ours, Options(), keep_pace))
+    both, _ = cpu_time(
+        lambda: build_trie(read_catalog(Path(path), ours, Options(), keep_pace), keep_pace)
+    )
     return tokenizers.__version__, sum(times), both - sum(times)
 
 

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib.metadata import EntryPoint, EntryPoints, entry_points
-from pathlib import Path
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.trie.trie import Trie, as_path
 
 TRIES = "gen_plugins.tries"
 FORMATS = "gen_plugins.catalog_formats"
@@ -47,20 +45,6 @@ def load(group: str, name: str) -> Any:
     if not callable(function):
         raise InputTypeError(f"the {group} entry {name!r} is {function!r:.60}, not a function")
     return function
-
-
-def named_trie(name: str) -> Trie | Path:
-    """The trie, or the path of the trie file, that an entry gives."""
-    function = load(TRIES, name)
-    with blaming(TRIES, name):
-        given = function()
-        if isinstance(given, str | os.PathLike):
-            return as_path(given)
-    if not isinstance(given, Trie):
-        raise InputTypeError(
-            f"the {TRIES} entry {name!r} returned {given!r:.60}, not a Trie or a path"
-        )
-    return given
 
 
 @contextmanager

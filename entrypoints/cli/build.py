@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from gen_plugins.catalog.collect import build_catalog
+from gen_plugins.catalog.collect import read_catalog
 from gen_plugins.catalog.options import Options
 from gen_plugins.errors import InputError, file_errors
 from gen_plugins.progress import progress_bar
+from gen_plugins.trie.trie import build_trie, item_count
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
@@ -83,19 +84,20 @@ def build(
     )
     _check_output(output, catalog)
     with progress_bar(shown=True) as report:
-        built = build_catalog(catalog, tokenizer, options, report)
+        rows = read_catalog(catalog, tokenizer, options, report)
+        trie = build_trie(rows, report)
         report("Writing", None)
-        built.trie.save(output)
+        trie.save(output)
     summary = {
-        "first item": built.first,
-        "items": f"{built.items:,}",
-        "duplicates": f"{built.duplicates:,}",
-        "collisions": f"{built.collisions:,}",
-        "skipped rows": f"{built.skipped:,}",
+        "first item": rows.first,
+        "items": f"{item_count(trie):,}",
+        "duplicates": f"{len(rows.sequences) - item_count(trie):,}",
+        "collisions": f"{item_count(trie) - len(trie):,}",
+        "skipped rows": f"{rows.skipped:,}",
         "size": decimal(output.stat().st_size),
     }
-    if built.multiline:
-        summary["line breaks"] = f"in {built.multiline:,} of the items; look for stray quotes"
+    if rows.multiline:
+        summary["line breaks"] = f"in {rows.multiline:,} of the items; look for stray quotes"
     lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in summary.items())]
     typer.echo("\n".join(lines).encode(errors="backslashreplace"))
 

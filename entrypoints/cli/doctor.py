@@ -13,6 +13,7 @@ import typer
 from gen_plugins import Detokenizer, GenPluginsError, Trie, registry
 from gen_plugins.switches import disabled
 from gen_plugins.trie.fit import check_tokenizer
+from gen_plugins.trie.installed import named_trie
 from gen_plugins.trie.trie import knows_its_tokenizer
 from gen_plugins.vllm import hooks
 
@@ -92,7 +93,7 @@ def _files(tokenizer: str | None, path: Path | None) -> Iterator[Finding]:
     if path is not None:
         try:
             is_name = not path.exists() and str(path) in registry.entries(registry.TRIES)
-            source = registry.named_trie(str(path)) if is_name else path
+            source = named_trie(str(path)) if is_name else path
             trie = source if isinstance(source, Trie) else Trie.load(source)
             yield "trie", f"whole, with {len(trie):,} sequences"
             if not knows_its_tokenizer(trie):

@@ -7,10 +7,9 @@ from string import Formatter
 import numpy as np
 
 from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array, Ragged, spans
+from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens, spans
 from gen_plugins.rows.limits import MAX_TOKEN_ID
 from gen_plugins.rows.sequences import Place, as_sequences
-from gen_plugins.trie.build import distinct_tokens
 
 
 def check_template(template: str) -> None:

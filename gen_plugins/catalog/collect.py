@@ -1,4 +1,4 @@
-"""Reads a catalog a batch at a time, keeping only flat arrays, and builds its trie."""
+"""Reads a catalog a batch at a time, keeping only flat arrays."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,21 +16,21 @@ from gen_plugins.progress import Report
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.rows.ids import Ids, as_ids
-from gen_plugins.trie.trie import Trie, assemble, item_count
 
 
 @dataclass(frozen=True)
-class Built:
-    trie: Trie
-    items: int
-    duplicates: int  # Rows that repeat both the id and the tokens of an earlier one.
-    collisions: int  # Items that have the tokens of an earlier item with another id.
+class Catalog:
+    """The rows of a file, and what was noticed while they were read."""
+
+    sequences: Ragged
+    ids: Ids | None
+    encoder: Encoder | None  # Of the tokenizer that the rows were checked against.
     skipped: int
     multiline: int  # Texts with a line break, which stray quotes make of whole rows.
     first: str  # The first item and its id, to show how the file was read.
 
 
-def build_catalog(path: Path, tokenizer: Any, options: Options, report: Report) -> Built:
+def read_catalog(path: Path, tokenizer: Any, options: Options, report: Report) -> Catalog:
     stream = batches(path, options)
     encoder = None if tokenizer is None else Encoder.of(tokenizer)
     rows = _Rows(Converter(options, encoder))
@@ -39,12 +39,8 @@ def build_catalog(path: Path, tokenizer: Any, options: Options, report: Report) 
         report(f"Reading: {rows.count:,} items", batch.done)
     if not rows.count:
         raise InputError(f"{path}: the catalog is empty, and a trie needs at least one item")
-    report(f"Building the trie of {rows.count:,} items", None)
-    trie = assemble(rows.take_sequences(), rows.take_ids(), encoder)
-    items = item_count(trie)
-    return Built(
-        trie, items, rows.count - items, items - len(trie), rows.skipped, rows.multiline, rows.first
-    )
+    sequences, ids = rows.take_sequences(), rows.take_ids()
+    return Catalog(sequences, ids, encoder, rows.skipped, rows.multiline, rows.first)
 
 
 class _Rows:

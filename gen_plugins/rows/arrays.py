@@ -7,7 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gen_plugins.rows._rows import mark_tokens
+
 Array = NDArray[Any]
+
+_DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct tokens.
 
 
 def starts_of(lengths: Array) -> Array:
@@ -21,6 +25,15 @@ def distinct(*arrays: Array) -> Array:
     """`np.unique` of them all. NumPy's hashes first, which takes ten times as long."""
     values = np.sort(np.concatenate(arrays))
     return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+
+
+def distinct_tokens(tokens: Array) -> Array:
+    highest = int(tokens.max())
+    if highest > _DENSE_VOCABULARY:
+        return distinct(tokens)
+    seen = np.zeros(highest + 1, np.uint8)
+    mark_tokens(tokens, seen)
+    return np.flatnonzero(seen.view(bool)).astype(np.int32)
 
 
 def spans(firsts: Array, lengths: Array) -> Array:

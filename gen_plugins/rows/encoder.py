@@ -7,20 +7,25 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens
 from gen_plugins.rows.sequences import Place, as_sequences, row_number
 from gen_plugins.text.loading import load_tokenizer
-from gen_plugins.trie.build import distinct_tokens
-from gen_plugins.trie.file import Fingerprint
 
 # A batch's encodings are large objects, so memory follows the batch and not the catalog.
 BATCH_ITEMS = 4096
+
+
+class Fingerprint(NamedTuple):
+    """Identifies a tokenizer by how it spells some tokens."""
+
+    digest: str
+    tokens: Array
 
 
 class Encoder:

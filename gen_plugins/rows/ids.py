@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows._rows import hash_texts
 from gen_plugins.rows.arrays import Array, Ragged, starts_of
-from gen_plugins.trie._build import hash_texts
 
 ItemId = int | str
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows._rows import length_range, pack_lists
 from gen_plugins.rows.arrays import Array, Ragged, starts_of
 from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_TOKEN_ID, check_item_count
-from gen_plugins.trie._build import length_range, pack_lists
 
 Place = Callable[[int], str]  # What an error calls a row, such as "row 3" or "a.csv, line 5".
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +42,16 @@ def locate(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
     if not is_name or name.endswith((".json", ".model", ".tiktoken")):
         raise MissingFileError(f"cannot read {name}: no such file or folder")
 
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
         patterns = [CONFIG, *PREFERRED, *_FOR_TRANSFORMERS]
         return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+        with suppress(Exception):  # Offline, a cache that lacks some of the files is refused whole.
+            cached = try_to_load_from_cache(name, PREFERRED[0], revision=revision)
+            if isinstance(cached, str):
+                return Path(cached).parent
         raise MissingFileError(
             f"{name} is not a file or folder, and the Hub did not give it: {error}"
         ) from error
@@ -83,10 +87,14 @@ def blame(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is not a usable tokenizer: {cause}") from error
 
 
+def load_with_transformers(folder: Path) -> Any:
+    auto = require("transformers", "transformers").AutoTokenizer
+    return auto.from_pretrained(folder, trust_remote_code=False)
+
+
 def describe(path: Path) -> Source | Vocabulary:
     if path.is_dir():
-        auto = require("transformers", "transformers").AutoTokenizer
-        return live.describe(auto.from_pretrained(path, trust_remote_code=False))
+        return live.describe(load_with_transformers(path))
 
     if _is_protobuf(data := _read(path)):
         return sentence_piece.from_model_file(data)
@@ -94,7 +102,7 @@ def describe(path: Path) -> Source | Vocabulary:
     if text.startswith("version https://git-lfs"):
         raise InputError("it is a Git LFS pointer. Run `git lfs pull` to get the file")
     if path.suffix != ".json" and not text.lstrip().startswith(("{", "[")):
-        return ranks.from_rank_file(text, _read_config(path.with_name(CONFIG)))
+        return ranks.from_rank_file(text, read_config(path.with_name(CONFIG)))
     document = _parse(text)
     if "model" in document:
         return hub.from_json(document)
@@ -139,6 +147,6 @@ def _parse(text: str) -> dict[str, Any]:
     return document
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     with blame(path):
         return _parse(_as_text(_read(path))) if path.exists() else {}

@@ -1,8 +1,7 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """The loops of a build: a most-significant-token-first sort that emits nodes as it goes."""
 
-from cpython.long cimport PyLong_AsLongLongAndOverflow
-from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
 import numpy as np
@@ -66,34 +65,6 @@ cdef void radix_sort(uint64_t* keys, uint64_t* spare, Py_ssize_t count) noexcept
         shift += RADIX_BITS
     if source != keys:
         memcpy(keys, source, count * sizeof(uint64_t))
-
-
-def pack_lists(list rows not None):
-    """The values and starts of plain lists of plain ints, or None if there is anything else."""
-    starts_array = np.zeros(len(rows) + 1, np.int64)
-    cdef int64_t[::1] starts = starts_array
-    cdef Py_ssize_t at = 0, number = 0
-    for row in rows[: starts.shape[0] - 1]:
-        if type(row) is not list:
-            return None
-        number += 1
-        starts[number] = starts[number - 1] + len(<list>row)
-    values_array = np.empty(starts[number], np.int64)
-    cdef int64_t[::1] values = values_array
-    cdef int overflow = 0
-    for row in rows:
-        # Making the array may have let another thread change the lists.
-        if type(row) is not list or at + len(<list>row) > values.shape[0]:
-            return None
-        for token in <list>row:
-            if type(token) is not int:
-                return None
-            values[at] = PyLong_AsLongLongAndOverflow(token, &overflow)
-            at += 1
-            if overflow:
-                return None
-    is_whole = at == values.shape[0] and number == starts.shape[0] - 1
-    return (values_array, starts_array) if is_whole else None
 
 
 def split_level(
@@ -163,16 +134,6 @@ def split_level(
     return children
 
 
-def length_range(const int64_t[::1] starts):
-    """The lengths of the shortest and the longest row, without an array of them all."""
-    cdef int64_t shortest = INT64_MAX, longest = 0
-    cdef Py_ssize_t i
-    for i in range(1, starts.shape[0]):
-        shortest = min(shortest, starts[i] - starts[i - 1])
-        longest = max(longest, starts[i] - starts[i - 1])
-    return shortest, longest
-
-
 def end_level(
     const uint64_t[::1] keys,
     const int32_t[::1] bounds,
@@ -205,26 +166,3 @@ def distances_to_ends(const int32_t[::1] offsets, const uint8_t[::1] ends):
                     nearest = min(nearest, reach[child])
             reach[node] = 0 if ends[node] else nearest + 1
     return result
-
-
-def hash_texts(const uint8_t[::1] text, const int64_t[::1] starts):
-    """The 64-bit FNV-1a hash of each `text[starts[i]:starts[i + 1]]`."""
-    result = np.empty(starts.shape[0] - 1, np.int64)
-    cdef int64_t[::1] hashes = result
-    cdef Py_ssize_t i, at
-    cdef uint64_t value
-    with nogil:
-        for i in range(hashes.shape[0]):
-            value = 0xCBF29CE484222325ULL
-            for at in range(starts[i], starts[i + 1]):
-                value = (value ^ text[at]) * 0x100000001B3ULL
-            hashes[i] = <int64_t>value
-    return result
-
-
-def mark_tokens(const int32_t[::1] tokens, uint8_t[::1] seen):
-    """`seen[tokens] = 1`, without the 64-bit copy of `tokens` that NumPy would make."""
-    cdef Py_ssize_t i
-    with nogil:
-        for i in range(tokens.shape[0]):
-            seen[tokens[i]] = 1

@@ -6,21 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array, Ragged, distinct
+from gen_plugins.rows._rows import length_range
+from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens
 from gen_plugins.rows.ids import Ids
 from gen_plugins.rows.limits import MAX_NODES, check_item_count
 from gen_plugins.trie._build import (
     distances_to_ends,
     end_level,
-    length_range,
-    mark_tokens,
     split_level,
 )
 from gen_plugins.trie._packed import column_ranges, pack, split_packed_level
 from gen_plugins.trie.items import Items, index_items
 from gen_plugins.trie.nodes import Nodes
 
-_DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct tokens.
 _KEY_BITS = 64
 
 
@@ -103,12 +101,3 @@ def _sort_packed(matrix: Array, keys: Array) -> list[_Field] | None:
     pack(matrix, lows, np.array(shifts, np.uint8), keys)
     keys.sort()
     return list(map(_Field, shifts, bits, lows.tolist()))
-
-
-def distinct_tokens(tokens: Array) -> Array:
-    highest = int(tokens.max())
-    if highest > _DENSE_VOCABULARY:
-        return distinct(tokens)
-    seen = np.zeros(highest + 1, np.uint8)
-    mark_tokens(tokens, seen)
-    return np.flatnonzero(seen.view(bool)).astype(np.int32)

@@ -1,8 +1,4 @@
-"""Named arrays in the safetensors layout, with a version and a checksum over the whole file.
-
-The safetensors library can open these files. It is not used here because it can neither map
-arrays for NumPy nor checksum them while it reads.
-"""
+"""Named arrays in the safetensors layout, with a version and a checksum over the whole file."""
 
 import json
 import mmap
@@ -11,8 +7,7 @@ import secrets
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
@@ -21,28 +16,16 @@ import numpy as np
 import xxhash
 
 from gen_plugins.errors import InputError, file_errors
+from gen_plugins.rows import safetensors
 from gen_plugins.rows.arrays import Array
+from gen_plugins.rows.safetensors import Header
 
 FORMAT = "gen-plugins-trie"
 VERSION = 1
 MAX_HEADER_BYTES = 1 << 20
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "I64": np.dtype("<i8"),
-    "I32": np.dtype("<i4"),
-    "U16": np.dtype("<u2"),
-    "U8": np.dtype("u1"),
-}
 _BLANK_CHECKSUM = "0" * 32
 _CHUNK_BYTES = 1 << 18  # Small enough to be hashed while it is still in the cache.
-
-
-@dataclass(frozen=True)
-class Header:
-    metadata: dict[str, str]
-    entries: dict[str, Any]
-    raw: bytes  # Everything before the arrays.
-    data_bytes: int
 
 
 def write(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
@@ -51,7 +34,7 @@ def write(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) 
     header: dict[str, Any] = {"__metadata__": own | dict(metadata)}
     end = 0
     for name, array in ordered:
-        dtype = next(code for code, known in _DTYPES.items() if known == array.dtype)
+        dtype = next(code for code, known in safetensors.INTEGERS.items() if known == array.dtype)
         span = [end, end := end + array.nbytes]
         header[name] = {"dtype": dtype, "shape": [len(array)], "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -97,49 +80,49 @@ def opened(path: Path) -> Iterator[tuple[BufferedReader, Header]]:
 
 
 def _read_header(file: BufferedReader, path: Path) -> Header:
-    size, start = os.fstat(file.fileno()).st_size, file.read(9)
-    length = int.from_bytes(start[:8], "little")
-    foreign = InputError(f"{path} is not a trie file; `gen-plugins build` makes one from a catalog")
-    if len(start) == 9 and (start[8:] != b"{" or not 2 <= length <= MAX_HEADER_BYTES):
-        raise foreign
-    if size < 9 or size < 8 + length:
-        raise InputError(f"{path} has the wrong length: it is cut off after {size} bytes")
-    raw = start + file.read(length - 1)
     try:
-        entries = json.loads(raw[8:].decode())
-        metadata = entries.pop("__metadata__", {})
+        header = safetensors.read_header(file, MAX_HEADER_BYTES)
+        metadata = header.metadata
         if metadata.get("format") != FORMAT:
-            raise foreign
-        version = int(metadata["version"])
-        if version != VERSION:
+            raise safetensors.ForeignError
+        if (version := int(str(metadata.get("version")))) != VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this gen-plugins reads version "
                 f"{VERSION}" + ("; the file is newer, so upgrade" if version > VERSION else "")
             )
-        end = 0
-        for low, high in sorted(entry["data_offsets"] for entry in entries.values()):
-            if type(low) is not int or type(high) is not int or not end == low <= high:
-                raise ValueError("its arrays overlap or leave a gap")
-            end = high
         if "checksum" not in metadata or set(map(type, metadata.values())) != {str}:
             raise ValueError("its metadata is incomplete")
+        header.check_spans()
+        return header
     except InputError:
         raise
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as e:
-        raise InputError(f"{path} has a damaged header: {e!s:.200}") from None
-    if size != len(raw) + end:
-        raise InputError(
-            f"{path} has the wrong length: {size:,} bytes, where its header gives "
-            f"{len(raw) + end:,}. It was cut off, added to, or is still being written"
-        )
-    return Header(metadata, entries, raw, end)
+    except safetensors.ForeignError:
+        problem = "is not a trie file; `gen-plugins build` makes one from a catalog"
+    except safetensors.LengthError as error:
+        problem = f"has the wrong length: {error}"
+    except ValueError as error:
+        problem = f"has a damaged header: {error!s:.200}"
+    raise InputError(f"{path} {problem}")
+
+
+def verify(path: Path) -> str:
+    """The file's checksum, once its contents are found to match. It holds a chunk at a time."""
+    with opened(path) as (file, header):
+        digest = _digest_of(header)
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    _check(digest, header, path)
+    return header.metadata["checksum"]
+
+
+def _digest_of(header: Header) -> Any:
+    stated = header.metadata["checksum"].encode(errors="replace")
+    return xxhash.xxh3_128(header.raw.replace(stated, _BLANK_CHECKSUM.encode(), 1))
+
+
+def _check(digest: Any, header: Header, path: Path) -> None:
+    if digest.hexdigest() != header.metadata["checksum"]:
+        raise InputError(f"{path} fails its checksum: it was altered after it was written")
 
 
 def read(
@@ -150,9 +133,7 @@ def read(
     `trusted` is for a mapped file that has been checked, and that no one can have changed since.
     """
     with opened(path) as (file, header):
-        checksum = header.metadata["checksum"]
-        stated = checksum.encode(errors="replace")
-        digest = xxhash.xxh3_128(header.raw.replace(stated, _BLANK_CHECKSUM.encode(), 1))
+        digest = _digest_of(header)
         if mapped:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             data = np.frombuffer(mapping, np.uint8)[len(header.raw) :]
@@ -163,13 +144,11 @@ def read(
                 chunk = data[at : at + _CHUNK_BYTES].data
                 digest.update(chunk[: file.readinto(chunk)])
             data.flags.writeable = False
-    if not trusted and digest.hexdigest() != checksum:
-        raise InputError(f"{path} fails its checksum: it was altered after it was written")
+    if not trusted:
+        _check(digest, header, path)
     arrays = {}
-    for name, entry in header.entries.items():
-        dtype, (low, high) = _DTYPES.get(str(entry.get("dtype"))), entry["data_offsets"]
-        if dtype is not None:
-            count, rest = divmod(high - low, dtype.itemsize)
-            if not rest and entry.get("shape") == [count]:
-                arrays[name] = np.require(data[low:high].view(dtype), requirements="A")
+    for name in header.entries:
+        with suppress(ValueError):
+            if not isinstance(array := header.array(name, data), str) and array.ndim == 1:
+                arrays[name] = np.require(array, requirements="A")
     return arrays, header.metadata

@@ -9,18 +9,12 @@ import numpy as np
 
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.encoder import Fingerprint
 from gen_plugins.rows.ids import Ids
 from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_ITEMS
 from gen_plugins.trie import _check, container
 from gen_plugins.trie.items import Items
 from gen_plugins.trie.nodes import Nodes
-
-
-class Fingerprint(NamedTuple):
-    """Identifies a tokenizer by how it spells some tokens."""
-
-    digest: str
-    tokens: Array
 
 
 class Contents(NamedTuple):

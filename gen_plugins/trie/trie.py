@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from gen_plugins.catalog.collect import Catalog, read_catalog
 from gen_plugins.catalog.options import Column, Kind, Options
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.progress import Report, progress_bar
 from gen_plugins.rows.arrays import Array, Ragged, distinct
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.rows.ids import Ids, ItemId, as_ids
@@ -113,9 +115,6 @@ class Trie:
             prefix_ids, suffix_ids: Token ids before and after all that.
             progress: Show a bar on standard error.
         """
-        from gen_plugins.catalog.collect import build_catalog
-        from gen_plugins.progress import progress_bar
-
         options = Options(
             format=format,
             column=column,
@@ -134,7 +133,7 @@ class Trie:
             suffix_ids=suffix_ids,
         )
         with progress_bar(shown=progress) as report:
-            return build_catalog(as_path(path), tokenizer, options, report).trie
+            return build_trie(read_catalog(as_path(path), tokenizer, options, report), report)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> "Trie":
@@ -230,6 +229,11 @@ def assemble(sequences: Ragged, ids: Ids | None, encoder: Encoder | None) -> Tri
     nodes, items = build(sequences, ids)
     fingerprint = None if encoder is None else encoder.fingerprint(nodes.vocabulary)
     return from_contents(Contents(nodes, items, fingerprint))
+
+
+def build_trie(catalog: Catalog, report: Report) -> Trie:
+    report(f"Building the trie of {len(catalog.sequences):,} items", None)
+    return assemble(catalog.sequences, catalog.ids, catalog.encoder)
 
 
 def as_trie(given: object) -> Trie:

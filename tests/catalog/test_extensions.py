@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from gen_plugins import Trie, registry
+from gen_plugins.trie.installed import named_trie
 from tests.oracles import refused
 
 MODULE = """
@@ -55,8 +56,8 @@ def test_listing_entries_and_reading_other_formats_import_none(third_party, read
 
 
 def test_a_named_trie_is_a_trie_or_a_path(third_party):
-    assert [1, 2] in registry.named_trie("a_trie")
-    assert registry.named_trie("a_path") == Path("a.trie")
+    assert [1, 2] in named_trie("a_trie")
+    assert named_trie("a_path") == Path("a.trie")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_named_trie_is_a_trie_or_a_path(third_party):
 )
 def test_a_broken_trie_entry_is_named(third_party, name, message, kind):
     with refused(message, kind):
-        registry.named_trie(name)
+        named_trie(name)
 
 
 def test_a_reader_yields_lists_arrays_or_columns(third_party, read):
@@ -109,7 +110,7 @@ def test_the_example_package_installs_and_works(tmp_path):
         from pathlib import Path
         from gen_plugins.entrypoints.cli import main
         from gen_plugins.entrypoints.cli.doctor import _files
-        from gen_plugins.registry import named_trie
+        from gen_plugins.trie.installed import named_trie
         named_trie("sentiment").save("sentiment.trie")
         assert next(_files(None, Path("sentiment")))[1].startswith("whole")
         main()

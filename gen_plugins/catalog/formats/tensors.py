@@ -1,6 +1,5 @@
 """Arrays of items x levels: .npy, .pt and safetensors."""
 
-import json
 import pickle
 import warnings
 import zipfile
@@ -17,12 +16,10 @@ from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.readers import PICKLE_ADVICE
 from gen_plugins.catalog.source import first_bytes, parsing, uncompressed
 from gen_plugins.errors import InputError, InputTypeError, require
+from gen_plugins.rows import safetensors
 from gen_plugins.rows.arrays import Array
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
-_INTEGERS = {
-    f"{sign}{8 * size}": f"<{sign.lower()}{size}" for sign in "IU" for size in (1, 2, 4, 8)
-}
 
 
 def read_npy(path: Path, options: Options) -> Iterator[Batch]:
@@ -65,26 +62,13 @@ def read_pt(path: Path, options: Options) -> Iterator[Batch]:
 
 
 def read_safetensors(path: Path, options: Options) -> Iterator[Batch]:
-    """Without the library, which is no dependency and cannot map arrays for NumPy."""
     with uncompressed(path) as plain:
-        with parsing(path, "safetensors"):
-            data = np.memmap(plain, np.uint8, "r")
-            length = int.from_bytes(data[:8].tobytes(), "little")
-            if length > min(len(data) - 8, _MAX_HEADER_BYTES):
-                raise ValueError("it is cut off, or in another format")
-            header = json.loads(data[8 : 8 + length].tobytes())
-            header.pop("__metadata__", None)
-            arrays = {name: _tensor(data[8 + length :], **entry) for name, entry in header.items()}
+        with parsing(path, "safetensors"), open(plain, "rb") as file:
+            header = safetensors.read_header(file, _MAX_HEADER_BYTES)
+            header.check_spans()
+            data = np.memmap(plain, np.uint8, "r")[len(header.raw) :]
+            arrays = {name: header.array(name, data) for name in header.entries}
         yield from _batches(path, arrays, options)
-
-
-def _tensor(data: Array, dtype: str, shape: list[int], data_offsets: list[int]) -> Array | str:
-    low, high = data_offsets
-    if not 0 <= low <= high <= len(data) or min(shape, default=0) < 0:
-        raise ValueError("it is cut off, or its header is damaged")
-    return (
-        data[low:high].view(_INTEGERS[dtype]).reshape(shape) if dtype in _INTEGERS else str(dtype)
-    )
 
 
 def _batches(path: Path, saved: Array | Mapping[str, Any], options: Options) -> Iterator[Batch]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gen_plugins import registry
 from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.trie.installed import named_trie
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm.trie import metrics
 from gen_plugins.vllm.trie.settings import DEFAULT, NAME, NONE, Settings
@@ -35,7 +36,7 @@ class Catalog:
             try:
                 if name == NONE or not NAME.fullmatch(name):
                     raise InputError(f"the {registry.TRIES} entry {name!r} has a reserved name")
-                self._add(name, registry.named_trie(name))
+                self._add(name, named_trie(name))
             except GenPluginsError as error:
                 self._skip(name, error)
         self._required = {DEFAULT, *settings.tries}
