@@ -19,12 +19,12 @@ from benchmarks.workloads import EOS, TOKENIZER, WIDE_VOCABULARY, semantic_ids, 
 from gen_plugins import Trie  # noqa: E402
 from gen_plugins.beam.options import SearchOptions  # noqa: E402
 from gen_plugins.kernels.shortlist import Candidates, shortlist  # noqa: E402
-from gen_plugins.vllm.trie.backend import TrieGrammar  # noqa: E402
-from gen_plugins.vllm.trie.beams import Beams  # noqa: E402
-from gen_plugins.vllm.trie.catalog import Catalog  # noqa: E402
-from gen_plugins.vllm.trie.constraint import Tries  # noqa: E402
-from gen_plugins.vllm.trie.front import Ask, Front  # noqa: E402
-from gen_plugins.vllm.trie.settings import Settings  # noqa: E402
+from gen_plugins.serving.constraint import Tries  # noqa: E402
+from gen_plugins.serving.store import Catalog  # noqa: E402
+from gen_plugins.vllm.engine.grammar import TrieGrammar  # noqa: E402
+from gen_plugins.vllm.frontend.beams import Beams  # noqa: E402
+from gen_plugins.vllm.frontend.state import Ask, Front  # noqa: E402
+from gen_plugins.vllm.settings import Settings  # noqa: E402
 
 CHOICES, WIDTH = 20_000, 32
 PROMPT = {"type": "token", "prompt_token_ids": [100, 101, 102]}

@@ -14,7 +14,7 @@ logger = logging.getLogger("vllm.gen_plugins")
 
 def register_trie() -> None:
     if not disabled("trie"):
-        importlib.import_module("gen_plugins.vllm.trie.plugin").install()
+        importlib.import_module("gen_plugins.vllm.plugin").install()
 
 
 class Routes:
@@ -28,7 +28,7 @@ class Routes:
             return
         if reason := hooks.misfit("routes"):
             raise InputError(f"{self.name} does not fit this version of vLLM: {reason}")
-        app.include_router(importlib.import_module("gen_plugins.vllm.trie.routes").router)
+        app.include_router(importlib.import_module("gen_plugins.vllm.frontend.routes").router)
 
     async def init_state(self, engine_client: Any, state: Any, args: Any) -> None:
         """The routes find all that they need in vLLM's own state."""

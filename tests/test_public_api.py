@@ -47,7 +47,7 @@ def commands():
 
 
 def routes():
-    from gen_plugins.vllm.trie.routes import SearchRequest, router
+    from gen_plugins.vllm.frontend.routes import SearchRequest, router
 
     yield from (f"{method} {route.path}" for route in router.routes for method in route.methods)
     yield from (

@@ -14,9 +14,9 @@ from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
 from gen_plugins.vllm import search
-from gen_plugins.vllm.trie.beams import Beams
-from gen_plugins.vllm.trie.front import Ask, front_of
-from gen_plugins.vllm.trie.processor import TrieProcessor
+from gen_plugins.vllm.frontend.beams import Beams
+from gen_plugins.vllm.frontend.state import Ask, front_of
+from gen_plugins.vllm.worker.processor import TrieProcessor
 from tests.oracles import assert_hits, refused
 from tests.rig import llm_options
 from tests.vllm.trie.world import CITIES, PROMPT

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from gen_plugins import Trie
-from gen_plugins.vllm.trie import choices, texts
-from gen_plugins.vllm.trie.backend import TrieGrammar
-from gen_plugins.vllm.trie.constraint import Recipe, Tries
-from gen_plugins.vllm.trie.snapshots import Snapshot
+from gen_plugins.serving import choices
+from gen_plugins.serving.constraint import Recipe, Tries
+from gen_plugins.serving.snapshots import Snapshot
+from gen_plugins.vllm.engine.grammar import TrieGrammar
+from gen_plugins.vllm.frontend import beam_text as texts
 from tests import oracles
 from tests.oracles import catalogs, refused
 

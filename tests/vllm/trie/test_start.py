@@ -9,9 +9,9 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from gen_plugins import Trie
+from gen_plugins.serving.store import Catalog
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie.catalog import Catalog
-from gen_plugins.vllm.trie.settings import Settings
+from gen_plugins.vllm.settings import Settings
 from tests.oracles import refused
 from tests.rig import ServerExited, llm_options, serve
 

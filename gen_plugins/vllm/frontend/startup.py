@@ -6,12 +6,13 @@ from typing import Any
 from vllm import __version__
 
 from gen_plugins.errors import InputError
+from gen_plugins.serving.store import Catalog, logger
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie import admission, answers, offline, online, online_beams
-from gen_plugins.vllm.trie.catalog import Catalog, logger
-from gen_plugins.vllm.trie.front import Front
-from gen_plugins.vllm.trie.routing import PROCESSOR, wants_device
-from gen_plugins.vllm.trie.settings import KEY, Settings
+from gen_plugins.vllm.frontend import admission, answers, offline, online_beams
+from gen_plugins.vllm.frontend import handlers as online
+from gen_plugins.vllm.frontend.mask_route import PROCESSOR, wants_device
+from gen_plugins.vllm.frontend.state import Front
+from gen_plugins.vllm.settings import KEY, Settings
 
 # Waiting for their input processor. A launcher has none: it keeps its entry, and so keeps current
 # snapshots on a machine that runs only engines.

@@ -13,8 +13,8 @@ from cachetools import TTLCache
 from gen_plugins.errors import InputError, MissingFileError
 from gen_plugins.rows.arrays import Ragged, starts_of
 from gen_plugins.rows.ids import ItemId
+from gen_plugins.serving.snapshots import Snapshot, version_of
 from gen_plugins.trie.trie import Trie, assemble
-from gen_plugins.vllm.trie.snapshots import Snapshot, version_of
 
 # The first bytes of a recipe are its digest, so that a process that has it need not read on.
 _DIGEST_BYTES = 16

@@ -8,13 +8,13 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError
+from gen_plugins.serving.constraint import Constraint
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie import metrics
-from gen_plugins.vllm.trie.beams import BeamStep
-from gen_plugins.vllm.trie.constraint import Constraint
-from gen_plugins.vllm.trie.front import Ask, Front, check_options, front_of, refusals
-from gen_plugins.vllm.trie.routing import route
-from gen_plugins.vllm.trie.settings import KEY
+from gen_plugins.vllm.frontend import metrics
+from gen_plugins.vllm.frontend.beams import BeamStep
+from gen_plugins.vllm.frontend.mask_route import route
+from gen_plugins.vllm.frontend.state import Ask, Front, check_options, front_of, refusals
+from gen_plugins.vllm.settings import KEY
 
 
 def install() -> None:

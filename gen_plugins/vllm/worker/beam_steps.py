@@ -15,7 +15,7 @@ from gen_plugins.kernels.device import send
 from gen_plugins.kernels.scoring import log_totals
 from gen_plugins.kernels.shortlist import Candidates, shortlist
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie.settings import ANSWERED, KEY
+from gen_plugins.vllm.settings import ANSWERED, KEY
 
 
 def install() -> None:

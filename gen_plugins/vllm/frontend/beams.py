@@ -17,14 +17,14 @@ from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.beam.search import BeamSearch, Query
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, starts_of
+from gen_plugins.serving.constraint import Constraint
 from gen_plugins.trie.trie import catalog_tokens
 from gen_plugins.trie.walk import EOS, ONWARD, ROOT
-from gen_plugins.vllm.trie import metrics
-from gen_plugins.vllm.trie.constraint import Constraint
-from gen_plugins.vllm.trie.front import Front
-from gen_plugins.vllm.trie.routing import has_v2_runner
-from gen_plugins.vllm.trie.settings import ANSWERED, KEY, MAX_BEAM_WIDTH
-from gen_plugins.vllm.trie.texts import text_after, token_texts
+from gen_plugins.vllm.frontend import metrics
+from gen_plugins.vllm.frontend.beam_text import text_after, token_texts
+from gen_plugins.vllm.frontend.mask_route import has_v2_runner
+from gen_plugins.vllm.frontend.state import Front
+from gen_plugins.vllm.settings import ANSWERED, KEY, MAX_BEAM_WIDTH
 
 
 class Interrupted(RuntimeError):

@@ -13,9 +13,9 @@ from gen_plugins.errors import GenPluginsError
 from gen_plugins.kernels.api import mask_rows
 from gen_plugins.kernels.backends import automatic
 from gen_plugins.kernels.device import send, upload_trie
+from gen_plugins.serving.constraint import Tries
 from gen_plugins.trie.trie import Trie
-from gen_plugins.vllm.trie.constraint import Tries
-from gen_plugins.vllm.trie.settings import KEY
+from gen_plugins.vllm.settings import KEY
 
 logger = logging.getLogger("vllm.gen_plugins")
 

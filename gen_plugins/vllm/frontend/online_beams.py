@@ -9,12 +9,12 @@ from typing import Any
 from vllm import CompletionOutput, RequestOutput
 
 from gen_plugins.errors import InputError
+from gen_plugins.serving.store import logger
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie import metrics
-from gen_plugins.vllm.trie.admission import attached
-from gen_plugins.vllm.trie.beams import Beams, Interrupted, options_of
-from gen_plugins.vllm.trie.catalog import logger
-from gen_plugins.vllm.trie.front import front_of, refusals
+from gen_plugins.vllm.frontend import metrics
+from gen_plugins.vllm.frontend.admission import attached
+from gen_plugins.vllm.frontend.beams import Beams, Interrupted, options_of
+from gen_plugins.vllm.frontend.state import front_of, refusals
 
 
 def install() -> None:

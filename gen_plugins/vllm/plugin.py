@@ -8,8 +8,8 @@ from typing import Any
 
 from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie import flags
-from gen_plugins.vllm.trie.settings import KEY, Settings
+from gen_plugins.vllm.frontend import flags
+from gen_plugins.vllm.settings import KEY, Settings
 
 
 def install() -> None:
@@ -39,7 +39,7 @@ def _make_config(original: Callable[..., Any], engine_args: Any, *args: Any, **k
         _refuse_other_front_ends(command)
         if reason := hooks.misfit("trie"):
             raise InputError(f"the trie backend does not fit this version of vLLM: {reason}")
-        from gen_plugins.vllm.trie import startup
+        from gen_plugins.vllm.frontend import startup
 
         engine_args.additional_config = engine_args.additional_config | {KEY: asdict(settings)}
         return startup.configure(settings, lambda: original(engine_args, *args, **kwargs))
@@ -60,7 +60,7 @@ def _refuse_other_front_ends(command: Any) -> None:
 
 def _start_grammars(original: Callable[..., None], manager: Any, vllm_config: Any) -> None:
     if Settings.of(vllm_config.additional_config):
-        from gen_plugins.vllm.trie import backend
+        from gen_plugins.vllm.engine import grammar as backend
 
         backend.install()
     original(manager, vllm_config)
@@ -70,7 +70,7 @@ def _start_worker(
     original: Callable[..., None], worker: Any, vllm_config: Any, *args: Any, **kwargs: Any
 ) -> None:
     if Settings.of(vllm_config.additional_config):
-        from gen_plugins.vllm.trie import sampler
+        from gen_plugins.vllm.worker import beam_steps as sampler
 
         sampler.install()
     original(worker, vllm_config, *args, **kwargs)

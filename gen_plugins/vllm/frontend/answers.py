@@ -5,12 +5,12 @@ from typing import Any
 
 from vllm.v1.engine import FinishReason
 
+from gen_plugins.serving.store import logger
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie import metrics
-from gen_plugins.vllm.trie.catalog import logger
-from gen_plugins.vllm.trie.reasoning import Thought
-from gen_plugins.vllm.trie.settings import KEY
+from gen_plugins.vllm.frontend import metrics
+from gen_plugins.vllm.frontend.reasoning import Thought
+from gen_plugins.vllm.settings import KEY
 
 
 def install() -> None:

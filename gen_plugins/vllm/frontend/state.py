@@ -10,14 +10,14 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers import cached_tokenizer_from_config
 
 from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
+from gen_plugins.serving.choices import Choices
+from gen_plugins.serving.constraint import Constraint, Recipe
+from gen_plugins.serving.store import Catalog
 from gen_plugins.trie.fit import as_eos_ids, check_model, check_tokenizer, item_with
 from gen_plugins.trie.trie import Trie
-from gen_plugins.vllm.trie import metrics
-from gen_plugins.vllm.trie.catalog import Catalog
-from gen_plugins.vllm.trie.choices import Choices
-from gen_plugins.vllm.trie.constraint import Constraint, Recipe
-from gen_plugins.vllm.trie.reasoning import Reasoning
-from gen_plugins.vllm.trie.settings import DEFAULT, KEY, MAX_FILTER_IDS, NONE, Settings
+from gen_plugins.vllm.frontend import metrics
+from gen_plugins.vllm.frontend.reasoning import Reasoning
+from gen_plugins.vllm.settings import DEFAULT, KEY, MAX_FILTER_IDS, NONE, Settings
 
 _ARGUMENTS = ("trie", "trie_include", "trie_exclude")
 _CONTRADICTING = (

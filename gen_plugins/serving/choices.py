@@ -14,11 +14,11 @@ from tokenizers import Tokenizer
 from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
 from gen_plugins.rows.arrays import Ragged
 from gen_plugins.rows.encoder import Encoder
+from gen_plugins.serving.constraint import Constraint, Recipe
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import assemble
+from gen_plugins.vllm.settings import MAX_CHOICE_CHARACTERS, MAX_CHOICES
 from gen_plugins.vllm.text.tables import backend_of, detokenizer_for
-from gen_plugins.vllm.trie.constraint import Constraint, Recipe
-from gen_plugins.vllm.trie.settings import MAX_CHOICE_CHARACTERS, MAX_CHOICES
 
 CACHE_BYTES = 256 << 20
 

@@ -35,9 +35,9 @@ def search(
     require("vllm", "vllm")
     from vllm.renderers.inputs.preprocess import prompt_to_seq
 
-    from gen_plugins.vllm.trie import offline
-    from gen_plugins.vllm.trie.beams import Beams
-    from gen_plugins.vllm.trie.front import Ask, front_of
+    from gen_plugins.vllm.frontend import offline
+    from gen_plugins.vllm.frontend.beams import Beams
+    from gen_plugins.vllm.frontend.state import Ask, front_of
 
     options = SearchOptions(
         num_beams=num_beams,

@@ -15,10 +15,11 @@ from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.trie.trie import item_count
-from gen_plugins.vllm.trie import online, online_beams
-from gen_plugins.vllm.trie.beams import Beams, Interrupted, check_searchable
-from gen_plugins.vllm.trie.front import Ask, Front, Refusal, front_of, refusals
-from gen_plugins.vllm.trie.settings import DEFAULT
+from gen_plugins.vllm.frontend import handlers as online
+from gen_plugins.vllm.frontend import online_beams
+from gen_plugins.vllm.frontend.beams import Beams, Interrupted, check_searchable
+from gen_plugins.vllm.frontend.state import Ask, Front, Refusal, front_of, refusals
+from gen_plugins.vllm.settings import DEFAULT
 
 router = APIRouter()
 

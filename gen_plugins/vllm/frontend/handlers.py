@@ -8,11 +8,11 @@ from typing import Any
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError
+from gen_plugins.serving.constraint import Constraint
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie.admission import attach
-from gen_plugins.vllm.trie.beams import check_searchable, refuse_other_constraints
-from gen_plugins.vllm.trie.constraint import Constraint
-from gen_plugins.vllm.trie.front import Ask, Front, Refusal, check_options, front_of, refusals
+from gen_plugins.vllm.frontend.admission import attach
+from gen_plugins.vllm.frontend.beams import check_searchable, refuse_other_constraints
+from gen_plugins.vllm.frontend.state import Ask, Front, Refusal, check_options, front_of, refusals
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from gen_plugins import registry
 from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.serving.snapshots import Snapshot
 from gen_plugins.trie.installed import named_trie
 from gen_plugins.trie.trie import Trie
-from gen_plugins.vllm.trie import metrics
-from gen_plugins.vllm.trie.settings import DEFAULT, NAME, NONE, Settings
-from gen_plugins.vllm.trie.snapshots import Snapshot
+from gen_plugins.vllm.frontend import metrics
+from gen_plugins.vllm.settings import DEFAULT, NAME, NONE, Settings
 
 logger = logging.getLogger("vllm.gen_plugins")
 

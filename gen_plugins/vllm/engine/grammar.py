@@ -7,11 +7,11 @@ import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from gen_plugins.rows.arrays import Array
+from gen_plugins.serving.constraint import Tries
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie.constraint import Tries
-from gen_plugins.vllm.trie.settings import KEY
+from gen_plugins.vllm.settings import KEY
 
 _tries = Tries()
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from gen_plugins.errors import InputError
-from gen_plugins.vllm.trie.constraint import Constraint
-from gen_plugins.vllm.trie.settings import Settings
+from gen_plugins.serving.constraint import Constraint
+from gen_plugins.vllm.settings import Settings
 
-PROCESSOR = "gen_plugins.vllm.trie.processor:TrieProcessor"
+PROCESSOR = "gen_plugins.vllm.worker.processor:TrieProcessor"
 
 # A worker makes a request's trie between two steps, while the host route has a thread for it.
 MAX_DEVICE_RECIPE_BYTES = 64 << 10

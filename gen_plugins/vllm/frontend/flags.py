@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_args
 
-from gen_plugins.vllm.trie.settings import DEFAULT, KEY, NAME
+from gen_plugins.vllm.settings import DEFAULT, KEY, NAME
 
 
 def add_cli_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:

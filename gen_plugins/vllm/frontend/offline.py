@@ -12,9 +12,9 @@ from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput, BeamSe
 from gen_plugins.beam.search import warn_if_nothing_fits
 from gen_plugins.errors import InputError
 from gen_plugins.vllm import hooks
-from gen_plugins.vllm.trie.admission import attach
-from gen_plugins.vllm.trie.beams import Beams, options_of, refuse_other_constraints
-from gen_plugins.vllm.trie.front import Ask, Front, check_options, front_of, refusals
+from gen_plugins.vllm.frontend.admission import attach
+from gen_plugins.vllm.frontend.beams import Beams, options_of, refuse_other_constraints
+from gen_plugins.vllm.frontend.state import Ask, Front, check_options, front_of, refusals
 
 
 def install() -> None:

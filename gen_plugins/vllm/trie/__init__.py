@@ -1,1 +1,0 @@
-"""Trie-guided decoding in vLLM. `plugin` is where each process starts."""

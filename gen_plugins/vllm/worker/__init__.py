@@ -1,0 +1,1 @@
+"""Runs in each worker, beside the model."""
