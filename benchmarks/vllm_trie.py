@@ -9,6 +9,7 @@ use_cpu()
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
+from gen_plugins.vllm.frontend.state import Ask, Front  # noqa: E402
 from vllm import LLM, SamplingParams  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence  # noqa: E402
@@ -23,7 +24,6 @@ from gen_plugins.serving.constraint import Tries  # noqa: E402
 from gen_plugins.serving.store import Catalog  # noqa: E402
 from gen_plugins.vllm.engine.grammar import TrieGrammar  # noqa: E402
 from gen_plugins.vllm.frontend.beams import Beams  # noqa: E402
-from gen_plugins.vllm.frontend.state import Ask, Front  # noqa: E402
 from gen_plugins.vllm.settings import Settings  # noqa: E402
 
 CHOICES, WIDTH = 20_000, 32

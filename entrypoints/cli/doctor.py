@@ -15,7 +15,7 @@ from gen_plugins.switches import disabled
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.installed import named_trie
 from gen_plugins.trie.trie import knows_its_tokenizer
-from gen_plugins.vllm import hooks
+from gen_plugins.vllm import ledger
 
 from .output import print_table
 
@@ -46,16 +46,19 @@ def _versions() -> Iterator[Finding]:
 
 
 def _hooks() -> Iterator[Finding]:
+    if find_spec("transformers") and find_spec("torch"):
+        from gen_plugins.hf.ledger import misfit
+
+        yield "transformers' internals", PROBLEM + reason if (reason := misfit()) else "all fit"
     allowed = os.environ.get("VLLM_PLUGINS")
-    for plugin in hooks.LEDGER if find_spec("vllm") else ():
-        name = f"gen_plugins_{plugin}"
-        if disabled(plugin):
+    for part in ledger.LEDGER if find_spec("vllm") else ():
+        name = f"gen_plugins_{part}"
+        plugin = "gen_plugins_trie" if part in ("routes", "worker_search") else name
+        if disabled(part) or disabled(plugin.removeprefix("gen_plugins_")):
             yield name, "off, by GEN_PLUGINS_DISABLE"
-        elif allowed is not None and name not in allowed.split(","):
-            yield name, "off, as VLLM_PLUGINS does not name it"
-        elif allowed is None and plugin == "routes":
-            yield name, "off until VLLM_PLUGINS names it"
-        elif reason := hooks.misfit(plugin):
+        elif allowed is not None and plugin not in allowed.split(","):
+            yield name, f"off, as VLLM_PLUGINS does not name {'it' if plugin == name else plugin}"
+        elif reason := ledger.misfit(part):
             yield name, PROBLEM + reason
         else:
             yield name, "all hooks fit"

@@ -23,3 +23,4 @@ class Finish(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     ranks: list[int]  # Where the beam that wrote the token stood among its prompt's live beams.
+    node: int  # Where the item ends.

@@ -60,8 +60,20 @@ class SearchOptions:
             raise InputTypeError(f"score_eos must be True or False, not {self.score_eos!r:.60}")
         if self.do_sample:
             _check_number("temperature", self.temperature, 1e-6, 1e6)
+        # As Python's own types, which any serializer takes.
+        plain = {
+            "num_beams": int(self.num_beams),
+            "max_new_tokens": self.max_new_tokens and int(self.max_new_tokens),
+            "length_penalty": float(self.length_penalty),
+            "renormalize": "catalog" if self.renormalize == "catalog" else bool(self.renormalize),
+            "score_eos": bool(self.score_eos),
+            "do_sample": bool(self.do_sample),
+            "temperature": float(self.temperature) if self.do_sample else 1.0,
+            "seed": None if self.seed is None else int(self.seed),
+        }
+        vars(self).update(plain)
 
     @property
     def over_allowed(self) -> bool:
         """Whether the softmax is over the tokens that each node allows."""
-        return bool(self.renormalize) and self.renormalize != "catalog"
+        return self.renormalize is True

@@ -15,7 +15,7 @@ from gen_plugins.beam.ops import HOST, Ops, Vector
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.beam.state import Places
 from gen_plugins.rows.arrays import Array, starts_of
-from gen_plugins.trie.walk import ONWARD, Moves
+from gen_plugins.trie.walk import Moves
 
 # Up to here, NumPy ranks a step faster than a device's kernels can be launched.
 MOST_MOVES_ON_HOST = 1 << 15
@@ -26,6 +26,11 @@ class LookAhead(NamedTuple):
 
     waste: int  # For each pass saved, how many nodes may be run that no beam will reach.
     most_nodes: int  # In one pass. The live beams are run however many they are.
+
+    @staticmethod
+    def on(device_type: str) -> "LookAhead":
+        """Reading the weights for a pass costs a CPU about as much as 16 tokens, and a GPU 256."""
+        return LookAhead(16 if device_type == "cpu" else 256, 4096)
 
 
 class Pass(NamedTuple):
@@ -75,7 +80,7 @@ def plan(search: BeamSearch, look_ahead: LookAhead | None) -> Pass:
     allowance = np.zeros(len(widths))
     share = look_ahead.waste / len(np.unique(places.prompts))
     while True:
-        onward = moves.kinds == ONWARD
+        onward = moves.onward
         children = np.add.reduceat(onward, moves.counts.cumsum() - moves.counts, dtype=np.int64)
         sizes = np.bincount(places.prompts, children, len(widths))
         allowance += share - np.maximum(sizes - widths, 0)

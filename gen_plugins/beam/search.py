@@ -40,6 +40,10 @@ class Query(NamedTuple):
         longest = self.trie.max_length + bool(self.eos(eos_token_ids))
         return min(self.options.max_new_tokens or longest, longest)
 
+    def most_nodes(self, eos_token_ids: tuple[int, ...]) -> int:
+        """The most that the model must run, without looking ahead."""
+        return Walk(self.trie, ()).most_beams(self.options.num_beams, self.limit(eos_token_ids) - 1)
+
     def no_item_fits(self) -> str | None:
         """If every item is longer than the limit, a message that says so."""
         limit, shortest = self.options.max_new_tokens, Walk(self.trie, ()).shortest
@@ -199,6 +203,7 @@ class BeamSearch:
             at, places = history.previous[at][earlier], places[earlier] - 1
         tokens, logprobs, ranks = (column[entries].tolist() for column in history[1:])
         with_eos = (ends.places.nodes == ends.places.parents).tolist()
+        nodes = ends.places.nodes.tolist()
         items, totals = walk.items(ends.places.nodes), ends.logprobs.tolist()
         return [
             Finish(
@@ -206,6 +211,7 @@ class BeamSearch:
                 tokens[first:end],
                 logprobs[first:end],
                 ranks[first:end],
+                nodes[row],
             )
             for row, ((first, end), score) in enumerate(
                 zip(pairwise(starts.tolist()), scores.tolist(), strict=True)

@@ -24,8 +24,8 @@ class Settings(NamedTuple):
         return Settings(
             np.array([each.num_beams for each in options], np.int64),
             np.array([each.over_allowed for each in options]),
-            np.array([bool(each.do_sample) for each in options]),
-            np.array([each.temperature if each.do_sample else 1 for each in options], np.float64),
+            np.array([each.do_sample for each in options]),
+            np.array([each.temperature for each in options], np.float64),
             np.array([as_int64(each.seed or 0) for each in options], np.int64),
         )
 

@@ -8,23 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.beam import passes
-from gen_plugins.beam.ops import HOST
-from gen_plugins.beam.options import SearchOptions
-from gen_plugins.beam.search import BeamSearch, Query
+from gen_plugins.beam.passes import Pass
+from gen_plugins.beam.trial import TrialTree
 from gen_plugins.hf.narrow_head import NarrowHead
 from gen_plugins.hf.plain_path import PlainPath
 from gen_plugins.hf.prompts import Prompts
 from gen_plugins.hf.tree_attention import NotATree
 from gen_plugins.hf.tree_path import TreePath, input_obstacle, model_obstacle
+from gen_plugins.kernels.agreement import logits_agree
 from gen_plugins.switches import disabled
-from gen_plugins.trie.trie import Trie
 
 PROMPT_TOKENS, _PADDING = 6, 9
-_ITEMS = [[0, 1, 2, 0], [0, 2, 1, 0], [1, 0]]
-# How far logits may be from the plain path's: the root mean square, as a share of their spread.
-_EXACT = 2e-3
-_TOLERANCES = {torch.float16: 0.02, torch.bfloat16: 0.08}
 _DIFFERS = "a trial gave other logits than the plain path"
 
 
@@ -118,9 +112,8 @@ def _reason(check: Callable[[], str | None]) -> str | None:
 class _Trial:
     def __init__(self, model: Any, prompts: Prompts) -> None:
         self._model, self.prompts = model, prompts
-        size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or 3
-        tokens = [size * share // 7 for share in (2, 3, 4)]  # Special tokens keep to the ends.
-        self._trie = Trie.from_sequences([[tokens[n] for n in item] for item in _ITEMS])
+        size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None) or 7
+        self._tree = TrialTree(size)
         self.expected = self._run(PlainPath(self._fresh(prompts)))
 
     def tree(self) -> str | None:
@@ -131,7 +124,7 @@ class _Trial:
         honest, misled = self._tree_path(self.prompts), self._tree_path(self.prompts)
         misled.misreported_length = 3
         first, second = (self._run(path, ahead=True) for path in (honest, misled))
-        if self._compare(second, first, _EXACT):
+        if self._compare(second, first, torch.float32):
             return "it takes positions from the length of its cache"
         return self._compare(first, self.expected)
 
@@ -161,28 +154,14 @@ class _Trial:
 
     def _run(self, path: PlainPath | TreePath, *, ahead: bool = False) -> Tensor:
         """float32 [nodes, vocabulary]: the logits at every inner node, level by level."""
-        query = Query(self._trie, SearchOptions(num_beams=len(_ITEMS), score_eos=False))
-        tables: list[Tensor] = []
-        order = []
 
-        def engine(ran: passes.Pass) -> tuple[Any, Any]:
-            tables.extend(logits.float() for _, logits in path.logits(self._model, ran))
-            order.append(ran.places.nodes << 32 | ran.places.prompts)
-            return np.zeros(len(ran.moves.tokens)), HOST
+        def logits(ran: Pass) -> list[Tensor]:
+            return [table.float() for _, table in path.logits(self._model, ran)]
 
-        search = BeamSearch([query] * len(self.prompts), ())
-        passes.run(search, engine, passes.LookAhead(0, 1024) if ahead else None)
-        return torch.cat(tables)[np.argsort(np.concatenate(order)).tolist()]
+        return torch.cat(self._tree.run(logits, len(self.prompts), ahead=ahead))
 
-    def _compare(self, found: Tensor, expected: Tensor, tolerance: float = 0) -> str | None:
-        if found.shape != expected.shape:
-            return _DIFFERS
-        if not tolerance:
-            device = self._model.device.type
-            dtype = self._model.dtype
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                dtype = torch.get_autocast_dtype(device)
-            tolerance = _TOLERANCES.get(dtype, _EXACT)
-        open_ = (expected > -1e4).all(0)  # Some models ban tokens with a huge negative logit.
-        error, spread = (found - expected)[:, open_].std(1), expected[:, open_].std(1)
-        return None if bool((error <= tolerance * spread).all()) else _DIFFERS
+    def _compare(self, found: Tensor, expected: Tensor, dtype: Any = None) -> str | None:
+        device = self._model.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            dtype = dtype or torch.get_autocast_dtype(device)
+        return None if logits_agree(found, expected, dtype or self._model.dtype) else _DIFFERS

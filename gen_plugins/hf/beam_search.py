@@ -54,7 +54,7 @@ class TrieBeamSearch:
     ) -> Any:
         config = generation_config
         refuse_what_cannot_be_honoured(config, stopping_criteria)
-        driver.refuse_sharded(model)
+        driver.check_searchable(model)
         width = max(config.num_beams, config.num_return_sequences)
         prompts = Prompts.of(model, input_ids, width, config, model_kwargs)
         given = prompts.input_ids[:: prompts.copies]

@@ -18,6 +18,7 @@ from gen_plugins.errors import InputError
 from gen_plugins.hf import memory
 from gen_plugins.hf.abilities import Abilities
 from gen_plugins.hf.common import OverruleWarning, length_obstacle
+from gen_plugins.hf.ledger import check_fit
 from gen_plugins.hf.narrow_head import NarrowHead
 from gen_plugins.hf.padding import is_padded_on
 from gen_plugins.hf.plain_path import PlainPath
@@ -32,7 +33,12 @@ from gen_plugins.trie.fit import as_eos_ids, check_model
 logger = logging.getLogger("gen_plugins.hf")
 
 
-def refuse_sharded(model: Any) -> None:
+def check_searchable(model: Any) -> None:
+    check_fit()
+    _refuse_sharded(model)
+
+
+def _refuse_sharded(model: Any) -> None:
     """Each pass of such a model needs every rank, and the ranks' searches differ in length."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return
@@ -77,7 +83,7 @@ def run_searches(
     engine = _Engine(model, prompts, search, abilities)
     if whole_rows is None:
         looks_ahead = not (abilities.tree or abilities.look_ahead)
-        passes.run(search, engine, memory.look_ahead(model.device) if looks_ahead else None)
+        passes.run(search, engine, passes.LookAhead.on(model.device.type) if looks_ahead else None)
     while whole_rows is not None and not search.done:
         ran = passes.plan(search, None)
         logits = torch.cat([logits for _, logits in engine.logits(model, ran)])

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from gen_plugins.beam.passes import LookAhead
 from gen_plugins.beam.search import Query
 from gen_plugins.trie.walk import Walk
 
@@ -25,11 +24,6 @@ def most_rows(device: torch.device, vocab_size: int) -> int:
     """How many nodes one call of the model may run."""
     room = LOGIT_BYTES_ON_CPU if device.type == "cpu" else LOGIT_BYTES_ON_DEVICE
     return min(max(room // (4 * vocab_size), 1), MOST_ROWS)
-
-
-def look_ahead(device: torch.device) -> LookAhead:
-    """Reading the weights for a pass costs a CPU about as much as 16 tokens, and a GPU 256."""
-    return LookAhead(16 if device.type == "cpu" else 256, MOST_ROWS)
 
 
 class Footprint:

@@ -71,7 +71,7 @@ def search(
     if batch_size is not None:
         check_count("batch_size", batch_size)
     check_generates(model)
-    driver.refuse_sharded(model)
+    driver.check_searchable(model)
     inputs = ModelInputs(model, input_ids, attention_mask, model_inputs)
     queries = _queries(inputs, per_prompt(as_tries(trie), len(inputs)), options, seed)
     if not queries:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.kernels.backends import choose
+from gen_plugins.kernels.backends import Backend, Shape, choose
 from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.kernels.torch_backend import walk
 from gen_plugins.trie.fit import as_eos_ids, check_model
@@ -36,7 +36,7 @@ def apply_bitmask(
     if rows is not None:
         logits = logits[: len(bitmask)]
         rows = _indices("rows", rows, logits, 1, below=len(logits)).long().contiguous()
-    kernels = choose(backend, logits.device)
+    kernels = _choose(backend, "bitmask", logits, rows)
     if logits.numel() and (rows is None or len(rows)):
         with _packed_rows(logits) as packed:
             kernels.apply_bitmask(packed, bitmask.contiguous(), rows)
@@ -83,7 +83,7 @@ def mask_rows(
     Returns how many rows had nothing left; on a device, where counting would wait, 0.
     """
     check_model(trie, eos_token_ids, logits.shape[1])
-    kernels = choose(backend, logits.device)
+    kernels = _choose(backend, "trie", logits, rows)
     if not len(tokens):
         return 0
     with _packed_rows(logits) as packed:
@@ -94,6 +94,15 @@ def mask_rows(
 def on_trie(trie: Trie, tokens: Tensor, lengths: Tensor) -> Tensor:
     """Whether each row's `tokens[i, :lengths[i]]` is the start of an item."""
     return walk(contents_of(trie).nodes, tokens, lengths) >= 0
+
+
+def _choose(backend: str, operation: str, logits: Tensor, rows: object) -> Backend:
+    if not logits.is_cuda:
+        return choose(backend, logits.device)
+    columns = logits.shape[1]
+    stride = logits.stride(0) if logits.stride(1) == 1 else columns
+    shape = Shape.of(operation, logits.dtype, columns, stride, by_index=rows is not None)
+    return choose(backend, logits.device, shape)
 
 
 @contextmanager

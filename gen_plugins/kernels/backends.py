@@ -2,15 +2,13 @@
 
 import warnings
 from functools import cache
-from itertools import product
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from gen_plugins.errors import InputError, require
 from gen_plugins.kernels import cpu_backend, torch_backend
-from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.trie import Trie, contents_of
 
@@ -31,8 +29,24 @@ class Backend(Protocol):
     ) -> int: ...
 
 
-def choose(name: str, device: torch.device) -> Backend:
-    name = automatic(device) if name == "auto" else name
+class Shape(NamedTuple):
+    """What makes Triton compile the kernels of a call anew."""
+
+    operation: str = "trie"  # Or "bitmask".
+    dtype: torch.dtype = torch.float32
+    columns: int = 0  # Only whether 16 divides it matters, so it is 0 or 1, as is the stride.
+    stride: int = 0
+    by_index: bool = False
+
+    @staticmethod
+    def of(
+        operation: str, dtype: torch.dtype, columns: int, stride: int, *, by_index: bool
+    ) -> "Shape":
+        return Shape(operation, dtype, min(columns % 16, 1), min(stride % 16, 1), by_index)
+
+
+def choose(name: str, device: torch.device, shape: Shape | None = None) -> Backend:
+    name = automatic(device, shape) if name == "auto" else name
     if name == "torch":
         return torch_backend
     if name == "cpu":
@@ -49,22 +63,20 @@ def choose(name: str, device: torch.device) -> Backend:
     raise InputError(f"backend must be 'auto', 'cpu', 'triton' or 'torch', not {name!r}")
 
 
-def automatic(device: torch.device) -> str:
+def automatic(device: torch.device, shape: Shape | None = None) -> str:
     """The name of the backend that "auto" stands for."""
     if device.type == "cuda":
-        return "triton" if triton_passes(device) else "torch"
+        return "triton" if triton_passes(device, shape or Shape()) else "torch"
     return "cpu" if device.type == "cpu" else "torch"
 
 
 @cache
-def triton_passes(device: torch.device) -> bool:
-    """Run both kernels once on `device`, and compare them with the CPU's."""
+def triton_passes(device: torch.device, shape: Shape) -> bool:
+    """Run the kernels of one shape on `device`, and compare them with the CPU's."""
     try:
-        kernels = choose("triton", device)
-        for dtype, by_index in product(MINUS_INFINITY, (False, True)):  # Each compiles anew.
-            expected = _sample(cpu_backend, dtype, torch.device("cpu"), by_index)
-            if not torch.equal(_sample(kernels, dtype, device, by_index).cpu(), expected):
-                raise RuntimeError(f"they gave a wrong result for {dtype}")
+        found = _sample(choose("triton", device), device, shape).cpu()
+        if not torch.equal(found, _sample(cpu_backend, torch.device("cpu"), shape)):
+            raise RuntimeError(f"they gave a wrong result for {shape.dtype}")
     except Exception as error:  # A missing compiler, driver or package can raise anything.
         warnings.warn(
             f"gen-plugins cannot use its Triton kernels on {device}, so it masks with the slower "
@@ -76,16 +88,19 @@ def triton_passes(device: torch.device) -> bool:
     return True
 
 
-def _sample(kernels: Backend, dtype: torch.dtype, device: torch.device, by_index: bool) -> Tensor:
+def _sample(kernels: Backend, device: torch.device, shape: Shape) -> Tensor:
     """A wide root, an end with children, a leaf, a filtered item, and a row with nothing left."""
     sequences = [[token, 9000] for token in range(1, 1500, 2)] + [[3]]
     nodes = contents_of(Trie.from_sequences(sequences).filter(exclude=[2])).nodes
     tokens = torch.tensor([[0, 0], [3, 0], [1499, 9000], [5, 0], [1, 0]], device=device)
     lengths = torch.tensor([0, 1, 2, 1, 1], device=device)
-    logits = torch.ones(7, 13_008, dtype=dtype, device=device)
+    logits = torch.ones(5, 13_024 + shape.stride, dtype=shape.dtype, device=device)
     logits[4, 9000] = -torch.inf
-    rows = torch.tensor([1, 0, 3, 2, 4], device=device) if by_index else None
-    kernels.mask_rows(logits[:5], nodes, tokens, lengths, (0, 13_007), rows)
-    bitmask = torch.arange(-300, 300, dtype=torch.int32, device=device).view(2, 300)
-    kernels.apply_bitmask(logits[5:], bitmask, None if rows is None else rows[:1])
+    shown = logits[:, : 13_008 + shape.columns]
+    rows = torch.tensor([1, 0, 3, 2, 4], device=device) if shape.by_index else None
+    if shape.operation == "trie":
+        kernels.mask_rows(shown, nodes, tokens, lengths, (0, 13_007), rows)
+    else:
+        bitmask = torch.arange(-750, 750, dtype=torch.int32, device=device).view(5, 300)
+        kernels.apply_bitmask(shown, bitmask, None if rows is None else rows[:2])
     return logits

@@ -14,7 +14,7 @@ from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.trie import Trie, contents_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DeviceNodes:
     """The arrays of `Nodes`. They live as long as the trie, so a CUDA graph may point at them."""
 
@@ -24,6 +24,10 @@ class DeviceNodes:
     changed: Tensor
     changed_reach: Tensor
     _eos: dict[tuple[int, ...], Tensor] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens.nbytes + self.offsets.nbytes + self.reach.nbytes
 
     def eos(self, token_ids: tuple[int, ...]) -> Tensor:
         if token_ids not in self._eos:
@@ -49,11 +53,13 @@ class DeviceNodes:
 
 _uploaded: WeakKeyDictionary[Nodes, dict[torch.device, DeviceNodes]] = WeakKeyDictionary()
 _uploading = threading.RLock()
+_MOST_PINNED_BYTES = 16 << 20
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
-    if array.flags.writeable:
-        return torch.from_numpy(array).to(device)
+    """A large array waits for the device, since torch would keep its pinned copy for ever."""
+    if array.nbytes <= _MOST_PINNED_BYTES:
+        return send(array, device)
     with warnings.catch_warnings(action="ignore"):  # torch warns of writes that never come.
         return torch.from_numpy(array).to(device)
 
@@ -80,6 +86,10 @@ def on_device(nodes: Nodes, device: torch.device) -> DeviceNodes:
         return copies[device]
 
 
-def upload_trie(trie: Trie, device: torch.device) -> None:
+def upload_trie(trie: Trie, device: torch.device) -> DeviceNodes:
     """Upload now what the first mask would."""
-    on_device(contents_of(trie).nodes, device)
+    return on_device(contents_of(trie).nodes, device)
+
+
+def is_uploaded(trie: Trie, device: torch.device) -> bool:
+    return device in _uploaded.get(contents_of(trie).nodes, ())

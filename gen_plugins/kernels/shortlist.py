@@ -17,18 +17,20 @@ class Candidates(NamedTuple):
     keep: int  # How many to keep in all.
 
 
-def shortlist(logits: Tensor, totals: Tensor, rows: Sequence[Candidates]) -> tuple[Tensor, Tensor]:
+def shortlist(
+    logits: Tensor, totals: Tensor, rows: Sequence[Candidates], at: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The places in its `tokens` of each row's first `keep`, and their log-probabilities.
 
-    logits: [rows, vocabulary]. totals: [rows], their log-sum-exp. Both results are
-    [rows, the largest keep], and past a row's own they mean nothing. Of equal candidates the
-    earlier comes first, and NaN comes before all, so that it is noticed.
+    logits: [rows, vocabulary], or more rows, of which `at` picks these. totals: [rows], their
+    log-sum-exp. Both results are [rows, the largest keep], and past a row's own they mean nothing.
+    Of equal candidates the earlier comes first, and NaN comes before all, so that it is noticed.
     """
     ops = DeviceOps(logits.device)
     counts = np.array([len(row.tokens) for row in rows])
     firsts, sure = ops.send(np.array([starts_of(counts)[:-1], [row.sure for row in rows]]))
     owners, tokens = ops.rows(counts), ops.send(np.concatenate([row.tokens for row in rows]))
-    logprobs = logits[owners, tokens].float() - totals[owners]
+    logprobs = logits[owners if at is None else at[owners], tokens].float() - totals[owners]
     # Half precision makes ties common, so the sort is stable. It is by one integer: the row, and
     # below it the bits of -logprob, which order as it does.
     is_sure = torch.arange(len(tokens), device=logits.device) < (firsts + sure)[owners]

@@ -81,6 +81,8 @@ class Ids:
 
 def as_ids(given: Any, name: str = "item_ids") -> Ids:
     """Check and pack a list or array of ids. `name` is what errors call it."""
+    if isinstance(given, Ids):
+        return given
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         raise InputTypeError(f"{name} must be a list of ints or strings, not {given!r:.60}")
     if hasattr(given, "__array__"):

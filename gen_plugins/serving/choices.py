@@ -2,67 +2,47 @@
 
 import hashlib
 import json
-import threading
 from functools import cached_property
 from typing import Any
 
-import msgspec
 import numpy as np
-from cachetools import LRUCache
 from tokenizers import Tokenizer
 
 from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
 from gen_plugins.rows.arrays import Ragged
 from gen_plugins.rows.encoder import Encoder
-from gen_plugins.serving.constraint import Constraint, Recipe
+from gen_plugins.serving.limits import MAX_CHOICE_CHARACTERS, MAX_CHOICES
+from gen_plugins.text import Detokenizer
 from gen_plugins.trie.fit import check_model
-from gen_plugins.trie.trie import assemble
-from gen_plugins.vllm.settings import MAX_CHOICE_CHARACTERS, MAX_CHOICES
-from gen_plugins.vllm.text.tables import backend_of, detokenizer_for
-
-CACHE_BYTES = 256 << 20
+from gen_plugins.trie.trie import Trie, assemble
 
 
-def _size(constraint: Constraint | None) -> int:
-    """The trie takes about 10 bytes a token, and the recipe 4."""
-    return 8192 + (0 if constraint is None else 4 * len(constraint.recipe))
+class ChoiceBuilder:
+    def __init__(
+        self,
+        tokenizer: Any,
+        backend: Any,
+        detokenizer: Detokenizer | None,
+        eos_token_ids: tuple[int, ...],
+        vocab_size: int,
+    ) -> None:
+        self._tokenizer, self._backend, self._detokenizer = tokenizer, backend, detokenizer
+        self._model = eos_token_ids, vocab_size
 
-
-class Choices:
-    def __init__(self, tokenizer: Any, eos_token_ids: tuple[int, ...], vocab_size: int) -> None:
-        self._tokenizer, self._model = tokenizer, (eos_token_ids, vocab_size)
-        self._cache = LRUCache[bytes, Constraint | None](CACHE_BYTES, _size)
-        self._lock = threading.Lock()
-
-    def constraint(self, choices: Any) -> Constraint | None:
+    def build(self, choices: list[str]) -> Trie | None:
         """None if the tokenizer changes some choice, as one that lowercases does."""
-        key = _checked_digest(choices)
-        with self._lock:
-            if key in self._cache:
-                return self._cache[key]
-        made = self._make(choices)
-        if _size(made) <= CACHE_BYTES:
-            with self._lock:
-                self._cache[key] = made
-        return made
-
-    def _make(self, choices: list[str]) -> Constraint | None:
         try:
             rows = self._encoder.encode(choices)
             trie = assemble(rows, None, None)
             check_model(trie, *self._model)
         except GenPluginsError:
             return None
-        if not self._decodes_to(rows, choices):
-            return None
-        lengths = rows.lengths.astype(np.int32)
-        recipe = Recipe(choice_tokens=rows.values.tobytes(), choice_lengths=lengths.tobytes())
-        return Constraint("(choice)", trie, recipe.pack())
+        return trie if self._decodes_to(rows, choices) else None
 
     @cached_property
     def _encoder(self) -> Encoder:
         """A copy of the tokenizer that puts no space in front, and reads `<s>` as plain text."""
-        if (backend := backend_of(self._tokenizer)) is None:
+        if (backend := self._backend) is None:
             return Encoder(self._tokenizer)
         parts = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
         for stage in ("normalizer", "pre_tokenizer"):
@@ -72,7 +52,7 @@ class Choices:
         return Encoder(copy)
 
     def _decodes_to(self, rows: Ragged, choices: list[str]) -> bool:
-        if (detokenizer := detokenizer_for(self._tokenizer)) is None:
+        if (detokenizer := self._detokenizer) is None:
             return False
         lead = self._encoder.encode(["a"]).values  # At the very start, decoders drop a space.
         text = detokenizer.decode(np.concatenate([lead, rows.values]), skip_special_tokens=True)
@@ -88,16 +68,24 @@ def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
     return step | {name: value for name, value in off.items() if name in step}
 
 
-def _checked_digest(choices: Any) -> bytes:
+def has_at_most(choices: Any, characters: int) -> bool:
+    """It takes no longer for a long list, and does not mind a wrong one."""
+    is_short = isinstance(choices, list | tuple) and len(choices) <= characters
+    return is_short and sum(len(each) for each in choices if type(each) is str) <= characters
+
+
+def digest(choices: Any) -> bytes:
+    """Checks a list, and names it."""
     if not isinstance(choices, list | tuple) or not set(map(type, choices)) <= {str}:
         raise InputTypeError("choice must be a list of strings")
     if len(choices) > MAX_CHOICES:
         raise InputError(f"choice has {len(choices):,} strings, and the limit is {MAX_CHOICES:,}")
     if not choices or not all(choices):
         raise InputError("choice cannot be empty or hold an empty string")
-    if (total := sum(map(len, choices))) > MAX_CHOICE_CHARACTERS:
+    lengths = np.fromiter(map(len, choices), np.int64, len(choices))
+    if (total := int(lengths.sum())) > MAX_CHOICE_CHARACTERS:
         raise InputError(f"choice has {total:,} characters; the limit is {MAX_CHOICE_CHARACTERS:,}")
     try:
-        return hashlib.sha256(msgspec.msgpack.encode(choices)).digest()
+        return hashlib.sha256(lengths.tobytes() + b"\xff" * 8 + "".join(choices).encode()).digest()
     except UnicodeEncodeError:
         raise InputError("choice holds a string that is not valid Unicode") from None

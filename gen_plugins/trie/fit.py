@@ -35,14 +35,14 @@ def check_model(trie: Trie, eos_token_ids: tuple[int, ...], vocab_size: int | No
     for token in eos_token_ids:
         if vocab_size is not None and token >= vocab_size:
             raise InputError(f"EOS token id {token} is beyond the model's {vocab_size:,} tokens")
-        if (item := item_with(trie, token)) is not None:
+        if (item := _item_with(trie, token)) is not None:
             raise InputError(
                 f"{item} holds the EOS token ({token}). "
                 "Leave it out: EOS is allowed wherever an item ends"
             )
     if vocab_size is not None:
         for token in nodes.vocabulary[np.searchsorted(nodes.vocabulary, vocab_size) :][::-1]:
-            if (item := item_with(trie, int(token))) is not None:
+            if (item := _item_with(trie, int(token))) is not None:
                 raise InputError(
                     f"{item} holds token id {token}, beyond the model's vocabulary of "
                     f"{vocab_size:,} tokens. Was the trie built for another model?"
@@ -59,7 +59,7 @@ def check_tokenizer(trie: Trie, tokenizer: Any) -> None:
         )
 
 
-def item_with(trie: Trie, token: int) -> str | None:
+def _item_with(trie: Trie, token: int) -> str | None:
     """The name of some item that holds `token`, for a message."""
     nodes, items, _ = contents_of(trie)
     if (end := nodes.end_through(token)) is None:

@@ -37,6 +37,10 @@ class Moves(NamedTuple):
     targets: Array  # int32 [moves]: the node that each leads to
     kinds: Array  # uint8 [moves]
 
+    @property
+    def onward(self) -> Array:
+        return self.kinds == ONWARD
+
     def rows(self) -> Array:
         """The row of each move."""
         return np.repeat(np.arange(len(self.counts)), self.counts)
@@ -72,6 +76,11 @@ class Walk:
         """The most children that a node has, before any `exclude`."""
         return max(contents_of(self._trie).nodes.fan_outs)
 
+    def most_beams(self, width: int, depth: int) -> int:
+        """The most nodes that `width` beams can stand on, over the levels from 1 to `depth`."""
+        sizes = np.diff(contents_of(self._trie).nodes.levels)[1 : depth + 1]
+        return int(sizes.clip(max=width).sum())
+
     def follow(self, node: int, tokens: Iterable[int]) -> list[int]:
         """The node after each token, for as long as the tokens are allowed."""
         path = []
@@ -94,6 +103,6 @@ class Walk:
         eos = np.array(self._eos, np.int32)
         return Moves(*self._walker.moves(nodes, tokens_left, eos, with_too_long))
 
-    def items(self, nodes: Array) -> list[list[ItemId]]:
+    def items(self, nodes: Array | list[int]) -> list[list[ItemId]]:
         """The ids of the items that end at each of `nodes`."""
-        return items_at(self._trie, nodes)
+        return items_at(self._trie, np.asarray(nodes, np.int64))

@@ -1,47 +1,57 @@
-"""Our part of vLLM's `additional_config`, and the limits on what a request may bring."""
+"""Our part of vLLM's `additional_config`."""
 
 import os
-import re
 from dataclasses import dataclass, field, fields, replace
+from numbers import Real
 from typing import Any
 
+from gen_plugins.beam.options import check_count
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.serving.names import NAME, NONE
 
-KEY = "gen_plugins"  # In `additional_config`, and for our own marker in a request's `extra_args`.
-DEFAULT, NONE = "default", "none"
-ANSWERED = -7  # Stands first in the ids of a beam step that our sampler hook has answered.
-NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
-
-MAX_BEAM_WIDTH = 1024
-MAX_CHOICES = 500_000
-MAX_CHOICE_CHARACTERS = 32_000_000
-MAX_FILTER_IDS = 1_000_000
+KEY = "gen_plugins"
+_CHOICES = {
+    "route": ("auto", "host", "device"),
+    "beams": ("auto", "worker", "steps"),
+    "attention": ("auto", "triton", "torch"),
+    "routes": (False, True),
+}
 
 
 @dataclass(frozen=True)
 class Settings:
     tries: dict[str, str] = field(default_factory=dict)
-    route: str = "auto"
     reload_interval: float = 1.0
+    routes: bool = False
+    route: str = "auto"
+    beams: str = "auto"
+    attention: str = "auto"
+    search_tokens: int = 65_536
+    search_memory: float | None = None
 
     @staticmethod
-    def of(additional_config: Any) -> "Settings | None":
-        """None unless the trie backend is configured."""
-        if not isinstance(additional_config, dict) or KEY not in additional_config:
-            return None
-        given, known = additional_config[KEY], [each.name for each in fields(Settings)]
+    def parse(given: Any) -> "Settings":
+        known = [each.name for each in fields(Settings)]
         if not isinstance(given, dict) or not isinstance(given.get("tries", {}), dict):
             raise InputTypeError(f'additional_config["{KEY}"] must be {{"tries": {{NAME: FILE}}}}')
         if unknown := sorted(map(str, given.keys() - known)):
             raise InputError(f"{KEY} has no setting {unknown[0]!r}; it has {', '.join(known)}")
         tries = {name: _path(name, path) for name, path in given.get("tries", {}).items()}
         settings = replace(Settings(**given), tries=tries)
-        if settings.route not in ("auto", "host", "device"):
-            raise InputError(f"route must be 'auto', 'host' or 'device', not {settings.route!r}")
-        interval = settings.reload_interval
-        if not isinstance(interval, int | float) or not 0 <= interval <= 86_400:
-            raise InputError(f"reload_interval must be 0 to 86,400 seconds, not {interval!r}")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(settings, name)) not in choices:
+                listed = f"{', '.join(map(repr, choices[:-1]))} or {choices[-1]!r}"
+                raise InputError(f"{name} must be {listed}, not {value!r:.60}")
+        _check_range("reload_interval", settings.reload_interval, 86_400, "seconds")
+        if settings.search_memory is not None:
+            _check_range("search_memory", settings.search_memory, 1024, "GiB")
+        check_count("search_tokens", settings.search_tokens)
         return settings
+
+
+def _check_range(name: str, value: Any, most: int, unit: str) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) <= most:
+        raise InputError(f"{name} must be 0 to {most:,} {unit}, not {value!r:.60}")
 
 
 def _path(name: Any, path: Any) -> str:

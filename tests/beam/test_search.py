@@ -82,7 +82,7 @@ def check_against_the_plain_search(data, **how):
     for prompt, (trie, _) in enumerate(queries):
         finishes = search.results(prompt)
         assert_hits([finish.hit for finish in finishes], expected[prompt])
-        for hit, tokens, logprobs, _ in finishes:
+        for hit, tokens, logprobs, *_ in finishes:
             assert hit.items == trie.lookup(hit.token_ids)
             assert tokens[: len(hit.token_ids)] == hit.token_ids
             assert sum(logprobs) == pytest.approx(hit.logprob)

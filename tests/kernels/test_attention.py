@@ -81,7 +81,7 @@ def test_what_lies_beside_a_prompt_in_its_blocks_is_never_read(kernel, monkeypat
 
 
 def test_the_kernel_is_used_only_if_it_agrees_with_the_twin(monkeypatch):
-    variant, check = Variant(DEVICE, torch.float32, 1, 16, 16), choice._checked.__wrapped__
+    variant, check = Variant(DEVICE, torch.float32, 1, 16, 16), choice.checked.__wrapped__
     assert check(variant) is triton_attend()
     monkeypatch.setattr(choice, "triton_attend", lambda: lambda *inputs: inputs[-1].zero_())
     with pytest.warns(RuntimeWarning, match="cannot use its Triton attention"):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from gen_plugins import Trie
 from gen_plugins.kernels import apply_bitmask, backends, triton_backend
+from gen_plugins.kernels.backends import Shape
 from gen_plugins.kernels.device import on_device
 from gen_plugins.kernels.device_ops import DeviceOps
 from gen_plugins.trie.trie import contents_of
@@ -24,15 +25,32 @@ def unchecked():
     backends.triton_passes.cache_clear()
 
 
-def test_the_kernels_pass_their_check_at_first_use(unchecked):
-    assert backends.triton_passes(DEVICE)
+@pytest.mark.parametrize("operation", ["trie", "bitmask"])
+@pytest.mark.parametrize(("dtype", "columns"), [(torch.float32, 50_257), (torch.bfloat16, 32_000)])
+def test_the_kernels_pass_their_check_at_first_use(
+    unchecked, operation, dtype, columns, monkeypatch
+):
+    seen, run = set(), triton_backend.run_launches
+
+    def watched(device, launches):
+        launches = list(launches)
+        seen.update((len(launches), *launch.arguments[1:4]) for launch in launches)
+        run(device, launches)
+
+    monkeypatch.setattr(triton_backend, "run_launches", watched)
+    assert backends.triton_passes(
+        DEVICE, Shape.of(operation, dtype, columns, columns, by_index=True)
+    )
+    # Just the kernels that will run, and for a vocabulary that 16 divides as it does the model's.
+    ((launches, stride, _, width),) = seen
+    assert (launches, stride % 16, width % 16) == (1 + (operation == "trie"), *[columns % 16] * 2)
 
 
 def test_a_kernel_that_fails_its_check_gives_one_warning(unchecked, monkeypatch):
     monkeypatch.setattr(triton_backend, "apply_bitmask", lambda *_: None)
     with pytest.warns(RuntimeWarning, match="torch backend: .* wrong result") as caught:
-        assert not backends.triton_passes(DEVICE)
-        assert not backends.triton_passes(DEVICE)
+        assert not backends.triton_passes(DEVICE, Shape("bitmask"))
+        assert not backends.triton_passes(DEVICE, Shape("bitmask"))
     assert len(caught) == 1
 
 
@@ -40,7 +58,7 @@ def test_the_check_covers_row_indices_which_vllm_always_passes(unchecked, monkey
     whole = triton_backend.mask_rows
     monkeypatch.setattr(triton_backend, "mask_rows", lambda *given: whole(*given[:-1], None))
     with pytest.warns(RuntimeWarning, match="wrong result"):
-        assert not backends.triton_passes(DEVICE)
+        assert not backends.triton_passes(DEVICE, Shape(by_index=True))
 
 
 def test_without_triton_cuda_gets_the_torch_backend(unchecked, monkeypatch):

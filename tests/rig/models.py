@@ -13,7 +13,7 @@ def tiny_llama(folder, tokenizer, *, seed=0, **changes):
         "vocab_size": len(tokenizer),
         "hidden_size": 64,
         "intermediate_size": 128,
-        "num_hidden_layers": 1,
+        "num_hidden_layers": 2,  # With one, no key would depend on an earlier token.
         "num_attention_heads": 2,
         "max_position_embeddings": 512,
         "initializer_range": 0.2,  # Ten times the usual, so that scores are far from tied.

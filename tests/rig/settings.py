@@ -45,6 +45,7 @@ def llm_options(**changes):
     return {
         "dtype": "float32",
         "enforce_eager": True,
+        "async_scheduling": True,
         "max_model_len": 512,
         "max_num_seqs": 64,
         "block_size": 32,

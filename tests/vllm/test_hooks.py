@@ -1,21 +1,36 @@
 """The ledger fits the installed vLLM, and wrapping is safe."""
 
+import inspect
 import subprocess
 import sys
 
 import pytest
 
+from gen_plugins.internals import Calls, Reads, misfit
 from gen_plugins.switches import disabled
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.hooks import Target
+from gen_plugins.vllm import hooks, ledger
+from gen_plugins.vllm.hooks import Wraps
 from tests.rig import use_cpu
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("plugin", hooks.LEDGER)
+@pytest.mark.parametrize("plugin", ledger.LEDGER)
 def test_each_target_fits_the_installed_vllm(plugin):
     use_cpu()
-    assert hooks.misfit(plugin) is None
+    assert ledger.misfit(plugin) is None
+
+
+@pytest.mark.engine
+def test_each_wrapper_names_only_leading_parameters_of_its_target_and_takes_any_others():
+    use_cpu()
+    for target in (each for part in ledger.LEDGER.values() for each in part):
+        if isinstance(target, Wraps) and target.exists():
+            found = target.find()[2]
+            theirs = list(inspect.signature(getattr(found, "__func__", found)).parameters)
+            _, *named, rest, keywords = inspect.signature(target.wrapper()).parameters.values()
+            assert (rest.kind, keywords.kind) == (rest.VAR_POSITIONAL, rest.VAR_KEYWORD), target
+            skip = theirs[0] in ("self", "cls")
+            assert [each.name for each in named[skip:]] == theirs[skip : len(named)], target
 
 
 def test_the_ledger_and_the_entry_points_import_no_engine():
@@ -27,6 +42,11 @@ def test_the_ledger_and_the_entry_points_import_no_engine():
 
 
 class Subject:
+    field: int
+
+    def keep(self):
+        self.kept = self.lost
+
     def method(self, value):
         return value
 
@@ -58,35 +78,33 @@ def plus_one(original, *args, **kwargs):
 
 
 @pytest.mark.parametrize("name", ["method", "of_class", "static", "function"])
-def test_wrappers_nest_and_apply_once(module, monkeypatch, name):
-    target = Target("subject", name if name == "function" else f"Subject.{name}", "value")
+def test_wrappers_nest_and_apply_once(module, name):
+    target = Calls("subject", name if name == "function" else f"Subject.{name}", "value")
     for wrapper in (doubled, plus_one, doubled, plus_one):
         hooks.wrap(target, wrapper)
     call = getattr(module if name == "function" else module.Subject(), name)
     assert call(5) == call(value=5) == 11
-    monkeypatch.setitem(hooks.LEDGER, "test", (target,))
-    assert hooks.misfit("test") is None
+    assert misfit([target]) is None
 
 
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
-        (Target("no_such_module", "f"), "no_such_module.f is missing"),
-        (Target("subject", "Subject.gone"), "subject.Subject.gone is missing"),
-        (Target("subject", "Subject.method", "other"), "takes (value), not (other)"),
-        (Target("subject", "function", "value more", optional=True), "not (value, more)"),
+        (Calls("no_such_module", "f"), "no_such_module.f is missing"),
+        (Calls("subject", "Subject.gone"), "subject.Subject.gone is missing"),
+        (Calls("subject", "Subject.method", "other"), "takes (value), not (other)"),
+        (Reads("subject", "Subject", "kept field method lost"), "subject.Subject has no lost"),
+        (Calls("subject", "function", "value more", optional=True), "not (value, more)"),
     ],
 )
-def test_a_misfit_is_named(module, monkeypatch, target, reason):
-    monkeypatch.setitem(hooks.LEDGER, "test", (target,))
-    assert reason in hooks.misfit("test")
+def test_a_misfit_is_named(module, target, reason):
+    assert reason in misfit([target])
 
 
-def test_an_optional_target_may_be_missing(module, monkeypatch):
-    target = Target("subject", "gone", optional=True)
-    monkeypatch.setitem(hooks.LEDGER, "test", (target,))
-    hooks.wrap(target, doubled)
-    assert hooks.misfit("test") is None
+def test_an_optional_target_may_be_missing(module):
+    target = Wraps("subject", "gone", optional=True, by="nowhere:nothing")
+    hooks.install([target])
+    assert misfit([target]) is None
     assert not hasattr(module, "gone")
 
 

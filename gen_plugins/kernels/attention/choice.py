@@ -38,7 +38,7 @@ def attend(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> None:
         options = (
             part is not None for part in (layer.table, layer.softcap, layer.sinks, layer.bias)
         )
-        chosen = _checked(Variant(queries.device, queries.dtype, *sizes, *options))
+        chosen = checked(Variant(queries.device, queries.dtype, *sizes, *options))
     chosen(queries, layer, tree, out)
 
 
@@ -50,7 +50,8 @@ def triton_attend() -> Attend:
 
 
 @cache
-def _checked(variant: Variant) -> Attend:
+def checked(variant: Variant) -> Attend:
+    """The Triton kernel if it agrees with the twin on a sample, and otherwise the twin."""
     try:
         queries, layer, tree, out = sample(variant)
         expected = torch.empty_like(out)

@@ -1,19 +1,19 @@
 """The host route: a trie as one of vLLM's grammars, in the engine's process."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
+from gen_plugins.errors import GenPluginsError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.constraint import Tries
+from gen_plugins.serving.recipes import RecipeBook
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.settings import KEY
+from gen_plugins.vllm import wire
 
-_tries = Tries()
+_recipes = RecipeBook()
 
 
 class TrieGrammar(StructuredOutputGrammar):
@@ -49,29 +49,21 @@ class TrieGrammar(StructuredOutputGrammar):
         del self._path[1:]
 
 
-def install() -> None:
-    hooks.wrap(hooks.START_GRAMMAR, _start_grammar)
-
-
-def _start_grammar(original: Callable[..., None], manager: Any, request: Any) -> None:
-    """Ours never enter the manager's backends, of which releases before 0.35 allow just one."""
-    structured = request.structured_output_request
-    if structured is None or structured.params._backend != "trie":
-        return original(manager, request)
+def give(manager: Any, structured_request: Any, mask: wire.Mask) -> None:
     if manager._grammar_bitmask is None:
         config = manager.vllm_config
         rows = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
         words = -(-config.model_config.get_vocab_size() // 32)
         manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32, device="cpu")
-    ours = request.sampling_params.extra_args[KEY]
 
     def make() -> TrieGrammar:
-        return TrieGrammar(_tries.get(ours["host"]), tuple(ours["eos"]))
+        return TrieGrammar(_recipes.get(mask.recipe), mask.eos_token_ids)
 
-    if _tries.ready(ours["host"]) is not None:
-        structured.grammar = make()
-    else:  # If this fails, vLLM ends the one request with an error.
-        structured.grammar = future = manager.executor.submit(make)
-        if not manager._use_async_grammar_compilation:
-            future.exception()  # Ranks that schedule apart must all find it ready.
-    return None
+    if _recipes.is_quick(mask.recipe):
+        with suppress(GenPluginsError):
+            structured_request.grammar = make()
+            return
+    # If this fails, vLLM ends the one request with an error.
+    structured_request.grammar = future = manager.executor.submit(make)
+    if not manager._use_async_grammar_compilation:
+        future.exception()  # Ranks that schedule apart must all find it ready.

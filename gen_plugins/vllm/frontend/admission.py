@@ -8,37 +8,25 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.frontend import metrics
-from gen_plugins.vllm.frontend.beams import BeamStep
-from gen_plugins.vllm.frontend.mask_route import route
-from gen_plugins.vllm.frontend.state import Ask, Front, check_options, front_of, refusals
-from gen_plugins.vllm.settings import KEY
+from gen_plugins.serving.requests import ARGUMENTS, check_options
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.frontend import answers, arguments, mask_route, metrics
+from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.refusals import refusals
 
 
-def install() -> None:
-    hooks.wrap(hooks.ADD_REQUEST, _add_request)
-    hooks.wrap(hooks.PROCESS_INPUTS, _process_inputs)
-
-
-def attach(params: Any, ours: Constraint) -> Any:
-    """A copy of sampling or beam parameters that carries a resolved constraint."""
-    others = getattr(params, "extra_args", None) or {}
+def constrained_copy(params: Any, constrained: wire.Constrained) -> Any:
+    """Sampling parameters in which the constraint stands for all that asked for it."""
     params = copy.copy(params)
-    params.extra_args = {k: v for k, v in others.items() if str(k).partition("_")[0] != "trie"}
-    params.extra_args[KEY] = ours
-    params.max_tokens = ours.limit(params.max_tokens)
+    params.extra_args = {k: v for k, v in (params.extra_args or {}).items() if k not in ARGUMENTS}
+    wire.attach(params, constrained)
+    params.max_tokens = constrained.limit(params.max_tokens)
     if getattr(params.structured_outputs, "choice", None) is not None:
-        params.structured_outputs = None  # The constraint stands for it.
+        params.structured_outputs = None
     return params
 
 
-def attached(params: Any) -> Any:
-    return (getattr(params, "extra_args", None) or {}).get(KEY)
-
-
-async def _add_request(
+async def add_request(
     original: Callable[..., Awaitable[Any]],
     engine: Any,
     request_id: str,
@@ -47,16 +35,18 @@ async def _add_request(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """For a route with no door: the input processor would build its choice on the event loop."""
-    front = front_of(engine)
-    if front is not None and isinstance(params, SamplingParams) and attached(params) is None:
+    """For vLLM's other routes: the input processor would build a choice on the event loop."""
+    if (front_end := front_end_of(engine)) and isinstance(params, SamplingParams):
         with refusals():
-            ours = await front.resolve_aside(Ask.of(params))
-        params = params if ours is None else attach(params, ours)
+            is_new = wire.attached(params) is None
+            if is_new and (
+                own := await front_end.resolver.resolve_async(arguments.of_params(params))
+            ):
+                params = constrained_copy(params, wire.Constrained(own))
     return await original(engine, request_id, prompt, params, *args, **kwargs)
 
 
-def _process_inputs(
+def process_inputs(
     original: Callable[..., Any],
     processor: Any,
     request_id: str,
@@ -65,45 +55,50 @@ def _process_inputs(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    front: Front | None = getattr(processor, KEY, None)
-    ours = None
-    if front is not None and isinstance(params, SamplingParams):
-        with refusals():
-            params, ours = _checked(front, params)
+    front_end: FrontEnd | None = wire.FRONT_END.get(processor)
+    if front_end is None or not isinstance(params, SamplingParams):
+        return original(processor, request_id, prompt, params, *args, **kwargs)
+    with refusals():
+        params = _checked(front_end, params)
     request = original(processor, request_id, prompt, params, *args, **kwargs)
-    if isinstance(ours, BeamStep):
-        # After validation, so that only our own steps get past max_logprobs.
-        request.sampling_params.logprobs = ours.keep
-        request.sampling_params.extra_args = {KEY: {"beam": list(ours.wire())}}
-    elif front is not None and ours is not None:
-        _constrain(front, request, ours)
+    if isinstance(ours := wire.attached(params), wire.Constrained):
+        with refusals():
+            _constrain(front_end, request, ours)
+    elif ours is not None:
+        wire.send(request.sampling_params, ours)
+        if isinstance(ours, wire.BeamStep):  # After validation, so only ours get past max_logprobs.
+            request.sampling_params.logprobs = ours.keep
     return request
 
 
-def _checked(front: Front, params: Any) -> tuple[Any, Constraint | BeamStep | None]:
-    ours = attached(params)
-    if isinstance(ours, BeamStep):
-        return params, ours
-    if not isinstance(ours, Constraint):  # It came by no door of ours, so it gets no default.
-        if (ours := front.resolve(Ask.of(params))) is None:
-            return params, None
-        params = attach(params, ours)
-    check_options(params, ours)
-    if params.structured_outputs is not None:
-        raise InputError("a trie cannot be combined with a tool call or another structured output")
-    return params, ours
+def _checked(front_end: FrontEnd, params: Any) -> Any:
+    # The default trie is only for completions and chat, whose handlers have attached it.
+    if wire.attached(params) is None and (
+        own := front_end.resolver.resolve(arguments.of_params(params))
+    ):
+        params = constrained_copy(params, wire.Constrained(own))
+    if isinstance(wire.attached(params), wire.Constrained):
+        check_options(params)
+        if params.structured_outputs is not None:
+            raise InputError(
+                "a trie cannot be combined with a tool call or another structured output"
+            )
+    return params
 
 
-def _constrain(front: Front, request: Any, constraint: Constraint) -> None:
-    params, chat = request.sampling_params, constraint.chat_template_kwargs
-    thought = front.reasoning.open_thought(request.prompt_token_ids or [], chat)
-    request.reasoning_ended = thought is None
-    way = route(front.settings, front.config, params, constraint, thought is not None)
-    params.extra_args = params.extra_args | {
-        KEY: {way: constraint.recipe, "eos": list(front.eos_token_ids)}
-    }
-    if way == "host":
-        params.structured_outputs = StructuredOutputsParams(grammar="trie")
-        params.structured_outputs._backend = "trie"
-    vars(params)[KEY] = constraint, thought  # Not a field, so it stays in this process.
-    metrics.REQUESTS.labels(constraint.name, way).inc()
+def _constrain(front_end: FrontEnd, request: Any, constrained: wire.Constrained) -> None:
+    params, constraint = request.sampling_params, constrained.constraint
+    prompt_ids = request.prompt_token_ids or []
+    is_closed = front_end.reasoning.open_block(prompt_ids, constrained.chat_template_kwargs)
+    request.reasoning_ended = is_closed is None
+    if is_closed and params.stop:
+        raise InputError("stop could end the reasoning block before the trie's answer begins")
+    on_device = mask_route.is_on_device(
+        front_end.settings, front_end.config, params, constraint, reasons=is_closed is not None
+    )
+    wire.send(params, wire.Mask(constraint.recipe, front_end.eos_token_ids, on_device))
+    if not on_device:
+        params.structured_outputs = StructuredOutputsParams(grammar=wire.GRAMMAR)
+        params.structured_outputs._backend = wire.GRAMMAR
+    wire.EXPECTED.set(params, answers.Expected(constraint, is_closed))
+    metrics.REQUESTS.labels(constraint.name, "device" if on_device else "host").inc()

@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from gen_plugins.vllm.text.tables import detokenizer_for
+from vllm.logprobs import Logprob
+from vllm.v1.engine import logprobs
+
+from gen_plugins.beam.hits import Finish
+from gen_plugins.vllm.text.detokenizers import detokenizer_for
+
+_CONTEXT = 4  # How many earlier tokens vLLM looks at to finish a character.
 
 
 def text_after(tokenizer: Any, prompt_ids: list[int], tokens: list[int], *, skip: bool) -> str:
@@ -13,11 +19,22 @@ def text_after(tokenizer: Any, prompt_ids: list[int], tokens: list[int], *, skip
     return stream.push(tokens).text + stream.finish()
 
 
-def token_texts(tokenizer: Any, prompt_ids: list[int], tokens: list[int]) -> list[str]:
-    """What each token completes, or else its `bytes:` spelling."""
-    if (detokenizer := detokenizer_for(tokenizer)) is None:
-        return [tokenizer.decode([token], skip_special_tokens=False) for token in tokens]
-    if detokenizer.fallback_reason:  # Its stream may hold text back for a later token.
-        return list(map(detokenizer.token_text, tokens))
-    stream = detokenizer.stream(prompt_ids=prompt_ids)
-    return [stream.step(token) or detokenizer.token_text(token) for token in tokens]
+def token_texts(tokenizer: Any, tokens: list[int]) -> list[str]:
+    """By the two functions that spell a sampled token's logprob, ours or vLLM's own."""
+    processor = object.__new__(logprobs.LogprobsProcessor)
+    processor.tokenizer = tokenizer
+    texts = logprobs.convert_ids_list_to_tokens(tokenizer, tokens)
+    return [
+        processor._verify_tokens([text], [tokens[at]], tokens[max(at - _CONTEXT, 0) : at])[0]
+        if text.endswith("\ufffd")
+        else text
+        for at, text in enumerate(texts)
+    ]
+
+
+def logprobs_of(tokenizer: Any, finish: Finish) -> list[dict[int, Logprob]]:
+    """In vLLM's form. Each position lists the chosen token alone."""
+    positions = zip(
+        finish.tokens, finish.logprobs, token_texts(tokenizer, finish.tokens), strict=True
+    )
+    return [{token: Logprob(value, None, text)} for token, value, text in positions]

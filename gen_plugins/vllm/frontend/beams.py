@@ -1,192 +1,176 @@
-"""The beam search as rounds of one-token requests, one per live beam, online and offline alike."""
+"""One prompt's beam search, online and offline alike.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+It is one request, which the worker searches after the prompt. Where the worker cannot, it is
+rounds of one-token requests: see `beam_steps.py`.
+"""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from vllm import SamplingParams
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
-from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind
 
 from gen_plugins.beam.hits import Finish, Hit
 from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.beam.sampling import mixed_with_prompt
-from gen_plugins.beam.search import BeamSearch, Query
-from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array, starts_of
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.trie.trie import catalog_tokens
-from gen_plugins.trie.walk import EOS, ONWARD, ROOT
+from gen_plugins.beam.search import Query
+from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.serving.limits import MAX_BEAM_WIDTH
+from gen_plugins.trie.walk import Walk
+from gen_plugins.vllm import obstacles, wire
 from gen_plugins.vllm.frontend import metrics
-from gen_plugins.vllm.frontend.beam_text import text_after, token_texts
-from gen_plugins.vllm.frontend.mask_route import has_v2_runner
-from gen_plugins.vllm.frontend.state import Front
-from gen_plugins.vllm.settings import ANSWERED, KEY, MAX_BEAM_WIDTH
+from gen_plugins.vllm.frontend.beam_steps import BeamSteps
+from gen_plugins.vllm.frontend.beam_text import text_after
+from gen_plugins.vllm.frontend.front_end import FrontEnd
 
 
-class Interrupted(RuntimeError):
-    """The engine did not answer a step. The first argument is vLLM's finish reason."""
+class Interrupted(GenPluginsError, RuntimeError):
+    """The engine did not finish a search."""
 
-
-@dataclass(frozen=True, eq=False)
-class BeamStep:
-    """What one beam asks of the sampler. It brings its candidates, so workers need no trie."""
-
-    tokens: Array  # Each EOS if an item ends here, then the children's.
-    sure: int
-    keep: int
-    catalog: bytes  # As packed bits, the tokens that the softmax is over. Empty for all.
-
-    def __deepcopy__(self, _: Any) -> "BeamStep":
-        return self
-
-    def wire(self) -> tuple[bytes, int, int, bytes]:
-        return self.tokens.tobytes(), self.sure, self.keep, self.catalog
+    def __init__(self, finish_reason: str, cause: str = "") -> None:
+        super().__init__(cause or finish_reason)
+        self.finish_reason = finish_reason
 
 
 class Beams:
-    """One prompt's search. Run its `requests()`, give `advance` their outputs, until `done`."""
+    """Run its `requests()`, and give `advance` their outputs, until it is `done`."""
 
     def __init__(
-        self, front: Front, constraint: Constraint, prompt: Any, options: SearchOptions
+        self,
+        front_end: FrontEnd,
+        constrained: wire.Constrained,
+        prompt: Any,
+        options: SearchOptions,
     ) -> None:
-        check_searchable(front.config, options.num_beams)
+        check_searchable(front_end, options.num_beams)
         if prompt["type"] == "embeds":
             raise InputError("beam search cannot take prompt embeddings")
+        self._front_end, self._constraint = front_end, constrained.constraint
         self.prompt, self.decoder_prompt = prompt, prompt.get("decoder_prompt", prompt)
         self.prompt_ids = list(self.decoder_prompt["prompt_token_ids"])
-        if front.reasoning.open_thought(self.prompt_ids, constraint.chat_template_kwargs):
+        if front_end.reasoning.open_block(self.prompt_ids, constrained.chat_template_kwargs):
             raise InputError(
                 "beam search cannot be constrained inside an open reasoning block. "
                 "Turn thinking off, or close the block in the prompt"
             )
-        forced = front.generation_config.get("forced_bos_token_id")
+        forced = front_end.generation_config.get("forced_bos_token_id")
         if prompt["type"] == "enc_dec" and len(self.prompt_ids) == 1 and forced is not None:
             self.prompt_ids.append(forced)
-        room = front.config.model_config.max_model_len - len(self.prompt_ids)
-        if room < 1:
+        self.query = Query(self._constraint.trie, self._own(options))
+        self.finishes: list[Finish] = []
+        self.done = self.query.no_item_fits() is not None
+        self._steps: BeamSteps | None = None
+        # The most tokens that the worker runs for it at one go. As steps, it holds no one up.
+        self.cost = self.query.most_nodes(front_end.eos_token_ids)
+        if not front_end.searches_in_worker:
+            self._take_steps("the workers do not run searches")
+        elif self.cost > (most := front_end.settings.search_tokens):
+            self._take_steps(f"it may run {self.cost:,} tokens, and search_tokens is {most:,}")
+        metrics.REQUESTS.labels(self._constraint.name, "beam").inc()
+
+    def _own(self, options: SearchOptions) -> SearchOptions:
+        left = self._front_end.config.model_config.max_model_len - len(self.prompt_ids)
+        if left < 1:
             raise InputError("the prompt leaves no room for an item within max_model_len")
-        options = replace(options, max_new_tokens=min(options.max_new_tokens or room, room))
-        self._tokenizer = front.tokenizer
-        media = prompt.get("encoder_prompt", prompt).get("mm_hashes") or ()
-        source = prompt.get("encoder_prompt", prompt).get("prompt_token_ids", [])
-        options = mixed_with_prompt(options, source, [repr(media).encode()] if media else [])
-        self.query = Query(constraint.trie, options)
-        self._search = BeamSearch([self.query], front.eos_token_ids)
-        self._tails: dict[int, list[int]] = {ROOT: []}
-        self._catalog = b""
-        if options.renormalize == "catalog":
-            used = np.zeros(front.config.model_config.get_vocab_size(), bool)
-            used[catalog_tokens(constraint.trie)] = used[list(front.eos_token_ids)] = True
-            self._catalog = np.packbits(used).tobytes()
-        metrics.REQUESTS.labels(constraint.name, "beam").inc()
+        options = replace(options, max_new_tokens=min(options.max_new_tokens or left, left))
+        if options.do_sample and options.seed is None:  # Here, so that all ranks have the same.
+            return replace(options, seed=secrets.randbits(63))
+        source = self.prompt.get("encoder_prompt", self.prompt)
+        media = [repr(hashes).encode()] if (hashes := source.get("mm_hashes")) else []
+        return mixed_with_prompt(options, source.get("prompt_token_ids", []), media)
+
+    def _take_steps(self, reason: str) -> None:
+        front_end, width = self._front_end, self.query.options.num_beams
+        if front_end.settings.beams == "worker":
+            raise InputError(
+                f'this search cannot run in the worker, as beams="worker" asks: {reason}'
+            )
+        queue = getattr(front_end.config.scheduler_config, "max_num_queued_reqs", None)
+        if queue is not None and min(width, len(self.query.trie)) > queue:
+            raise InputError(
+                f"{width:,} beams would be as many requests, and --max-num-queued-reqs is {queue:,}"
+            )
+        vocab_size = front_end.config.model_config.get_vocab_size()
+        self._steps, self.cost = BeamSteps(self.query, front_end.eos_token_ids, vocab_size), 0
+        metrics.STEPPED.inc()
 
     @property
-    def done(self) -> bool:
-        return self._search.done
+    def takes_steps(self) -> bool:
+        return self._steps is not None
 
-    def requests(self) -> Iterator[tuple[Any, SamplingParams]]:
-        for tail, step in zip(self._live_tails(), self.plan(), strict=True):
-            params = SamplingParams(
-                max_tokens=1,
-                temperature=0.0,
-                detokenize=False,
-                flat_logprobs=True,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-                skip_clone=True,
-                extra_args={KEY: step},
-            )
-            # vLLM's class carries the cache salt, media and the encoder's input over.
-            yield BeamSearchSequence(self.prompt, self.prompt_ids + tail, []).get_prompt(), params
+    def requests(self) -> list[tuple[Any, SamplingParams]]:
+        if self._steps is not None:
+            return [self._request(tail, step) for tail, step in self._steps.plan()]
+        eos, options = self._front_end.eos_token_ids, self.query.options
+        return [self._request([], wire.Search(self._constraint.recipe, eos, options))]
 
-    def _live_tails(self) -> list[list[int]]:
-        return [self._tails[node] for node in self._search.live.nodes.tolist()]
-
-    def plan(self) -> list[BeamStep]:
-        options, moves = self.query.options, self._search.moves(self._search.live)
-        starts = starts_of(moves.counts)
-        sure, onward = (
-            np.add.reduceat(moves.kinds == kind, starts[:-1], dtype=np.int64)
-            for kind in (EOS, ONWARD)
+    def _request(
+        self, tail: list[int], ours: wire.Search | wire.BeamStep
+    ) -> tuple[Any, SamplingParams]:
+        params = SamplingParams(
+            max_tokens=1,
+            temperature=0.0,
+            detokenize=False,
+            flat_logprobs=True,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+            skip_clone=True,
         )
-        # Only a row's best `num_beams` children can survive, unless all enter each one's score,
-        # or some end an item and some go on.
-        keep = np.minimum(moves.counts, sure + options.num_beams)
-        is_mixed = (onward > 0) & (sure + onward < moves.counts)
-        keep = np.where(
-            is_mixed | options.over_allowed | bool(options.do_sample), moves.counts, keep
-        )
-        self._moves, self._keep = moves, keep
-        return [
-            BeamStep(moves.tokens[first:end], ends, kept, self._catalog)
-            for (first, end), ends, kept in zip(
-                pairwise(starts.tolist()), sure.tolist(), keep.tolist(), strict=True
-            )
-        ]
+        wire.attach(params, ours)
+        # vLLM's class carries the cache salt, media and the encoder's input over.
+        return BeamSearchSequence(self.prompt, self.prompt_ids + tail, []).get_prompt(), params
 
     def advance(self, outputs: Sequence[Any]) -> None:
         """Take the `RequestOutput` of each request, in order."""
-        answers = []
         for output in outputs:
-            reason, table = output.outputs[0].finish_reason, output.outputs[0].logprobs
-            if reason in ("abort", "error"):
+            if (reason := output.outputs[0].finish_reason) in ("abort", "error"):
                 raise Interrupted(reason)
-            if not table or table.token_ids[0] != ANSWERED:
-                raise Interrupted("error", "this model's sampler cannot score a trie's beams")
-            answers.append((table.token_ids[1:], table.logprobs[1:]))
-        self.take(answers)
+        if self._steps is None:
+            self._take_result(wire.SearchResult.of(outputs[0]))
+            return
+        tables = [output.outputs[0].logprobs for output in outputs]
+        if not all(table and table.token_ids[0] == wire.ANSWERED for table in tables):
+            raise Interrupted("error", "this model's sampler cannot score a trie's beams")
+        search = self._steps.take([(table.token_ids[1:], table.logprobs[1:]) for table in tables])
+        if failure := search.failure(0):
+            raise Interrupted("error", failure)
+        if search.done:
+            self.finishes, self.done = search.results(0), True
 
-    def take(self, answers: Sequence[tuple[Sequence[int], Sequence[float]]]) -> None:
-        """Advance by the places and log-probabilities that each step was answered with."""
-        places, scores = (np.concatenate(column) for column in zip(*answers, strict=True))
-        places = places + np.repeat(starts_of(self._moves.counts)[:-1], self._keep)
-        order, search = np.argsort(places), self._search
-        search.advance(search.step(self._moves.take(places[order], self._keep), scores[order]))
-        if reason := search.failure(0):
-            raise Interrupted("error", reason)
-        moved = (column.tolist() for column in search.live[1:4])
-        self._tails = {n: [*self._tails[p], token] for n, p, token in zip(*moved, strict=True)}
-
-    def results(self) -> list[Finish]:
-        return self._search.results(0)
-
-    def results_with_logprobs(self) -> list[tuple[Finish, list[dict[int, Logprob]]]]:
-        """In vLLM's form. Each position lists the chosen token alone."""
-        results = []
-        for finish in self.results():
-            texts = token_texts(self._tokenizer, self.prompt_ids, finish.tokens)
-            positions = zip(finish.tokens, finish.logprobs, texts, strict=True)
-            results.append((finish, [{t: Logprob(v, None, text)} for t, v, text in positions]))
-        return results
+    def _take_result(self, result: wire.SearchResult | None) -> None:
+        if result is None:
+            self._front_end.searches_in_worker = False
+            self._take_steps("the workers do not run searches")
+        elif result.declined:
+            self._take_steps(result.declined)
+        elif result.failed:
+            raise Interrupted("error", result.failed)
+        else:
+            items = Walk(self.query.trie, ()).items([each.node for each in result.finishes])
+            for finish, own in zip(result.finishes, items, strict=True):
+                finish.hit.items[:] = own
+            self.finishes, self.done = result.finishes, True
 
     def text(self, hit: Hit, *, skip_special_tokens: bool) -> str:
-        return text_after(self._tokenizer, self.prompt_ids, hit.token_ids, skip=skip_special_tokens)
+        tokenizer = self._front_end.tokenizer
+        return text_after(tokenizer, self.prompt_ids, hit.token_ids, skip=skip_special_tokens)
 
 
-def options_of(params: Any) -> SearchOptions:
+def options_of(params: Any, constrained: wire.Constrained) -> SearchOptions:
     """Of vLLM's `BeamSearchParams`."""
     return SearchOptions(
         num_beams=params.beam_width,
-        max_new_tokens=params.max_tokens,
+        max_new_tokens=constrained.limit(params.max_tokens),
         length_penalty=params.length_penalty,
     )
 
 
-def check_searchable(config: Any, width: int) -> None:
+def check_searchable(front_end: FrontEnd, width: int) -> None:
     check_count("the beam width", width, high=MAX_BEAM_WIDTH)
-    obstacles = {
-        "speculative decoding": config.speculative_config is not None,
-        "batch-sharded sampling": getattr(
-            config.parallel_config, "enable_batch_sharded_sampling", 0
-        ),
-        "vLLM's V1 model runner": not has_v2_runner(config),
-    }
-    for name, present in obstacles.items():
-        if present:
-            raise InputError(f"beam search cannot be constrained on an engine with {name}")
+    if obstacle := obstacles.to_any_search(front_end.config):
+        raise InputError(f"beam search cannot be constrained on an engine with {obstacle}")
 
 
 def refuse_other_constraints(structured_outputs: Any) -> None:

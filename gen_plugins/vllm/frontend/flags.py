@@ -8,7 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_args
 
-from gen_plugins.vllm.settings import DEFAULT, KEY, NAME
+from gen_plugins.serving.names import DEFAULT, NAME
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.settings import KEY
 
 
 def add_cli_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
@@ -17,7 +19,7 @@ def add_cli_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs
     parser = original(parser, *args, **kwargs)
     group = parser.add_argument_group(
         "GuidedDecoding",
-        "--guided-decoding-backend and --guided-decoding-trie-path, from gen-plugins.",
+        "--guided-decoding-backend, --guided-decoding-trie-path and the routes, from gen-plugins.",
     )
     group.add_argument(
         "--guided-decoding-backend",
@@ -32,6 +34,11 @@ def add_cli_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs
         metavar="[NAME=]FILE",
         help="Trie files to serve. One without a name is 'default', which constrains every "
         "request that brings no tools and no other constraint.",
+    )
+    group.add_argument(
+        "--guided-decoding-trie-routes",
+        action="store_true",
+        help="Serve POST /v1/trie/search and GET /v1/tries.",
     )
     if action := parser._option_string_actions.get("--structured-outputs-config"):
         action.type = _accepting_trie(action.type)
@@ -48,7 +55,7 @@ def _accepting_trie(parse: Callable[[str], Any]) -> Callable[[str], Any]:
         if not isinstance(given, dict) or given.get("backend") != "trie":
             return parse(text)
         config = parse(json.dumps(given | {"backend": "auto"}))
-        vars(config)[KEY] = True
+        wire.ASKS_FOR_TRIE.set(config, True)
         return config
 
     return parse_config
@@ -59,25 +66,30 @@ def parse_args(original: Callable[..., Namespace], *args: Any, **kwargs: Any) ->
     return _translate(original(*args, **kwargs))
 
 
-def from_cli_args(original: Callable[..., Any], cls: Any, args: Namespace) -> Any:
-    engine_args = original(cls, _translate(args))  # Again, for a parser that is not vLLM's.
-    vars(engine_args)["gen_plugins_command"] = args
+def from_cli_args(
+    original: Callable[..., Any], cls: Any, args: Namespace, *more: Any, **kwargs: Any
+) -> Any:
+    _translate(args)  # Again, for a parser that is not vLLM's.
+    engine_args = original(cls, args, *more, **kwargs)
+    wire.COMMAND.set(engine_args, args)
     return engine_args
 
 
 def _translate(args: Namespace) -> Namespace:
     backend = getattr(args, "guided_decoding_backend", None)
     paths = getattr(args, "guided_decoding_trie_path", None) or []
+    routes = getattr(args, "guided_decoding_trie_routes", False)
     structured = getattr(args, "structured_outputs_config", None)
     if backend not in (None, "trie"):
         if args.structured_outputs_config.backend not in ("auto", backend):
             sys.exit("--guided-decoding-backend and --structured-outputs-config name two backends")
         args.structured_outputs_config = replace(args.structured_outputs_config, backend=backend)
-    if backend == "trie" or paths or getattr(structured, KEY, False):
+    if backend == "trie" or paths or routes or wire.ASKS_FOR_TRIE.get(structured):
         others = args.additional_config or {}
         ours = others.get(KEY, {})
-        tries = ours.get("tries", {}) | _by_name(paths)
-        args.additional_config = others | {KEY: ours | {"tries": tries}}
+        if isinstance(ours, dict) and isinstance(tries := ours.get("tries", {}), dict):
+            ours = ours | {"tries": tries | _by_name(paths)} | ({"routes": True} if routes else {})
+        args.additional_config = others | {KEY: ours}
     return args
 
 

@@ -1,93 +1,115 @@
-"""The server's doors: completions, chat and responses. Nothing deeper applies the default trie."""
+"""The server's handlers of completions, chat and responses. Only they apply the default trie."""
 
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any
 
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.frontend.admission import attach
+from gen_plugins.serving.requests import check_options
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.frontend import arguments
+from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beams import check_searchable, refuse_other_constraints
-from gen_plugins.vllm.frontend.state import Ask, Front, Refusal, check_options, front_of, refusals
+from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
-# Carries a door's constraint to where the same call makes its parameters.
-_constraint: ContextVar[Constraint | None] = ContextVar("constraint", default=None)
 
-
-def install() -> None:
-    for targets, wrapper in ((hooks.SERVER_DOORS, _door), (hooks.MAKE_PARAMS, _make_params)):
-        for target in targets:
-            hooks.wrap(target, wrapper)
-
-
-async def _door(
-    original: Callable[..., Awaitable[Any]], serving: Any, request: Any, raw_request: Any = None
+async def handle(
+    original: Callable[..., Awaitable[Any]],
+    serving: Any,
+    request: Any,
+    raw_request: Any = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    previous = _constraint.set(None)
+    """Resolves the constraint first, so that a bad one gets its 400 before any stream begins."""
+    previous = wire.HANDLED.set(None)
     try:
-        if front := front_of(serving.engine_client):
+        if front_end := front_end_of(serving.engine_client):
             with refusals():
-                _constraint.set(await _resolve(front, serving, request, raw_request))
-        return await original(serving, request, raw_request)
+                constrained = await _resolve(front_end, serving, request, raw_request)
+            wire.HANDLED.set((constrained, request) if constrained else None)
+        return await original(serving, request, raw_request, *args, **kwargs)
     except Refusal as refusal:
         return serving.create_error_response(str(refusal))
     finally:
-        _constraint.reset(previous)
+        wire.HANDLED.reset(previous)
 
 
-async def _resolve(front: Front, serving: Any, request: Any, raw_request: Any) -> Constraint | None:
-    is_batch = hasattr(request, "to_chat_completion_request")  # Its chats differ only in messages.
-    single = request.to_chat_completion_request(request.messages[0]) if is_batch else request
-    is_response = hasattr(single, "max_output_tokens")
+async def _resolve(
+    front_end: FrontEnd, serving: Any, request: Any, raw_request: Any
+) -> wire.Constrained | None:
+    arguments.adopt_unknown_fields(request)
+    single, body = arguments.single(request), await _body(raw_request)
+    is_response, is_chat = "max_output_tokens" in type(single).model_fields, _is_chat(single)
     structured = single.extract_structured_outputs()
-    takes_default = not is_response and not getattr(single, "tools", None)
-    constraint = await front.resolve_aside(Ask(single.vllm_xargs or {}, structured, takes_default))
+    takes_default = not is_response and not (is_chat and single.tools)
+    extra = arguments.as_sent(single.vllm_xargs, body)
+    asked = arguments.trie_request(single, extra, structured, takes_default=takes_default)
+    constraint = await front_end.resolver.resolve_async(asked)
     wants_beams = not is_response and single.use_beam_search
     if constraint is None:
         if wants_beams:
             refuse_other_constraints(structured)
         return None
-    check_options(single, constraint)
+    check_options(single)
     if wants_beams:
-        check_searchable(front.config, single.n or 1)
-    if structured is None:  # To vLLM's parsers, a trie looks like a choice.
-        request.structured_outputs = StructuredOutputsParams(choice=["trie"])
+        check_searchable(front_end, single.n or 1)
+    if is_chat and structured is None:
+        request.structured_outputs = StructuredOutputsParams(choice=wire.PLACEHOLDER_CHOICE)
         if is_response and request.text is not None:
             request.text.format = None  # Plain text, which vLLM would count as a second constraint.
-    if is_response or hasattr(single, "messages"):
-        constraint, given = as_chat(constraint, serving, single), vars(single)
-    else:  # The parsed request cannot tell an absent limit from 16.
-        given = vars(single) if raw_request is None else await raw_request.json()
-    if any(given.get(name) is not None for name in _LIMITS):
-        return constraint
+    # A parsed completion cannot tell an absent limit from 16.
+    given = vars(single) if is_chat or body is None else body
     enough = constraint.trie.max_length + 1
-    return replace(constraint, max_tokens=min(enough, serving.override_max_tokens or enough))
-
-
-def as_chat(constraint: Constraint, serving: Any, request: Any) -> Constraint:
-    return replace(
-        constraint, chat_template_kwargs=serving._effective_chat_template_kwargs(request)
+    return wire.Constrained(
+        constraint,
+        serving._effective_chat_template_kwargs(single) if is_chat else None,
+        None
+        if any(given.get(name) is not None for name in _LIMITS)
+        else min(enough, serving.override_max_tokens or enough),
     )
 
 
-def _make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
-    params, constraint = original(request, *args, **kwargs), _constraint.get()
-    if constraint is None:
+def _is_chat(request: Any) -> bool:
+    """By its class, since a client may add fields of any name."""
+    return not type(request).model_fields.keys().isdisjoint(("messages", "max_output_tokens"))
+
+
+async def _body(raw_request: Any) -> Any:
+    """The request's JSON, which the server has already parsed and kept."""
+    try:
+        return None if raw_request is None else await raw_request.json()
+    except (RuntimeError, ValueError):  # Another route has made the request.
+        return None
+
+
+def make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    params, handled = original(request, *args, **kwargs), wire.HANDLED.get()
+    if handled is None:
         return params
-    if getattr(request.extract_structured_outputs(), "choice", None) is not None:
-        return attach(params, constraint)
-    # A parser has made a grammar of the choice: the answer may be a tool call, or needs a header.
-    if constraint.snapshot is None and not getattr(request, "use_beam_search", False):
-        return params
+    constrained, _ = handled
+    if constrained.constraint.snapshot is None and _is_wrapped(request):
+        return params  # A choice, which vLLM's own grammar now holds.
+    refuse_wrapped_answer(request)
+    return constrained_copy(params, constrained)
+
+
+def _is_wrapped(request: Any) -> bool:
+    """Whether a chat parser has made a grammar of the choice, for a tool call or a header."""
+    return (
+        _is_chat(request) and getattr(request.extract_structured_outputs(), "choice", None) is None
+    )
+
+
+def refuse_wrapped_answer(request: Any) -> None:
     with refusals():
-        raise InputError(
-            "a trie or constrained beams cannot be combined with a tool call, or with a chat "
-            "format that wraps its answer, as gpt-oss's does. Set tool_choice to none, or send a "
-            "completion whose prompt ends where the answer begins"
-        )
+        if _is_wrapped(request):
+            raise InputError(
+                "a trie or constrained beams cannot be combined with a tool call, or with a chat "
+                "format that wraps its answer, as gpt-oss's does. Set tool_choice to none, or "
+                "send a completion whose prompt ends where the answer begins"
+            )

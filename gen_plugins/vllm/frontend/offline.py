@@ -1,30 +1,34 @@
-"""The doors of `LLM`: generate, chat and beam search."""
+"""The methods of `LLM`: generate, chat and beam search."""
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from vllm import RequestOutput, SamplingParams
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput, BeamSearchSequence
+from vllm.renderers.inputs.preprocess import prompt_to_seq
 
+from gen_plugins.beam.hits import Hit
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.beam.search import warn_if_nothing_fits
 from gen_plugins.errors import InputError
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.frontend.admission import attach
+from gen_plugins.serving.requests import TrieRequest, check_options
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.frontend import arguments
+from gen_plugins.vllm.frontend.admission import constrained_copy
+from gen_plugins.vllm.frontend.beam_text import logprobs_of
 from gen_plugins.vllm.frontend.beams import Beams, options_of, refuse_other_constraints
-from gen_plugins.vllm.frontend.state import Ask, Front, check_options, front_of, refusals
+from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.refusals import refusals
+
+_KNOWN = {"self", "prompts", "params", "lora_request", "use_tqdm", "concurrency_limit", "priority"}
 
 
-def install() -> None:
-    for target in hooks.LLM_DOORS:
-        hooks.wrap(target, _door)
-    hooks.wrap(hooks.LLM_BEAMS, _beam_search)
-
-
-def _door(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    if (front := front_of(llm.llm_engine)) is None:
+def handle(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+    """Applies the default trie, which nothing deeper does."""
+    if (front_end := front_end_of(llm.llm_engine)) is None:
         return original(llm, *args, **kwargs)
     call = inspect.signature(original).bind(llm, *args, **kwargs)
     given = call.arguments
@@ -32,46 +36,43 @@ def _door(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> 
     params = llm.get_default_sampling_params() if params is None else params
     with refusals():
         if isinstance(params, Sequence):
-            given["sampling_params"] = [_constrained(front, each, given) for each in params]
+            given["sampling_params"] = [_constrained(front_end, each, given) for each in params]
         else:
-            given["sampling_params"] = _constrained(front, params, given)
+            given["sampling_params"] = _constrained(front_end, params, given)
     return original(*call.args, **call.kwargs)
 
 
-def _constrained(front: Front, params: Any, given: dict[str, Any]) -> Any:
+def _constrained(front_end: FrontEnd, params: Any, given: dict[str, Any]) -> Any:
     if not isinstance(params, SamplingParams):
         return params
-    constraint = front.resolve(Ask.of(params, takes_default=not given.get("tools")))
-    if constraint is None:
+    asked = arguments.of_params(params, takes_default=not given.get("tools"))
+    if (constraint := front_end.resolver.resolve(asked)) is None:
         return params
-    if "messages" in given:
-        constraint = replace(
-            constraint, chat_template_kwargs=given.get("chat_template_kwargs") or {}
-        )
-    if params.max_tokens == SamplingParams().max_tokens:  # Nothing tells the default from a choice.
-        constraint = replace(constraint, max_tokens=constraint.trie.max_length + 1)
-    return attach(params, constraint)
+    chat = (given.get("chat_template_kwargs") or {}) if "messages" in given else None
+    is_unset = params.max_tokens == SamplingParams().max_tokens  # Nothing tells it from a choice.
+    limit = constraint.trie.max_length + 1 if is_unset else None
+    return constrained_copy(params, wire.Constrained(constraint, chat, limit))
 
 
-def _beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    if (front := front_of(llm.llm_engine)) is None:
+def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+    if (front_end := front_end_of(llm.llm_engine)) is None:
         return original(llm, *args, **kwargs)
     given = inspect.signature(original).bind(llm, *args, **kwargs).arguments
     params = given["params"]
     with refusals():
-        constraint = front.resolve(Ask.of(params, takes_default=True))
+        constraint = front_end.resolver.resolve(arguments.of_params(params, takes_default=True))
         if constraint is None:
             refuse_other_constraints(params.structured_outputs)
             return original(llm, *args, **kwargs)
-        check_options(params, constraint)
-        prompts = llm._preprocess_cmpl(given["prompts"])
-        searches = [Beams(front, constraint, prompt, options_of(params)) for prompt in prompts]
-    loras = llm._lora_request_to_seq(given.get("lora_request"), len(prompts))
-    priority = given.get("priority") or 0
-    priorities = priority if isinstance(priority, Sequence) else [priority] * len(prompts)
-    if len(priorities) != len(prompts):
-        raise InputError(f"there are {len(priorities)} priorities for {len(prompts)} prompts")
-    run(llm, searches, loras, priorities, given.get("concurrency_limit"))
+        if unknown := sorted(given.keys() - _KNOWN):
+            raise InputError(f"a constrained beam search cannot honour {unknown[0]}")
+        check_options(params)
+        constrained, prompts = wire.Constrained(constraint), llm._preprocess_cmpl(given["prompts"])
+        options = options_of(params, constrained)
+        searches = [Beams(front_end, constrained, prompt, options) for prompt in prompts]
+    loras = _per_prompt("LoRA requests", given.get("lora_request"), len(prompts))
+    priorities = _per_prompt("priorities", given.get("priority") or 0, len(prompts))
+    _run(llm, searches, loras, priorities, given.get("concurrency_limit"))
     skip = getattr(params, "skip_special_tokens", True)
     return [
         BeamSearchOutput(
@@ -79,41 +80,78 @@ def _beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: A
                 BeamSearchSequence(
                     beams.prompt,
                     tokens := beams.prompt_ids + finish.tokens,
-                    logprobs,
+                    logprobs_of(front_end.tokenizer, finish),
                     lora_request=lora,
                     cum_logprob=finish.hit.logprob,
-                    text=front.tokenizer.decode(tokens, skip_special_tokens=skip),
+                    text=front_end.tokenizer.decode(tokens, skip_special_tokens=skip),
                     finish_reason="stop",
                 )
-                for finish, logprobs in beams.results_with_logprobs()
+                for finish in beams.finishes
             ]
         )
         for beams, lora in zip(searches, loras, strict=True)
     ]
 
 
-def run(
+def search(
+    llm: Any,
+    trie_arguments: dict[str, Any],
+    prompts: Any,
+    options: SearchOptions,
+    seed: Any,
+    lora_request: Any,
+    batch_size: int | None,
+) -> list[list[Hit]]:
+    """`gen_plugins.vllm.search`, once vLLM is known to be there."""
+    if (front_end := front_end_of(getattr(llm, "llm_engine", None))) is None:
+        raise InputError(
+            'this LLM has no tries. Give it additional_config={"gen_plugins": {"tries": '
+            '{"default": "catalog.trie"}}}, and leave the gen_plugins_trie plugin on'
+        )
+    asked = TrieRequest.of(trie_arguments)
+    if (constraint := front_end.resolver.resolve(asked)) is None:
+        raise InputError(f"trie must be the name of a trie, not {asked.name!r}")
+    rendered, constrained = (
+        llm._preprocess_cmpl(prompt_to_seq(prompts)),
+        wire.Constrained(constraint),
+    )
+    each = zip(rendered, with_seeds(options, seed, len(rendered)), strict=True)
+    searches = [Beams(front_end, constrained, prompt, own) for prompt, own in each]
+    loras = _per_prompt("LoRA requests", lora_request, len(searches))
+    _run(llm, searches, loras, [0] * len(searches), batch_size)
+    return [[finish.hit for finish in beams.finishes] for beams in searches]
+
+
+def _per_prompt(name: str, given: Any, prompts: int) -> Sequence[Any]:
+    if not isinstance(given, Sequence):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise InputError(f"there are {len(given)} {name} for {prompts} prompts")
+    return given
+
+
+def _run(
     llm: Any,
     searches: list[Beams],
     loras: Sequence[Any],
     priorities: Sequence[int],
     batch_size: int | None,
 ) -> None:
-    """Search to the end, with the steps of up to `batch_size` prompts in the engine at once."""
+    """Search to the end, with up to `batch_size` prompts in the engine at once."""
     if llm.llm_engine.has_unfinished_requests():
         raise InputError("a beam search cannot start while enqueued requests are unfinished")
     warn_if_nothing_fits([beams.query for beams in searches])
     waiting = (number for number, beams in enumerate(searches) if not beams.done)
     live: list[int] = []
     while live := [*live, *islice(waiting, batch_size and batch_size - len(live))]:
-        requests = {number: list(searches[number].requests()) for number in live}
-        steps = [(number, *step) for number in live for step in requests[number]]
+        requests = {number: searches[number].requests() for number in live}
+        flat = [(number, *request) for number in live for request in requests[number]]
         outputs = llm._render_and_run_requests(
-            (prompt for _, prompt, _ in steps),
-            [params for _, _, params in steps],
+            (prompt for _, prompt, _ in flat),
+            [params for _, _, params in flat],
             RequestOutput,
-            lora_requests=[loras[number] for number, _, _ in steps],
-            priorities=[priorities[number] for number, _, _ in steps],
+            lora_requests=[loras[number] for number, _, _ in flat],
+            priorities=[priorities[number] for number, _, _ in flat],
             use_tqdm=False,
         )
         unread = iter(outputs)

@@ -1,80 +1,108 @@
-"""A constrained beam search on a server, where each step is a request to the engine."""
+"""A constrained beam search on a server."""
 
 import asyncio
 import inspect
 import uuid
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 from vllm import CompletionOutput, RequestOutput
 
 from gen_plugins.errors import InputError
-from gen_plugins.serving.store import logger
-from gen_plugins.vllm import hooks
+from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend import metrics
-from gen_plugins.vllm.frontend.admission import attached
+from gen_plugins.vllm.frontend.beam_text import logprobs_of
 from gen_plugins.vllm.frontend.beams import Beams, Interrupted, options_of
-from gen_plugins.vllm.frontend.state import front_of, refusals
+from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.handlers import refuse_wrapped_answer
+from gen_plugins.vllm.frontend.refusals import refusals
+from gen_plugins.vllm.log import logger
+
+Result = TypeVar("Result")
 
 
-def install() -> None:
-    for target in hooks.SERVER_BEAMS:
-        hooks.wrap(target, _beam_search)
-
-
-def _beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs: Any) -> Any:
+def beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs: Any) -> Any:
+    handled, front_end = wire.HANDLED.get(), front_end_of(serving.engine_client)
+    if handled is None or front_end is None:
+        return original(serving, *args, **kwargs)
+    constrained, request = handled
+    refuse_wrapped_answer(request)
     given = inspect.signature(original).bind(serving, *args, **kwargs).arguments
     _, prompt, request_id, params = (
         given.pop(k) for k in ("self", "prompt", "request_id", "params")
     )
-    constraint, front = attached(params), front_of(serving.engine_client)
-    if constraint is None or front is None:
-        return original(serving, *args, **kwargs)
     with refusals():
-        beams = Beams(front, constraint, prompt, options_of(params))
-        if beams.done:
-            raise InputError("no item of the trie fits within max_tokens and max_model_len")
-    return _answer(serving.engine_client, beams, request_id, params, given)
+        beams = Beams(front_end, constrained, prompt, options_of(params, constrained))
+        refuse_if_nothing_fits(beams)
+    # The rest go to each request, as vLLM's own beam search passes them.
+    searcher = Searcher(front_end, serving.engine_client, given)
+    wants_logprobs = request.logprobs is not None and request.logprobs is not False
+    return _answer(searcher, beams, request_id, params, wants_logprobs)
 
 
-async def run(engine: Any, beams: Beams, request_id: str, passed_on: dict[str, Any]) -> None:
-    """Search to the end. `passed_on` goes to each step: the LoRA, the priority and so on."""
+def refuse_if_nothing_fits(beams: Beams) -> None:
+    if reason := beams.query.no_item_fits():
+        raise InputError(f"no item of the trie fits within the limit or max_model_len: {reason}")
 
-    async def last_output(prompt: Any, params: Any) -> Any:
-        name = f"{request_id}-beam-{uuid.uuid4().hex[:16]}"
-        return [output async for output in engine.generate(prompt, params, name, **passed_on)][-1]
 
+async def all_or_none(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """If one fails or the caller is cancelled, so are the others, which aborts their requests."""
+    tasks = [asyncio.ensure_future(each) for each in work]
     try:
-        while not beams.done:
-            tasks = [asyncio.create_task(last_output(*request)) for request in beams.requests()]
-            try:
-                beams.advance(await asyncio.gather(*tasks))
-            finally:
-                for task in tasks:  # Cancelling a step aborts it in the engine.
-                    task.cancel()
-    except Interrupted as error:
-        logger.error("The beam search of %s was interrupted: %s", request_id, error)
-        metrics.ERRORS.labels("interrupted").inc()
-        raise
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class Searcher:
+    """`passed_on` goes to each request: the LoRA, the priority and so on."""
+
+    def __init__(self, front_end: FrontEnd, engine: Any, passed_on: dict[str, Any]) -> None:
+        self.front_end, self._engine, self._passed_on = front_end, engine, passed_on
+
+    async def run(self, beams: Beams, request_id: str) -> None:
+        passed_on, ranks = dict(self._passed_on), self.front_end.ranks
+
+        async def last_output(prompt: Any, params: Any) -> Any:
+            name = f"{request_id}-beam-{uuid.uuid4().hex[:16]}"
+            return [
+                each async for each in self._engine.generate(prompt, params, name, **passed_on)
+            ][-1]
+
+        try:
+            while not beams.done:
+                if beams.takes_steps and ranks and passed_on.get("data_parallel_rank") is None:
+                    passed_on["data_parallel_rank"] = next(ranks)  # Whose cache has the prompt.
+                async with self.front_end.search_gate.holding(beams.cost):
+                    outputs = await all_or_none(last_output(*each) for each in beams.requests())
+                with refusals():
+                    beams.advance(outputs)
+        except Interrupted as error:
+            logger.error("The beam search of %s was interrupted: %s", request_id, error)
+            metrics.ERRORS.labels("interrupted").inc()
+            raise
 
 
 async def _answer(
-    engine: Any, beams: Beams, request_id: str, params: Any, passed_on: dict[str, Any]
+    searcher: Searcher, beams: Beams, request_id: str, params: Any, wants_logprobs: bool
 ) -> AsyncIterator[RequestOutput]:
     outputs = []
     try:
-        await run(engine, beams, request_id, passed_on)
+        await searcher.run(beams, request_id)
     except Interrupted as error:
-        outputs.append(CompletionOutput(0, "", [], None, [], finish_reason=error.args[0]))
-    else:
-        skip = getattr(params, "skip_special_tokens", True)
-        for index, (finish, logprobs) in enumerate(beams.results_with_logprobs()):
-            hit = finish.hit
-            text = beams.text(hit, skip_special_tokens=skip)
-            tokens = finish.tokens if params.include_stop_str_in_output else hit.token_ids
-            outputs.append(
-                CompletionOutput(index, text, tokens, hit.logprob, logprobs, finish_reason="stop")
+        outputs.append(CompletionOutput(0, "", [], None, [], finish_reason=error.finish_reason))
+    for index, finish in enumerate(beams.finishes):
+        text = beams.text(
+            finish.hit, skip_special_tokens=getattr(params, "skip_special_tokens", True)
+        )
+        tokens = finish.tokens if params.include_stop_str_in_output else finish.hit.token_ids
+        logprobs = logprobs_of(searcher.front_end.tokenizer, finish) if wants_logprobs else None
+        outputs.append(
+            CompletionOutput(
+                index, text, tokens, finish.hit.logprob, logprobs, finish_reason="stop"
             )
+        )
     yield RequestOutput(
         request_id, beams.decoder_prompt.get("prompt"), beams.prompt_ids, None, outputs, True
     )

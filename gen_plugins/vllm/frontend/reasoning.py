@@ -5,7 +5,8 @@ from typing import Any
 
 from vllm.reasoning import ReasoningParserManager
 
-Thought = Callable[[list[int]], bool]  # Whether these output tokens have brought it to an end.
+# Whether these output tokens have closed a reasoning block.
+IsClosed = Callable[[list[int]], bool]
 
 
 class Reasoning:
@@ -13,11 +14,12 @@ class Reasoning:
         settings, self._tokenizer = config.structured_outputs_config, tokenizer
         self._parser_name = "" if settings.enable_in_reasoning else settings.reasoning_parser
 
-    def open_thought(
+    def open_block(
         self, prompt_ids: list[int], chat_template_kwargs: dict[str, Any] | None
-    ) -> Thought | None:
-        """For a chat, the parser decides. A raw prompt is open only if it opens a block itself.
+    ) -> IsClosed | None:
+        """None if the prompt leaves no reasoning block open.
 
+        For a chat, the parser decides. A raw prompt is open only if it opens a block itself:
         vLLM takes every raw prompt for open, and would leave its whole answer unconstrained.
         """
         if not self._parser_name:

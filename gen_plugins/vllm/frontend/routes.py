@@ -3,35 +3,51 @@
 import sys
 import uuid
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt, ValidationError
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from gen_plugins.beam.options import Renormalize, SearchOptions
+from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError
+from gen_plugins.serving.limits import MAX_PROMPTS
+from gen_plugins.serving.names import DEFAULT
+from gen_plugins.serving.requests import TrieRequest, id_list
 from gen_plugins.trie.trie import item_count
-from gen_plugins.vllm.frontend import handlers as online
-from gen_plugins.vllm.frontend import online_beams
+from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend.beams import Beams, Interrupted, check_searchable
-from gen_plugins.vllm.frontend.state import Ask, Front, Refusal, front_of, refusals
-from gen_plugins.vllm.settings import DEFAULT
+from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.online_beams import Searcher, all_or_none, refuse_if_nothing_fits
+from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 
 router = APIRouter()
+
+Item = TypeVar("Item")
+List = Annotated[list[Item], FailFast()]  # One error for a list, not one for each of its entries.
+Prompt = str | List[Annotated[StrictInt, Field(ge=0)]]
+_CHAT_FIELDS = {
+    "messages",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+}
 
 
 class SearchRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    prompt: str | list[Annotated[StrictInt, Field(ge=0)]] | None = None
-    messages: list[dict[str, Any]] | None = None
+    prompt: Prompt | None = None
+    prompts: Annotated[List[Prompt], Field(min_length=1, max_length=MAX_PROMPTS)] | None = None
+    messages: List[dict[str, Any]] | None = None
     trie: str = DEFAULT
-    include: list[StrictInt | StrictStr] | None = None
-    exclude: list[StrictInt | StrictStr] | None = None
+    # Their entries are checked off the event loop.
+    include: list[Any] | None = None
+    exclude: list[Any] | None = None
     num_beams: int = 10
     max_new_tokens: int | None = SearchOptions.max_new_tokens
     length_penalty: float = SearchOptions.length_penalty
@@ -39,11 +55,13 @@ class SearchRequest(BaseModel):
     score_eos: bool = SearchOptions.score_eos
     do_sample: bool = SearchOptions.do_sample
     temperature: float = SearchOptions.temperature
-    seed: int | None = SearchOptions.seed
+    seed: int | List[int] | None = SearchOptions.seed
     model: str | None = None
     priority: int = 0
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 def _error(message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> JSONResponse:
@@ -53,7 +71,7 @@ def _error(message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> JSONRes
 
 @router.get("/v1/tries")
 async def list_tries(raw_request: Request) -> JSONResponse:
-    front = front_of(raw_request.app.state.engine_client)
+    front_end = front_end_of(raw_request.app.state.engine_client)
     tries = [
         {
             "name": name,
@@ -62,47 +80,71 @@ async def list_tries(raw_request: Request) -> JSONResponse:
             "sequences": len(snapshot.trie),
             "max_length": snapshot.trie.max_length,
         }
-        for name, snapshot in sorted(front.catalog.current.items() if front else ())
+        for name, snapshot in sorted(front_end.store.current.items() if front_end else ())
     ]
     return JSONResponse({"object": "list", "data": tries})
 
 
-@router.post("/v1/trie/search")
-@with_cancellation
-async def search(request: SearchRequest, raw_request: Request) -> JSONResponse:
-    if (front := front_of(raw_request.app.state.engine_client)) is None:
+@router.post(
+    "/v1/trie/search",
+    openapi_extra={
+        "requestBody": {
+            "content": {"application/json": {"schema": SearchRequest.model_json_schema()}}
+        }
+    },
+)
+async def search(raw_request: Request) -> JSONResponse:
+    """The body is validated here, as vLLM's own error would quote all of a long list."""
+    if (front_end := front_end_of(raw_request.app.state.engine_client)) is None:
         return _error("start the server with --guided-decoding-backend trie")
     try:
         with refusals():
-            return await _search(front, request, raw_request)
+            request = _validated(SearchRequest.model_validate_json, await raw_request.body())
+            return await with_cancellation(_search)(request, raw_request, front_end)
     except Refusal as refusal:
         return _error(str(refusal))
     except Interrupted as error:
         return _error(f"the search was interrupted: {error}", HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-async def _search(front: Front, request: SearchRequest, raw_request: Request) -> JSONResponse:
-    options = SearchOptions(**request.model_dump(include=set(SearchOptions.__dataclass_fields__)))
-    check_searchable(front.config, options.num_beams)
-    front.catalog.get(request.trie)  # Here "none" is no name, but an error.
-    constraint = await front.resolve_aside(
-        Ask.named(request.trie, request.include, request.exclude)
-    )
-    assert constraint is not None and constraint.snapshot is not None
-    version = constraint.snapshot.version
-    serving, inner = _as_vllm_request(request, raw_request.app.state)
-    if request.messages is None:
-        rendered = await serving.render_completion_request(inner)
-    else:
-        rendered = await serving.render_chat_request(inner)
-        constraint = online.as_chat(constraint, serving, inner)
-    if hasattr(rendered, "error"):
-        return JSONResponse(rendered.model_dump(), rendered.error.code)
-    (prompt,) = rendered if request.messages is None else rendered[1]
-    beams = Beams(front, constraint, prompt, options)
-    passed_on = {"lora_request": serving._maybe_get_adapters(inner), "priority": inner.priority}
-    await online_beams.run(serving.engine_client, beams, f"trie-{uuid.uuid4().hex}", passed_on)
-    hits = [
+async def _search(
+    request: SearchRequest, raw_request: Request, front_end: FrontEnd
+) -> JSONResponse:
+    names = SearchOptions.__dataclass_fields__.keys() - {"seed"}
+    options = SearchOptions(**request.model_dump(include=names))
+    check_searchable(front_end, options.num_beams)
+    front_end.store.get(request.trie)  # Here "none" is no name, but an error.
+    serving, inner = _as_vllm_requests(request, raw_request.app.state)
+    each = with_seeds(options, request.seed, len(inner))
+    filters = id_list("include", request.include), id_list("exclude", request.exclude)
+    constraint = await front_end.resolver.resolve_async(TrieRequest(request.trie, *filters))
+    assert constraint is not None
+    searches = []
+    for own, own_options in zip(inner, each, strict=True):
+        if request.messages is None:
+            rendered, chat = await serving.render_completion_request(own), None
+        else:
+            rendered = await serving.render_chat_request(own)
+            chat = serving._effective_chat_template_kwargs(own)
+        if hasattr(rendered, "error"):
+            return JSONResponse(rendered.model_dump(), rendered.error.code)
+        (prompt,) = rendered if request.messages is None else rendered[1]
+        searches.append(Beams(front_end, wire.Constrained(constraint, chat), prompt, own_options))
+        refuse_if_nothing_fits(searches[-1])
+    passed_on = {
+        "lora_request": serving._maybe_get_adapters(inner[0]),
+        "priority": inner[0].priority,
+    }
+    searcher = Searcher(front_end, serving.engine_client, passed_on)
+    await all_or_none(searcher.run(beams, f"trie-{uuid.uuid4().hex}") for beams in searches)
+    results = [{"hits": _hits(beams)} for beams in searches]
+    reply = {"trie": request.trie, "version": constraint.recipe.version}
+    found = results[0] if request.prompts is None else {"results": results}
+    return JSONResponse(reply | found | {"usage": _usage(searches)})
+
+
+def _hits(beams: Beams) -> list[dict[str, Any]]:
+    return [
         {
             "items": hit.items,
             "text": beams.text(hit, skip_special_tokens=False),
@@ -110,23 +152,40 @@ async def _search(front: Front, request: SearchRequest, raw_request: Request) ->
             "logprob": max(hit.logprob, -sys.float_info.max),  # JSON has no -inf.
             "score": max(hit.score, -sys.float_info.max),
         }
-        for hit, *_ in beams.results()
+        for hit, *_ in beams.finishes
     ]
-    return JSONResponse({"trie": request.trie, "version": version, "hits": hits})
 
 
-def _as_vllm_request(request: SearchRequest, state: Any) -> tuple[Any, Any]:
-    """So that the prompt is rendered and checked exactly as vLLM's own routes do it."""
-    if (request.prompt is None) == (request.messages is None):
-        raise InputError("give either prompt or messages")
+def _usage(searches: list[Beams]) -> dict[str, int]:
+    read = sum(len(beams.prompt_ids) for beams in searches)
+    written = sum(len(finish.tokens) for beams in searches for finish in beams.finishes)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _as_vllm_requests(request: SearchRequest, state: Any) -> tuple[Any, list[Any]]:
+    """So that each prompt is rendered and checked exactly as vLLM's own routes do it."""
+    if [request.prompt, request.prompts, request.messages].count(None) != 2:
+        raise InputError("give either prompt or messages, or a batch as prompts")
     shared = request.model_dump(include={"model", "priority", "cache_salt"}) | {"max_tokens": 1}
+    if request.messages is not None:
+        chat = request.model_dump(include=_CHAT_FIELDS, exclude_unset=True)
+        return state.openai_serving_chat, [
+            _validated(ChatCompletionRequest.model_validate, chat | shared)
+        ]
+    if given := sorted(
+        request.model_dump(include=_CHAT_FIELDS - {"chat_template_kwargs"}, exclude_defaults=True)
+    ):
+        raise InputError(f"{given[0]} is for messages, not for a prompt")
+    return state.openai_serving_completion, [
+        _validated(CompletionRequest.model_validate, shared | {"prompt": prompt})
+        for prompt in ([request.prompt] if request.prompts is None else request.prompts)
+    ]
+
+
+def _validated(validate: Any, given: Any) -> Any:
     try:
-        if request.messages is None:
-            return state.openai_serving_completion, CompletionRequest(
-                prompt=request.prompt, **shared
-            )
-        chat = request.model_dump(include={"messages", "chat_template_kwargs"})
-        return state.openai_serving_chat, ChatCompletionRequest(**chat, **shared)
+        return validate(given)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{'.'.join(map(str, first['loc'][:2]))}: {first['msg']}") from None
+        first = error.errors(include_input=False, include_url=False)[0]
+        place = ".".join(map(str, first["loc"][:2]))
+        raise InputError(f"{place or 'the body':.80}: {first['msg']:.300}") from None

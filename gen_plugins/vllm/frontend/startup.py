@@ -1,48 +1,103 @@
-"""Sets up a front end: checks its tries, and installs its hooks."""
+"""Sets up a front end: checks its tries, and installs the rest of its hooks.
 
+It is imported for every user of vLLM, so it imports the rest only once a trie is configured.
+"""
+
+import os
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vllm import __version__
-
-from gen_plugins.errors import InputError
-from gen_plugins.serving.store import Catalog, logger
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.frontend import admission, answers, offline, online_beams
-from gen_plugins.vllm.frontend import handlers as online
-from gen_plugins.vllm.frontend.mask_route import PROCESSOR, wants_device
-from gen_plugins.vllm.frontend.state import Front
+from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.switches import disabled
+from gen_plugins.vllm import hooks, ledger, wire
+from gen_plugins.vllm.frontend import table
+from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.settings import KEY, Settings
 
-# Waiting for their input processor. A launcher has none: it keeps its entry, and so keeps current
-# snapshots on a machine that runs only engines.
-_fronts: dict[str, Front] = {}
+if TYPE_CHECKING:
+    from gen_plugins.vllm.frontend.front_end import FrontEnd
+
+# By the id of their config, until its input processor starts. A launcher has none: it keeps its
+# entry, and so keeps current snapshots on a machine that runs only engines.
+_waiting: dict[str, "FrontEnd"] = {}
 
 
-def configure(settings: Settings, make_config: Callable[[], Any]) -> Any:
-    """The engine's config, once every trie has been found whole and fit for its model."""
-    catalog = Catalog(settings)  # First, since a missing or damaged file needs no model to show.
-    config = make_config()
-    if config.model_config.runner_type != "generate" or getattr(
-        config.model_config, "is_diffusion", False
-    ):
-        raise InputError("a trie needs a model that generates one token after another")
-    if wants_device(settings, config):
-        processors = config.model_config.logits_processors or []
-        config.model_config.logits_processors = list(dict.fromkeys([*processors, PROCESSOR]))
-    if not __version__.startswith(hooks.TESTED_VERSIONS):
-        logger.warning("The trie backend fits vLLM %s, but has not been tested on it", __version__)
-    _fronts[config.instance_id] = Front(config, settings, catalog)
-    hooks.wrap(hooks.START_INPUTS, _start_inputs)
-    for module in (admission, answers, offline, online, online_beams):
-        module.install()
-    return config
+def make_config(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs before any weights load: in the launcher, and in each API server."""
+    command = wire.COMMAND.get(engine_args)
+    try:
+        if (settings := wire.settings_of(engine_args)) is None:
+            return original(engine_args, *args, **kwargs)
+        _refuse_other_front_ends(command)
+        front_end = _start(settings, lambda: original(engine_args, *args, **kwargs))
+    except GenPluginsError as error:
+        if command is None:
+            raise
+        sys.exit(f"gen-plugins: {error}")
+    _waiting[front_end.config.instance_id] = front_end
+    return front_end.config
 
 
-def _start_inputs(
-    original: Callable[..., None], processor: Any, config: Any, *args: Any, **kwargs: Any
+def start_input_processor(
+    original: Callable[..., None], processor: Any, *args: Any, **kwargs: Any
 ) -> None:
-    original(processor, config, *args, **kwargs)
-    if settings := Settings.of(config.additional_config):
-        front = _fronts.pop(config.instance_id, None)
-        setattr(processor, KEY, front or Front(config, settings, Catalog(settings)))
+    """Every front end has one, wherever and however its config was made."""
+    config = wire.config_among(*args, *kwargs.values())
+    if (settings := wire.settings_of(config)) is not None:
+        front_end = _waiting.pop(config.instance_id, None) or _start(settings, lambda: config)
+        wire.FRONT_END.set(processor, front_end)
+    original(processor, *args, **kwargs)
+
+
+def _start(settings: Settings, get_config: Callable[[], Any]) -> "FrontEnd":
+    ledger.check_fit("trie")
+    from vllm import __version__
+
+    from gen_plugins.serving.store import TrieStore
+    from gen_plugins.vllm.frontend import mask_route, metrics
+    from gen_plugins.vllm.frontend.front_end import FrontEnd
+
+    # First, since a missing or damaged file needs no model to show.
+    store = TrieStore(settings.tries, metrics.StoreObserver())
+    config = get_config()
+    model = config.model_config
+    if model.runner_type != "generate" or getattr(model, "is_diffusion", False):
+        raise InputError("a trie needs a model that generates one token after another")
+    if not __version__.startswith(ledger.TESTED_VERSIONS):
+        logger.warning("The trie backend fits vLLM %s, but has not been tested on it", __version__)
+    mask_route.add_processor(settings, config)
+    front_end = FrontEnd(config, settings, store)
+    ours = wire.Configured.of(settings, tuple(map(store.recipe, store.current)))
+    config.additional_config = config.additional_config | {KEY: ours}
+    hooks.install(table.WITH_TRIES)
+    if settings.routes:
+        ledger.check_fit("routes")
+        hooks.install(table.ROUTES)
+    return front_end
+
+
+def _refuse_other_front_ends(command: Any) -> None:
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0"):
+        raise InputError(
+            "vLLM's Rust front end cannot enforce a trie. Unset VLLM_USE_RUST_FRONTEND"
+        )
+    if getattr(command, "grpc", False):
+        raise InputError("vLLM's gRPC front end cannot enforce a trie. Leave out --grpc")
+
+
+def attach_routes(app: Any) -> None:
+    if not disabled("trie") and not disabled("routes"):
+        ledger.check_fit("routes")
+        from gen_plugins.vllm.frontend.routes import router
+
+        app.include_router(router)
+
+
+def load_endpoint_plugins(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Adds our routes to those that VLLM_PLUGINS names, if any."""
+    from importlib.metadata import entry_points
+
+    plugins = list(original(*args, **kwargs))
+    (ours,) = {*entry_points(group="vllm.endpoint_plugins", name="gen_plugins_routes")}
+    return plugins if any(each.name == ours.name for each in plugins) else [*plugins, ours.load()()]

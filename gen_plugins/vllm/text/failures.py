@@ -11,8 +11,7 @@ from typing import Any
 from vllm.v1.engine import FinishReason
 
 from gen_plugins.text.source import is_failure
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.text.tables import logger
+from gen_plugins.vllm.log import logger
 
 
 class Guarded:
@@ -35,18 +34,15 @@ class Guarded:
             return repr(error)
 
 
-def install() -> None:
-    hooks.wrap(hooks.AFTER_STOP_STRING, _after_stop_string)
-    hooks.wrap(hooks.COUNT_FINISHED, _count_finished)
-
-
 def _error(state: Any) -> BaseException | None:
     return getattr(state.detokenizer, "error", None)
 
 
-def _after_stop_string(original: Callable[..., None], state: Any, output: Any, *args: Any) -> None:
-    original(state, output, *args)
-    if (error := _error(state)) is not None:
+def after_stop_string(
+    original: Callable[..., None], req_state: Any, output: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(req_state, output, *args, **kwargs)
+    if (error := _error(state := req_state)) is not None:
         logger.error("Request %s ends, as decoding failed", state.request_id, exc_info=error)
         state.make_request_output = partial(_failed_output, state.make_request_output)
         state.logprobs_processor.tokenizer = None  # It would raise again.
@@ -55,12 +51,18 @@ def _after_stop_string(original: Callable[..., None], state: Any, output: Any, *
 
 
 def _failed_output(
-    make: Callable[..., Any], ids: Any, pooled: Any, _: Any, __: Any, *args: Any, **kw: Any
+    make: Callable[..., Any], ids: Any, pooled: Any, _: Any, __: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    return make(ids, pooled, FinishReason.ERROR, None, *args, **kw)
+    return make(ids, pooled, FinishReason.ERROR, None, *args, **kwargs)
 
 
-def _count_finished(
-    original: Callable[..., None], self: Any, state: Any, reason: Any, *args: Any
+def count_finished(
+    original: Callable[..., None],
+    self: Any,
+    req_state: Any,
+    finish_reason: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
-    original(self, state, reason if _error(state) is None else FinishReason.ERROR, *args)
+    reason = finish_reason if _error(req_state) is None else FinishReason.ERROR
+    original(self, req_state, reason, *args, **kwargs)

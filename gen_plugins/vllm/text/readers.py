@@ -7,7 +7,8 @@ from typing import Any
 from gen_plugins.text._table import Reader, Table
 from gen_plugins.text.cache import PerTokenizer
 from gen_plugins.text.detokenizer import decoder_of
-from gen_plugins.vllm.text.tables import backend_of, detokenizer_for, logger
+from gen_plugins.vllm.log import logger
+from gen_plugins.vllm.text.detokenizers import backend_of, detokenizer_for
 
 PROMPT_REACH = 7
 """How far back vLLM looks for the prompt's last visible token."""

@@ -5,43 +5,35 @@ from itertools import accumulate
 from typing import Any
 
 from gen_plugins.text.detokenizer import SPELLING
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.text.tables import detokenizer_for
+from gen_plugins.vllm.text.detokenizers import detokenizer_for
 
 Original = Callable[..., Any]
 
 
-def install() -> None:
-    hooks.wrap(hooks.CHAT_LOGPROBS, _chat)
-    hooks.wrap(hooks.RESPONSE_LOGPROBS, _response)
-    hooks.wrap(hooks.GENERATE_LOGPROB, _generate)
-    hooks.wrap(hooks.COMPLETION_LOGPROBS, _completion)
-
-
-def _chat(
+def chat(
     original: Original,
     self: Any,
     token_ids: Any,
     top_logprobs: Any,
     tokenizer: Any,
     *args: Any,
-    **kw: Any,
+    **kwargs: Any,
 ) -> Any:
-    result = original(self, token_ids, top_logprobs, tokenizer, *args, **kw)
+    result = original(self, token_ids, top_logprobs, tokenizer, *args, **kwargs)
     _give_own_bytes(result.content, token_ids, top_logprobs, tokenizer)
     return result
 
 
-def _response(
+def response(
     original: Original,
     self: Any,
     token_ids: Any,
     logprobs: Any,
     tokenizer: Any,
     *args: Any,
-    **kw: Any,
+    **kwargs: Any,
 ) -> Any:
-    entries = original(self, token_ids, logprobs, tokenizer, *args, **kw)
+    entries = original(self, token_ids, logprobs, tokenizer, *args, **kwargs)
     _give_own_bytes(entries, token_ids, logprobs, tokenizer)
     return entries
 
@@ -57,8 +49,10 @@ def _give_own_bytes(entries: Any, token_ids: Any, positions: Any, tokenizer: Any
                 item.bytes = own  # Seldom, and pydantic makes it cost more than the comparison.
 
 
-def _generate(original: Original, token_id: int, logprob: Any, tokenizer: Any) -> Any:
-    text, encoded = original(token_id, logprob, tokenizer)
+def generate(
+    original: Original, token_id: int, logprob: Any, tokenizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    text, encoded = original(token_id, logprob, tokenizer, *args, **kwargs)
     if tokenizer is None or (detokenizer := detokenizer_for(tokenizer)) is None:
         return text, encoded
     return text, list(detokenizer.token_bytes(token_id))
@@ -71,8 +65,8 @@ class _Spelled(str):
         return 0
 
 
-def _completion(original: Original, *args: Any, **kw: Any) -> Any:
-    result = original(*args, **kw)
+def completion(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
     if result.text_offset:
         result.tokens[:] = [_Spelled(t) if t.startswith(SPELLING) else t for t in result.tokens]
         lengths = map(len, result.tokens[:-1])

@@ -1,7 +1,7 @@
 """The `gen_plugins_token_text` plugin: the text of logprob candidates comes from a table.
 
 vLLM decodes each candidate alone, and then revisits those that end in U+FFFD, with the tokens
-before them. We answer both questions.
+before them. We answer both questions, unless vLLM passes an argument that we do not know.
 """
 
 from collections.abc import Callable
@@ -12,25 +12,17 @@ from vllm.logprobs import Logprob
 
 from gen_plugins.text import Detokenizer
 from gen_plugins.text.detokenizer import decoder_of, spell
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.text import responses
-from gen_plugins.vllm.text.tables import announce, detokenizer_for
+from gen_plugins.vllm.text.detokenizers import announce, detokenizer_for
 
 
-def install() -> None:
-    hooks.wrap(hooks.START_OUTPUTS, _start)
-    hooks.wrap(hooks.CANDIDATE_TEXTS, _candidate_texts)
-    hooks.wrap(hooks.PARTIAL_TEXTS, _partial_texts)
-    hooks.wrap(hooks.APPEND_ROWS, _append_rows)
-    responses.install()
-
-
-def _start(original: Callable[..., None], self: Any, tokenizer: Any, *args: Any, **kw: Any) -> None:
-    original(self, tokenizer, *args, **kw)
+def start(
+    original: Callable[..., None], self: Any, tokenizer: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(self, tokenizer, *args, **kwargs)
     announce("token_text", tokenizer)
 
 
-def _append_rows(
+def append_rows(
     original: Callable[..., None],
     self: Any,
     container: Any,
@@ -39,11 +31,15 @@ def _append_rows(
     logprobs: Any,
     ranks: Any,
     detokenize: bool,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     """Once text is cheap, most of the time goes into making `Logprob`s, which `map` does faster."""
     wanted = detokenize and self.tokenizer is not None and type(container) is list
-    if not wanted or (detokenizer := detokenizer_for(self.tokenizer)) is None:
-        return original(self, container, num_logprobs, token_ids, logprobs, ranks, detokenize)
+    if args or kwargs or not wanted or (detokenizer := detokenizer_for(self.tokenizer)) is None:
+        return original(
+            self, container, num_logprobs, token_ids, logprobs, ranks, detokenize, *args, **kwargs
+        )
     width = None if num_logprobs == -1 else num_logprobs + 1
     for ids, values, rank in zip(
         token_ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True
@@ -56,21 +52,25 @@ def _append_rows(
         container.append(dict(zip(ids, entries, strict=True)))
 
 
-def _candidate_texts(original: Callable[..., Any], tokenizer: Any, token_ids: Any) -> list[str]:
-    if (detokenizer := detokenizer_for(tokenizer)) is None:
-        return original(tokenizer, token_ids)
+def candidate_texts(
+    original: Callable[..., Any], tokenizer: Any, token_ids: Any, *args: Any, **kwargs: Any
+) -> list[str]:
+    if args or kwargs or (detokenizer := detokenizer_for(tokenizer)) is None:
+        return original(tokenizer, token_ids, *args, **kwargs)
     return decoder_of(detokenizer).whole_texts(token_ids)
 
 
-def _partial_texts(
+def partial_texts(
     original: Callable[..., Any],
     self: Any,
     decoded_tokens_list: list[str],
     tokens: list[int],
     context_token_ids: list[int] | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> list[str]:
-    if (detokenizer := detokenizer_for(self.tokenizer)) is None:
-        return original(self, decoded_tokens_list, tokens, context_token_ids)
+    if args or kwargs or (detokenizer := detokenizer_for(self.tokenizer)) is None:
+        return original(self, decoded_tokens_list, tokens, context_token_ids, *args, **kwargs)
     unfinished = _unfinished(detokenizer, context_token_ids or [])
     return [
         _in_context(unfinished, detokenizer.token_bytes(token_id)) if text == "\ufffd" else text

@@ -1,6 +1,5 @@
 """The device route: masks from vLLM's own token history, with no bitmask on the host."""
 
-import logging
 from collections import defaultdict
 from typing import Any
 
@@ -9,40 +8,31 @@ import torch
 from torch import Tensor
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from gen_plugins.errors import GenPluginsError
 from gen_plugins.kernels.api import mask_rows
-from gen_plugins.kernels.backends import automatic
-from gen_plugins.kernels.device import send, upload_trie
-from gen_plugins.serving.constraint import Tries
+from gen_plugins.kernels.backends import Shape, automatic
+from gen_plugins.kernels.device import send
 from gen_plugins.trie.trie import Trie
-from gen_plugins.vllm.settings import KEY
-
-logger = logging.getLogger("vllm.gen_plugins")
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.worker.device_tries import DeviceTries
 
 
 class TrieProcessor(LogitsProcessor):
     """A slot holds only which trie is meant. So recycling, preemption and drafts change nothing."""
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
-        self._states, self._tries = req_states, Tries()
-        self._slots: dict[int, tuple[bytes, tuple[int, ...]]] = {}
+        """It runs before vLLM measures its memory, and before it forbids compiling."""
+        device = torch.empty(0, device=req_states.device).device
+        self._states, self._tries = req_states, DeviceTries(vllm_config, device)
+        self._slots: dict[int, wire.Mask] = {}
         self._most_rows = 1 + vllm_config.num_speculative_tokens
-        self._backend = self._choose_backend(torch.device(req_states.device))
-
-    @staticmethod
-    def _choose_backend(device: torch.device) -> str:
-        """At start-up, so that the kernels are checked before the first request."""
-        if device.type == "cpu":  # The route was forced, so run what a GPU would where we can.
-            from gen_plugins.kernels.triton_backend import INTERPRETED
-
-            return "triton" if INTERPRETED else "cpu"
-        return automatic(torch.empty(0, device=device).device)
+        self._backend = _backend(device, vllm_config.model_config.get_vocab_size())
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        ours = (sampling_params.extra_args or {}).get(KEY, {})
+        """Any upload happens here, before the forward pass is queued, and not in the sampler."""
         self._slots.pop(req_idx, None)
-        if "device" in ours:
-            self._slots[req_idx] = ours["device"], tuple(ours["eos"])
+        if isinstance(mask := wire.received(sampling_params), wire.Mask) and mask.on_device:
+            self._slots[req_idx] = mask
+            self._tries.get(mask)
         return req_idx in self._slots
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
@@ -52,27 +42,20 @@ class TrieProcessor(LogitsProcessor):
                 groups[self._slots[slot]].append(place)
         if not groups:
             return logits
-        tries = [self._trie(recipe, eos, logits.device) for recipe, eos in groups]
+        found = [self._tries.get(mask) for mask in groups]
         places = send(np.concatenate(list(groups.values())), logits.device)
         rows = self._rows(ctx, places, len(logits))
-        width = max(trie.max_length for trie, _ in tries) + 1
+        width = max(trie.max_length if trie else 0 for trie in found) + 1
         tokens, lengths = self._generated(ctx, rows.clip(min=0).flatten(), width)
         sizes = [len(group) * rows.shape[1] for group in groups.values()]
         parts = (values.split(sizes) for values in (tokens, lengths, rows.flatten()))
-        for (trie, found), (_, eos), own, counts, at in zip(tries, groups, *parts, strict=True):
-            counts = counts if found else torch.full_like(counts, -1)
+        for trie, mask, own, counts, at in zip(found, groups, *parts, strict=True):
+            eos = mask.eos_token_ids
+            if trie is None:  # Off any trie, so they get EOS, which the front end makes an error.
+                trie = Trie.from_sequences([[min(set(range(len(eos) + 1)) - set(eos))]])
+                counts = torch.full_like(counts, -1)
             mask_rows(logits, trie, own, counts, eos, rows=at, backend=self._backend)
         return logits
-
-    def _trie(self, recipe: bytes, eos: tuple[int, ...], device: torch.device) -> tuple[Trie, bool]:
-        """Rows without their trie get EOS at once, which the front end reports as an error."""
-        try:
-            trie = self._tries.get(recipe)
-            upload_trie(trie, device)
-            return trie, True
-        except (GenPluginsError, torch.OutOfMemoryError) as error:
-            logger.error("A request's trie is not at hand: %s", error)
-            return Trie.from_sequences([[min(set(range(len(eos) + 1)) - set(eos))]]), False
 
     def _rows(self, ctx: Any, places: Tensor, count: int) -> Tensor:
         """[places, drafts + 1]: the rows of each request, filled out with -1."""
@@ -97,3 +80,12 @@ class TrieProcessor(LogitsProcessor):
         drafts = ctx.input_ids[(rows[:, None] - back).clip(0, len(ctx.input_ids) - 1)]
         is_draft = back < ctx.expanded_local_pos[rows][:, None]
         return torch.where(is_draft, drafts, committed).long(), (last + 1 - first).clip(max=width)
+
+
+def _backend(device: torch.device, vocab_size: int) -> str:
+    """Checks, and so compiles, the kernels for the sampler's float32 copy of the logits."""
+    if device.type == "cpu":  # The route was forced, so run what a GPU would where we can.
+        from gen_plugins.kernels.triton_backend import INTERPRETED
+
+        return "triton" if INTERPRETED else "cpu"
+    return automatic(device, Shape.of("trie", torch.float32, vocab_size, vocab_size, by_index=True))

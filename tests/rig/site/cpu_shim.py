@@ -1,8 +1,13 @@
 """A vLLM plugin that supplies, in PyTorch, the CPU kernels that the CUDA wheel leaves out.
 
-It stands in for the KV cache's writes and for causal attention. The rest of vLLM is real.
+It stands in for the KV cache's writes and for causal attention. The rest of vLLM is real, and
+schedules asynchronously, as on a GPU. With RIG_LIKE_A_GPU set, the model is also compiled
+piecewise, and attention is vLLM's own Triton kernel, in the interpreter.
 """
 
+import os
+
+import faults
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -28,6 +33,59 @@ def register():
     kernels.get_scheduler_metadata = lambda *_: None
     kernels.init_cpu_memory_env = prepare_worker  # Each worker calls it once, and nobody else.
     kernels.gelu_new = None  # GPT-2 needs the name to exist, but never calls it.
+    undo_cpu_settings()
+    faults.install()
+
+
+def undo_cpu_settings():
+    from vllm.config import CompilationMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    stock = CpuPlatform.check_and_update_config.__func__
+    like_a_gpu = os.environ.get("RIG_LIKE_A_GPU")
+
+    def update(cls, config):
+        wanted = config.scheduler_config.async_scheduling
+        stock(cls, config)
+        config.scheduler_config.async_scheduling = wanted
+        if like_a_gpu:
+            compilation = config.compilation_config
+            compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "eager"
+            compilation.compile_sizes = []
+
+    CpuPlatform.check_and_update_config = classmethod(update)
+    if like_a_gpu:
+        backend = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+        CpuPlatform.get_attn_backend_cls = classmethod(lambda *_, **__: backend)
+        torch.cuda.get_device_capability = lambda *_: (9, 0)
+
+
+def stand_in_for_graphs():
+    """As a replayed CUDA graph does, it pads the batch and reads only the runner's buffers."""
+    from vllm.config import CUDAGraphMode
+    from vllm.forward_context import get_forward_context
+    from vllm.v1.worker.gpu import warmup
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    initialize = GPUModelRunner.initialize_kv_cache
+
+    def initialize_kv_cache(runner, *args, **kwargs):
+        initialize(runner, *args, **kwargs)
+        manager, buffers = runner.cudagraph_manager, runner.input_buffers
+
+        def dispatch(requests, tokens, *_, **__):
+            return BatchExecutionDescriptor(CUDAGraphMode.PIECEWISE, -(-tokens // 16) * 16, None)
+
+        def replay(model, inputs):
+            count = get_forward_context().batch_descriptor.num_tokens
+            held = {"input_ids": buffers.input_ids[:count], "positions": buffers.positions[:count]}
+            return model(**inputs | held)
+
+        manager.dispatch, manager.run_pw_graph = dispatch, replay
+
+    GPUModelRunner.initialize_kv_cache = initialize_kv_cache
+    warmup._warmup_kernels = lambda *_, **__: None  # Minutes, in the interpreter.
 
 
 def store(keys, values, key_cache, value_cache, slots, *_):
@@ -41,8 +99,8 @@ def store(keys, values, key_cache, value_cache, slots, *_):
 
 def attend(queries, key_cache, value_cache, output, bounds, lengths, scale, *options):
     causal, alibi, window, block_table, softcap, _, sinks = options[:7]
-    if not causal or window != -1 or softcap or alibi is not None or sinks is not None:
-        raise NotImplementedError("the rig only has plain causal attention")
+    if not causal or softcap or alibi is not None or sinks is not None:
+        raise NotImplementedError("the rig only has causal attention, with or without a window")
     for request, length in enumerate(lengths.tolist()):
         rows = slice(*bounds[request : request + 2].tolist())
         if rows.start == rows.stop:
@@ -52,6 +110,8 @@ def attend(queries, key_cache, value_cache, output, bounds, lengths, scale, *opt
         places = history % key_cache.size(2)
         keys, values = key_cache[blocks, :, places], value_cache[blocks, :, places]
         visible = history <= history[rows.start - rows.stop :, None]
+        if window != -1:
+            visible &= history > history[rows.start - rows.stop :, None] - window
         by_head = (part.transpose(0, 1)[None] for part in (queries[rows], keys, values))
         mixed = scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
         output[rows] = mixed[0].transpose(0, 1)
@@ -62,6 +122,8 @@ def prepare_worker(*_):
     from vllm.v1.sample.ops import topk_topp_sampler
 
     topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
+    if os.environ.get("RIG_LIKE_A_GPU"):
+        stand_in_for_graphs()
     launch = GridExecutor.__call__
 
     def launch_untiled(executor, *args, **kwargs):

@@ -9,7 +9,8 @@ from unittest.mock import patch
 import numpy as np
 from gen_plugins.entrypoints import vllm_plugins
 
-from gen_plugins.vllm import hooks
+from gen_plugins.vllm.hooks import Wraps
+from gen_plugins.vllm.ledger import LEDGER
 from tests.rig import use_cpu
 from tests.text import families
 
@@ -26,10 +27,10 @@ def stock():
     """vLLM as it is without the text plugins."""
     install()
     with ExitStack() as stack:
-        for target in filter(
-            hooks.exists, hooks.LEDGER["detokenizer"] + hooks.LEDGER["token_text"]
-        ):
-            owner, name, found = hooks._find(target)
+        for target in (*LEDGER["detokenizer"], *LEDGER["token_text"]):
+            if not isinstance(target, Wraps) or not target.exists():
+                continue
+            owner, name, found = target.find()
             original = inspect.unwrap(getattr(found, "__func__", found))
             decorated = isinstance(found, classmethod | staticmethod)
             stack.enter_context(

@@ -6,7 +6,8 @@ import random
 import pytest
 from gen_plugins.entrypoints import vllm_plugins
 
-from gen_plugins.vllm import hooks
+from gen_plugins.internals import Calls
+from gen_plugins.vllm.ledger import LEDGER
 from tests.text.scenarios import TEXTS, in_chunks
 from tests.vllm.text.front_end import (
     TOKENIZERS,
@@ -173,7 +174,7 @@ def test_a_plugin_that_steps_aside_patches_nothing(monkeypatch, caplog, how):
         if how == "disabled":
             monkeypatch.setenv("GEN_PLUGINS_DISABLE", "detokenizer")
         else:
-            monkeypatch.setitem(hooks.LEDGER, "detokenizer", (hooks.Target("vllm", "gone"),))
+            monkeypatch.setitem(LEDGER, "detokenizer", (Calls("vllm", "gone"),))
         vllm_plugins.register_detokenizer()
         vllm_plugins.register_token_text()
         state = output_processor(tokenizer, request([0])).request_states["request"]

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -103,6 +104,8 @@ def test_the_trie_binds_the_answer_and_not_the_thinking(server):
     assert chat(False, use_beam_search=True, n=2).content in CITIES
     with pytest.raises(openai.BadRequestError, match="open reasoning block"):
         chat(True, use_beam_search=True, n=2)
+    with pytest.raises(openai.BadRequestError, match="could end the reasoning block"):
+        chat(True, stop="\n")
     with pytest.raises(openai.BadRequestError, match="open reasoning block"):
         complete(server, "<think>", use_beam_search=True, n=2)
 
@@ -186,3 +189,24 @@ def test_twenty_swaps_under_steady_requests(server, world, live):
         complete(server, vllm_xargs={"trie": "live"}, **body)
     assert len(set.union(*mapped_tries(server))) == len(world.tries) + 1
     assert private_memory() - level < 30e6
+
+
+def test_the_old_trie_serves_on_after_a_cleaner_and_a_damaged_file(server, world, live):
+    def reloads(result):
+        return metric(server, "gen_plugins_trie_reloads_total", result=result)
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    before = reloads("ok")
+    version(world, 30).save(live)  # A version that the engine has not seen.
+    wait_until(lambda: reloads("ok") == before + 2)
+    live.write_bytes(b"damaged")
+    for path in set.union(*mapped_tries(server)):
+        Path(path).unlink(missing_ok=True)
+    for body in {}, {"logprobs": 0}, {"use_beam_search": True}:
+        assert complete(server, vllm_xargs={"trie": "live"}, **body)[0].text.startswith("<c30>")
+    wait_until(lambda: metric(server, "gen_plugins_trie_pending_seconds", trie="live") > 0.5)

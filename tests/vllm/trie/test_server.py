@@ -2,11 +2,9 @@
 
 import json
 import re
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
-from http.client import HTTPConnection
+from contextlib import suppress
 
 import openai
 import psutil
@@ -14,8 +12,8 @@ import pytest
 
 from gen_plugins import Trie
 from tests.rig import serve
-from tests.vllm.trie.conftest import PLUGINS
-from tests.vllm.trie.world import CITIES, PROMPT, call, complete, metric
+from tests.rig.site.faults import HELD, held_build
+from tests.vllm.trie.world import CITIES, PROMPT, call, complete, metric, wait_until_idle
 
 pytestmark = pytest.mark.engine
 
@@ -30,8 +28,9 @@ def server(world):
     config = world.folder / "serve.yaml"
     settings = {"guided-decoding-backend": "trie", "guided-decoding-trie-path": world.flags()[1:]}
     config.write_text(json.dumps(settings))
-    flags = "--config", config, "--api-key", "none"
-    with serve(world.model, *flags, env={"VLLM_PLUGINS": PLUGINS}, max_num_seqs=128) as started:
+    flags = "--config", config, "--api-key", "none", "--guided-decoding-trie-routes"
+    env = {"RIG_FAULTS": str(world.folder)}
+    with serve(world.model, *flags, env=env, max_num_seqs=64) as started:
         yield started
 
 
@@ -85,11 +84,18 @@ def test_choices_are_answered_exactly_even_when_they_spell_a_special_token(serve
     )
 
 
-def test_a_beam_s_logprobs_read_as_a_sample_s(server):
+def test_a_beam_s_logprobs_read_as_a_sample_s(server, world):
     body = {"structured_outputs": {"choice": ["a 😀"]}, "logprobs": 0}
     (sample,), (beam,) = complete(server, **body), complete(server, use_beam_search=True, **body)
     assert beam.logprobs.tokens == sample.logprobs.tokens[:-1]
     assert beam.logprobs.tokens[-2:] == ["bytes:\\x98", "😀"]
+    # After a prompt that ends inside a character, a stream would spell the first token otherwise.
+    prompt = world.tokenizer.encode("Hi é")[:-1]
+    body = {"vllm_xargs": {"trie": "long"}, "logprobs": 0}
+    (sample,), (beam,) = (
+        complete(server, prompt, use_beam_search=on, **body) for on in (False, True)
+    )
+    assert beam.logprobs.tokens == sample.logprobs.tokens[:-1] == ["x"] * 18
 
 
 def test_filters_hold_for_sampling_and_for_beams(server, world):
@@ -111,8 +117,10 @@ def test_width_128_over_a_million_ids_equals_transformers(server, world):
     found = complete(server, prompt, use_beam_search=True, n=128, vllm_xargs={"trie": "million"})
     assert [choice.text for choice in found] == world.texts("million", prompt, num_beams=128)
     assert len({choice.text for choice in found}) == 128
-    assert metric(server, "vllm:request_success_total") - steps == 1 + 4 * 128
-    assert metric(server, "vllm:prefix_cache_hits_total") - cached >= 4 * 128 * 32
+    assert metric(server, "vllm:request_success_total") - steps == 1
+    again = complete(server, prompt, use_beam_search=True, n=128, vllm_xargs={"trie": "million"})
+    assert [choice.text for choice in again] == [choice.text for choice in found]
+    assert metric(server, "vllm:prefix_cache_hits_total") - cached == 32
 
 
 def test_five_choices_at_width_four_give_the_best_four(server, world):
@@ -168,6 +176,16 @@ def test_the_api_key_guards_both_routes(server):
         ({"prompt": PROMPT, "trie": "none"}, "unknown trie"),
         ({"prompt": PROMPT, "num_beams": 1025}, "width must be from 1 to 1,024"),
         ({"prompt": PROMPT, "include": [1.5]}, "include"),
+        ({"prompt": PROMPT, "include": [True]}, "an int or a string"),
+        ({"prompt": PROMPT, "max_new_tokens": 2}, "no item of the trie fits"),
+        ({"prompt": PROMPT, "prompts": [PROMPT]}, "either prompt or messages"),
+        ({"prompts": [PROMPT] * 1025}, "at most 1024"),
+        ({"prompts": [PROMPT, ""]}, "empty"),
+        ({"prompt": PROMPT, "continue_final_message": True}, "is for messages"),
+        ({"prompt": PROMPT, "exclude": [0.5] * 200_000}, "exclude, row 0"),
+        ({"prompt": [0.5] * 200_000}, "prompt"),
+        ({"prompts": [[0.5] * 200_000]}, "prompts"),
+        ({"messages": [0.5] * 200_000}, "messages"),
         ({"prompt": PROMPT, "width": 3}, "width"),
         ({"prompt": PROMPT, "include": []}, "leaves no item"),
         ({"prompt": "x" * 600}, "512"),
@@ -178,7 +196,7 @@ def test_the_api_key_guards_both_routes(server):
 )
 def test_a_bad_search_gets_a_400(server, body, message):
     status, reply = call(server, "/v1/trie/search", body | {"seed": 0})
-    assert status == 400
+    assert status == 400 and len(json.dumps(reply)) < 600
     assert message in reply["error"]["message"]
 
 
@@ -191,6 +209,13 @@ def test_a_bad_search_gets_a_400(server, body, message):
         ({"vllm_xargs": {"trie": 3}}, "must be the name"),
         ({"vllm_xargs": {"trie_exclude": "Lyon"}}, "must be a list"),
         ({"vllm_xargs": {"trie_include": [0.5]}}, "an int or a string"),
+        ({"vllm_xargs": {"trie_include": [True]}}, "an int or a string, not True"),
+        ({"vllm_xargs": {"trie-include": ["Lyon"]}}, "did you mean trie_include?"),
+        ({"trie_include": ["Lyon"]}, 'send "vllm_xargs": {"trie_include"'),
+        ({"extra_body": {"vllm_xargs": {"trie": "long"}}}, "extra_body is no field"),
+        ({"guided_choice": ["a"], "structured_outputs": {"regex": "a"}}, "cannot be combined"),
+        ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_choice and guided_regex"),
+        ({"guided_choice": "a"}, "must be a list"),
         ({"vllm_xargs": {"trie_exlude": ["Lyon"]}}, "unknown argument"),
         ({"vllm_xargs": {"trie_exclude": CITIES}}, "leaves no item"),
         ({"vllm_xargs": {"trie": "none", "trie_exclude": [1]}}, "need a trie"),
@@ -248,47 +273,79 @@ def test_other_routes_get_no_default_but_honour_a_name_and_refuse_the_marker(ser
 
 
 @pytest.mark.parametrize(("path", "field"), [("completions", "prompt"), ("responses", "input")])
-def test_100000_choices_are_built_aside(server, path, field):
-    many, built = [f"{field} {n} of the shop" for n in range(100_000)], threading.Event()
+def test_100000_choices_are_built_aside(server, world, path, field):
+    """The build is held open, so whatever is answered meanwhile was not waiting behind it."""
+    many = [HELD, *(f"{field} {n} of the shop" for n in range(100_000))]
     body = {field: PROMPT, "structured_outputs": {"choice": many}}
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, held_build(world.folder) as wait_until_held:
         answer = pool.submit(call, server, f"/v1/{path}", body)
-        answer.add_done_callback(lambda _: built.set())
-        before, served = metric(server, "gen_plugins_trie_requests_total", trie="(choice)"), 0
-        while (
-            not built.is_set()
-            and metric(server, "gen_plugins_trie_requests_total", trie="(choice)") == before
-        ):
-            served += 1
+        wait_until_held()
+        small = {"prompt": PROMPT, "structured_outputs": {"choice": [field]}}
+        assert call(server, "/v1/completions", small, timeout=60)[1]["choices"][0]["text"] == field
+        assert not answer.done()
     assert re.search(r'"text": "(.*?)"', json.dumps(answer.result()))[1] in many
-    assert served > 5
 
 
-def wait_until_idle(server):
-    for _ in range(200):
-        if not any(
-            metric(server, f"vllm:num_requests_{state}") for state in ("running", "waiting")
-        ):
-            return metric(server, "vllm:request_success_total", finished_reason="length")
-        time.sleep(0.1)
-    raise TimeoutError("the engine still has requests")
-
-
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/trie/search"])
-def test_a_client_that_disconnects_aborts_its_beams(server, path):
-    body = {"use_beam_search": True, "n": 1024, "vllm_xargs": {"trie": "million"}}
-    if "search" in path:
-        body = {"num_beams": 1024, "trie": "million"}
-    before = wait_until_idle(server)
-    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
-        headers = {"Content-Type": "application/json", "Authorization": "Bearer none"}
-        connection.request("POST", path, json.dumps(body | {"prompt": PROMPT}), headers)
-        while metric(server, "vllm:request_success_total", finished_reason="length") == before:
+def test_a_large_list_is_held_once_whatever_n(server):
+    engines = psutil.Process(server.pid).children(recursive=True)
+    many = [f"{n * 7919 % 100_003} is the number of an item in the shop" for n in range(100_000)]
+    body = {"prompt": PROMPT, "n": 256, "max_tokens": 1, "structured_outputs": {"choice": many}}
+    assert (
+        call(server, "/v1/completions", body | {"structured_outputs": {"choice": ["1"]}})[0] == 200
+    )
+    levels = [sum(each.memory_info().rss for each in engines)]
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(call, server, "/v1/completions", body)
+        while not answer.done():
+            levels.append(sum(each.memory_info().rss for each in engines))
             time.sleep(0.05)
-    time.sleep(1)
-    steps = wait_until_idle(server)
-    time.sleep(2)
-    assert before < steps == wait_until_idle(server) < before + 3 * 1024
+    assert len(answer.result()[1]["choices"]) == 256
+    assert levels[0] > 100e6 and max(levels) - levels[0] < 100e6
+
+
+@pytest.mark.parametrize("mode", [{}, BEAMS])
+def test_the_old_guided_fields_are_enforced(server, mode):
+    assert {c.text for c in complete(server, guided_choice=FIVE, **mode)} <= set(FIVE)
+    assert chat(server, guided_choice=FIVE, **mode).choices[0].message.content in FIVE
+    if not mode:
+        assert complete(server, guided_regex="7{3}")[0].text == "777"
+        assert complete(server, guided_json={"enum": [42]})[0].text.strip() == "42"
+        assert complete(server, guided_grammar='root ::= "hi"')[0].text == "hi"
+        _, batch = call(
+            server, "/v1/chat/completions/batch", {"messages": [CHAT], "guided_regex": "7"}
+        )
+        assert batch["choices"][0]["message"]["content"] == "7"
+
+
+@pytest.mark.parametrize("mode", [{}, BEAMS])
+def test_a_stop_that_can_cut_no_allowed_item_is_accepted(server, mode):
+    harmless = {"stop": ["\n", "sL"], "stop_token_ids": [ord("z") - 33]}
+    assert {c.text for c in complete(server, **harmless, **mode)} <= set(CITIES)
+    only = {"trie_include": ["Lyon", "Nice"]}
+    found = complete(server, stop="ari", stop_token_ids=[ord("P") - 33], vllm_xargs=only, **mode)
+    assert {c.text for c in found} <= {"Lyon", "Nice"}
+
+
+def test_the_search_route_takes_a_batch_and_reports_usage(server, world):
+    prompts, options = [PROMPT, "Other"], {"num_beams": 2, "do_sample": True, "score_eos": False}
+    given = [prompts[0], world.tokenizer.encode(prompts[1])]
+    _, reply = call(server, "/v1/trie/search", {"prompts": given, "seed": [0, 1], **options})
+    texts = [[hit["text"] for hit in result["hits"]] for result in reply["results"]]
+    assert texts == [world.texts("default", p, seed=n, **options) for n, p in enumerate(prompts)]
+    read, written = len("".join(prompts)), len("".join(map("".join, texts)))
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    assert reply["usage"] == usage
+
+
+@pytest.mark.parametrize("continues", [False, True])
+def test_the_search_route_renders_a_chat_as_chat_does(server, world, continues):
+    messages = [*CHAT, {"role": "assistant", "content": "To"}]
+    how = {"add_generation_prompt": False, "continue_final_message": continues}
+    _, reply = call(server, "/v1/trie/search", {"messages": messages, "num_beams": 1, **how})
+    (hit,) = world.expected(
+        "default", "user: Where to?\nassistant: To" + "\n" * (not continues), num_beams=1
+    )
+    assert reply["hits"][0]["logprob"] == pytest.approx(hit.logprob, abs=1e-3)
 
 
 def test_64_mixed_requests_are_all_valid_and_leave_memory_level(server, world):

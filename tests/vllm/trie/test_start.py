@@ -1,17 +1,24 @@
 """The flags, and what stops a start."""
 
+import pickle
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from vllm import SamplingParams
 from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from gen_plugins import Trie
-from gen_plugins.serving.store import Catalog
-from gen_plugins.vllm import hooks
-from gen_plugins.vllm.settings import Settings
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.internals import Calls, Reads
+from gen_plugins.serving.requests import TrieRequest
+from gen_plugins.vllm import ledger, wire
+from gen_plugins.vllm.frontend import mask_route, startup
+from gen_plugins.vllm.frontend.beams import Beams
 from tests.oracles import refused
 from tests.rig import ServerExited, llm_options, serve
 
@@ -23,9 +30,14 @@ def parsed(*flags):
     return AsyncEngineArgs.from_cli_args(parser.parse_args(list(flags)))
 
 
-def configure(world, **settings):
-    options = llm_options(additional_config={"gen_plugins": settings})
+def configure(world, engine=None, **settings):
+    options = llm_options(additional_config={"gen_plugins": settings}, **engine or {})
     return EngineArgs(world.model, **options).create_engine_config()
+
+
+def started(world, engine=None, **settings):
+    """The front end of an engine that has not been started."""
+    return startup._waiting.pop(configure(world, engine, **settings).instance_id)
 
 
 @pytest.mark.parametrize(
@@ -90,32 +102,114 @@ def test_a_bad_trie_or_setting_names_the_cause(world, tmp_path):
         configure(world, tries={"none": path})
     with refused("no setting 'trys'"):
         configure(world, trys={})
+    with refused("beams must be 'auto', 'worker' or 'steps'"):
+        configure(world, beams="fast")
 
 
 def test_a_front_end_or_release_that_cannot_enforce_a_trie_stops_the_start(world, monkeypatch):
     with monkeypatch.context() as patch, refused("Rust front end"):
         patch.setenv("VLLM_USE_RUST_FRONTEND", "1")
         configure(world, tries=world.paths)
-    gone = hooks.Target("vllm.v1.engine.input_processor", "InputProcessor.renamed")
-    monkeypatch.setitem(hooks.LEDGER, "trie", (*hooks.LEDGER["trie"], gone))
-    with refused("does not fit this version of vLLM: .*InputProcessor.renamed"):
+    gone = Calls("vllm.v1.engine.input_processor", "InputProcessor.renamed")
+    moved = Reads("vllm.v1.structured_output", "StructuredOutputManager", "_bitmask")
+    monkeypatch.setitem(ledger.LEDGER, "trie", (*ledger.LEDGER["trie"], gone, moved))
+    with refused("does not fit this version of vLLM: .*InputProcessor.renamed.* has no _bitmask"):
         configure(world, tries=world.paths)
 
 
-def test_entry_points_supply_tries_and_a_broken_one_is_skipped(tmp_path, monkeypatch):
-    (tmp_path / "shop_tries.py").write_text(
-        "from gen_plugins import Trie\ndef shoes(): return Trie.from_sequences([[4, 5]])\n"
-    )
-    (info := tmp_path / "shop-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: shop\nVersion: 1\n")
-    entries = "[gen_plugins.tries]\nshoes = shop_tries:shoes\nhats = shop_tries:gone\n"
-    (info / "entry_points.txt").write_text(entries)
-    monkeypatch.syspath_prepend(tmp_path)
-    catalog = Catalog(Settings({}))
-    assert [4, 5] in catalog.get("shoes").trie
-    with refused("'hats' is not served: .*gone"):
-        catalog.get("hats")
-    (info / "entry_points.txt").write_text(entries.replace("hats", "default"))
-    (tmp_path / "reinstalled").touch()
-    with refused("entry 'default' failed"):
-        Catalog(Settings({}))
+def test_the_routes_flag_turns_on_the_routes_and_nothing_else():
+    ours = parsed("--guided-decoding-trie-routes").additional_config
+    assert ours == {"gen_plugins": {"tries": {}, "routes": True}}
+
+
+def test_a_trie_s_path_is_no_part_of_the_compile_cache_s_key(world):
+    def key(name):
+        config = configure(world, tries={"a": world.paths[name]})
+        assert wire.settings_of(config).tries == {"a": world.paths[name]}
+        return (
+            config.compile_factors()
+            if hasattr(config, "compile_factors")
+            else config.compute_hash()
+        )
+
+    assert key("default") == key("long")
+
+
+def test_auto_masks_on_the_device_only_for_a_whole_served_trie(world, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(mask_route, "current_platform", SimpleNamespace(is_cuda=lambda: True))
+        front_end = started(world, tries=world.paths)
+
+    def on_device(**asked):
+        constraint = front_end.resolver.resolve(TrieRequest(**asked))
+        given = front_end.settings, front_end.config, SamplingParams(), constraint
+        return mask_route.is_on_device(*given, reasons=False)
+
+    assert on_device(name="million")
+    assert not on_device(name="million", exclude=[1])
+    assert not on_device(choice=["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings", "message"),
+    [
+        ({"max_num_queued_reqs": 64}, {"beams": "steps"}, "max-num-queued-reqs is 64"),
+        (
+            {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"},
+            {},
+            "sampling-mask",
+        ),
+        ({}, {"beams": "worker", "search_tokens": 100}, "512 tokens, and search_tokens is 100"),
+    ],
+)
+def test_what_would_fail_midway_is_refused_before_the_first_request(
+    world, engine, settings, message
+):
+    front_end = started(world, engine, tries=world.paths, **settings)
+    constrained = wire.Constrained(front_end.resolver.resolve(TrieRequest("million")))
+    prompt = {"type": "token", "prompt_token_ids": [5]}
+    with refused(message):
+        Beams(front_end, constrained, prompt, SearchOptions(num_beams=128))
+
+
+def test_a_forced_route_that_cannot_be_had_stops_the_start(world):
+    with refused("cannot be combined with --enable-prompt-embeds"):
+        configure(world, {"enable_prompt_embeds": True}, beams="worker")
+
+
+def run_script(code, *arguments):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3])
+    return done.stdout + done.stderr
+
+
+def test_a_config_that_another_process_made_is_enforced(world, tmp_path):
+    (tmp_path / "config").write_bytes(pickle.dumps(configure(world, tries=world.paths)))
+    code = """
+        import pickle, sys
+        from vllm import SamplingParams
+        from vllm.v1.engine.llm_engine import LLMEngine
+        config = pickle.load(open(sys.argv[1], "rb"))  # As Ray or multiprocessing would hand it over.
+        engine = LLMEngine.from_vllm_config(config)
+        engine.add_request("a", "Hi", SamplingParams(max_tokens=30, extra_args={"trie": "long"}))
+        while engine.has_unfinished_requests():
+            outputs = engine.step()
+        print("Answer:", outputs[0].outputs[0].text)
+    """
+    assert f"Answer: {'x' * 18}\n" in run_script(code, tmp_path / "config")
+
+
+def test_a_trie_stops_the_start_where_the_config_s_hook_does_not_fit(world):
+    code = """
+        import sys
+        from vllm import LLM
+        from vllm.engine.arg_utils import EngineArgs
+        from gen_plugins.vllm import ledger
+        from tests.rig import llm_options
+        (target,) = (each for each in ledger.AT_LOAD if each.path.endswith("create_engine_config"))
+        vars(target)["names"] = "renamed"
+        settings = {"gen_plugins": {"tries": {"default": sys.argv[2]}}}
+        LLM(sys.argv[1], additional_config=settings, **llm_options())
+    """
+    output = run_script(code, world.model, world.paths["default"])
+    assert "InputError: gen_plugins_trie does not fit" in output and "Loading weights" not in output

@@ -1,6 +1,7 @@
 """One tiny model and its catalogs, which every test of the trie backend shares."""
 
 import json
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +19,8 @@ CODES = 8500  # Added tokens, enough for a node with 8,192 children.
 PROMPT = "Shopper 7 wants:"
 CITIES = ["Paris", "Parisot", "Lyon", "Lille", "Nice", "Saint-Remy-en-Provence"]
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-    "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}"
+    "assistant:{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}{% endif %}"
 )
 
 
@@ -40,7 +41,7 @@ class World:
 
     def __post_init__(self):
         self.tokenizer = byte_tokenizer()
-        self.model = tiny_llama(self.folder / "model", self.tokenizer)
+        self.model = tiny_llama(self.folder / "model", self.tokenizer, num_key_value_heads=1)
         rng, first = np.random.default_rng(0), self.tokenizer.convert_tokens_to_ids("<c0>")
         wide = np.stack(np.meshgrid(np.arange(3), np.arange(8192)), -1).reshape(-1, 2)
         self.tries = {
@@ -100,3 +101,14 @@ def metric(server, name, **labels):
 
     samples = (s for f in text_string_to_metric_families(server.get("/metrics")) for s in f.samples)
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+
+def wait_until_idle(server):
+    """Returns how many requests the engine has run to their limit, as beams' requests are."""
+    for _ in range(600):
+        if not any(
+            metric(server, f"vllm:num_requests_{state}") for state in ("running", "waiting")
+        ):
+            return metric(server, "vllm:request_success_total", finished_reason="length")
+        time.sleep(0.1)
+    raise TimeoutError("the engine still has requests")

@@ -1,6 +1,5 @@
 """The one detokenizer that both plugins share for a tokenizer."""
 
-import logging
 import weakref
 from typing import Any
 
@@ -8,8 +7,7 @@ from transformers import TokenizersBackend
 
 from gen_plugins.text import Detokenizer
 from gen_plugins.text.cache import PerTokenizer
-
-logger = logging.getLogger("vllm.gen_plugins")
+from gen_plugins.vllm.log import logger
 
 
 def backend_of(tokenizer: Any) -> Any:

@@ -1,0 +1,45 @@
+"""The members of transformers that the beam searches rely on, and that it does not promise."""
+
+from functools import cache
+
+import transformers
+
+from gen_plugins import internals
+from gen_plugins.errors import InputError
+from gen_plugins.internals import Calls, Reads
+
+_GENERATION = "transformers.generation.utils"
+
+LEDGER = (
+    Calls(_GENERATION, "GenerationMixin._prefill", "input_ids generation_config model_kwargs"),
+    Calls(
+        _GENERATION,
+        "GenerationMixin._update_model_kwargs_for_generation",
+        "outputs model_kwargs is_encoder_decoder",
+    ),
+    Calls(_GENERATION, "GenerationMixin._supports_default_dynamic_cache"),
+    Calls(
+        _GENERATION,
+        "GenerationMixin.prepare_inputs_for_generation",
+        "input_ids next_sequence_length",
+    ),
+    Calls("transformers", "AttentionInterface.get_interface", "attn_implementation default"),
+    # `generate` sets these on its config and on a caller's cache.
+    Reads(_GENERATION, "GenerationMixin", "_pad_token_tensor _is_user_defined"),
+    Reads("transformers", "PreTrainedConfig", "_attn_implementation"),
+    Reads("transformers.cache_utils", "DynamicLayer", "keys values is_sliding get_mask_sizes"),
+    Reads("transformers.cache_utils", "DynamicSlidingWindowLayer", "sliding_window"),
+)
+
+
+@cache
+def misfit() -> str | None:
+    return internals.misfit(LEDGER)
+
+
+def check_fit() -> None:
+    if reason := misfit():
+        raise InputError(
+            f"the beam searches do not fit transformers {transformers.__version__}: {reason}. "
+            "Upgrade gen-plugins, or use TrieLogitsProcessor"
+        )

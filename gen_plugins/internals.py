@@ -1,0 +1,82 @@
+"""Describes what we rely on inside an engine, and finds what has moved in the installed release.
+
+Making an entry imports nothing. Checking it imports its module.
+"""
+
+import dis
+import functools
+import importlib
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: str
+    path: str
+    names: str = ""  # Separated by spaces. Each kind of entry says what they are.
+    optional: bool = False  # A supported release may lack it. If it is there, it must fit.
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def find(self) -> tuple[Any, str, Any]:
+        """Its class or module, its name there, and its unbound value."""
+        *parents, name = self.path.split(".")
+        owner = functools.reduce(getattr, parents, importlib.import_module(self.module))
+        return owner, name, inspect.getattr_static(owner, name)
+
+    def exists(self) -> bool:
+        try:
+            self.find()
+        except (ImportError, AttributeError):
+            return False
+        return True
+
+    def misfit(self) -> str | None:
+        try:
+            return self._compare(self.find()[2])
+        except (ImportError, AttributeError) as error:
+            return None if self.optional else f"{self} is missing ({error})"
+        except Exception as error:  # Importing an unknown release can raise anything.
+            return f"{self} cannot be inspected ({error!r})"
+
+    def _compare(self, found: Any) -> str | None:
+        raise NotImplementedError
+
+
+class Calls(Entry):
+    """A function. `names` are the leading parameters that we rely on, without `self` or `cls`."""
+
+    def _compare(self, found: Any) -> str | None:
+        actual = list(inspect.signature(getattr(found, "__func__", found)).parameters)
+        if actual[:1] in (["self"], ["cls"]):
+            del actual[0]
+        expected = self.names.split()
+        if actual[: len(expected)] != expected:
+            return f"{self} takes ({', '.join(actual)}), not ({', '.join(expected)})"
+        return None
+
+
+class Reads(Entry):
+    """A class. `names` are the attributes of its objects that we read or set."""
+
+    def _compare(self, found: Any) -> str | None:
+        missing = set(self.names.split()).difference(dir(found), *map(_declared, found.__mro__))
+        return f"{self} has no {', '.join(sorted(missing))}" if missing else None
+
+
+def _declared(kind: type) -> set[str]:
+    """The fields of a class, and whatever its methods assign to."""
+    names = set(inspect.get_annotations(kind))
+    for member in filter(inspect.isfunction, vars(kind).values()):
+        if code := getattr(inspect.unwrap(member), "__code__", None):
+            names |= {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"}
+    return names
+
+
+def misfit(entries: Iterable[Entry]) -> str | None:
+    """Why the entries do not fit the installed engine, or None if they all do."""
+    return "; ".join(filter(None, (entry.misfit() for entry in entries))) or None

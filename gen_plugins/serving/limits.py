@@ -1,0 +1,8 @@
+"""The limits on what a request may bring."""
+
+MAX_BEAM_WIDTH = 1024
+MAX_CHOICES = 500_000
+MAX_CHOICE_CHARACTERS = 32_000_000
+MAX_FILTER_IDS = 1_000_000
+MAX_PROMPTS = 1024  # In one request to the search route.
+MAX_STOP_BYTES, MAX_ALL_STOP_BYTES = 256, 1024  # In one stop string, and in all together.

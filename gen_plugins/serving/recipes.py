@@ -1,0 +1,110 @@
+"""How a request's trie reaches the processes that run the model."""
+
+import hashlib
+import mmap
+import threading
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from cachetools import TTLCache
+
+from gen_plugins.errors import InputError, MissingFileError, file_errors
+from gen_plugins.serving import shared_files
+from gen_plugins.serving.shared_files import SharedFile
+from gen_plugins.serving.snapshots import Snapshot, version_of
+from gen_plugins.trie.outline import from_outline
+from gen_plugins.trie.trie import Trie
+
+# An engine copies a request for each sample and prompt. So a larger outline goes in a file.
+MAX_INLINE_BYTES = 8 << 10
+_IDLE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Travels with each request, so no process depends on what another has seen before."""
+
+    # The served trie. A choice has none.
+    name: str = ""
+    version: str = ""
+    path: str = ""
+    # What a filter or a choice has made. With a digest alone, the outline is in a shared file.
+    digest: str = ""
+    outline: bytes = b""
+
+    def with_outline(
+        self, outline: bytes, *, one_machine: bool
+    ) -> tuple["Recipe", SharedFile | None]:
+        """Also returns the outline's file, if it has one, which the caller must hold."""
+        if not outline:
+            return self, None
+        recipe = replace(self, digest=hashlib.sha256(outline).hexdigest()[:32])
+        if len(outline) <= MAX_INLINE_BYTES or not one_machine:
+            return replace(recipe, outline=outline), None
+        return recipe, SharedFile.keep(recipe.file_name, lambda draft: draft.write_bytes(outline))
+
+    def served(self) -> "Recipe":
+        """Without its filter."""
+        return Recipe(self.name, self.version, self.path) if self.digest else self
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.digest}.outline"
+
+
+class RecipeBook:
+    """Makes the trie of a recipe, and keeps it while it is in use."""
+
+    def __init__(self) -> None:
+        self._made = TTLCache[tuple[str, str], Trie](8192, _IDLE_SECONDS)
+        self._versions = TTLCache[str, Snapshot](64, _IDLE_SECONDS)
+        self._latest: dict[str, Snapshot] = {}  # So that a lull costs no new upload.
+        self._lock = threading.Lock()
+
+    def is_quick(self, recipe: Recipe) -> bool:
+        """False if `get` has a served trie to find first, and perhaps to copy."""
+        return not recipe.version or self._known(recipe) is not None
+
+    def get(self, recipe: Recipe) -> Trie:
+        key = recipe.version, recipe.digest
+        with self._lock:
+            trie = self._made.get(key)
+        if trie is None:
+            trie = from_outline(_outline(recipe), self._served(recipe))
+        with self._lock:
+            self._made[key] = trie
+        return trie
+
+    def _known(self, recipe: Recipe) -> Snapshot | None:
+        with self._lock:
+            snapshot = self._versions.get(recipe.version) or self._latest.get(recipe.name)
+        return snapshot if snapshot and snapshot.version == recipe.version else None
+
+    def _served(self, recipe: Recipe) -> Trie | None:
+        if not recipe.version:
+            return None
+        snapshot = self._known(recipe) or _find(recipe)
+        with self._lock:
+            self._versions[recipe.version] = self._latest[recipe.name] = snapshot
+        return snapshot.trie
+
+
+def _outline(recipe: Recipe) -> Any:
+    if recipe.outline or not recipe.digest:
+        return recipe.outline
+    path = shared_files.folder() / recipe.file_name
+    with file_errors("read", path), open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _find(recipe: Recipe) -> Snapshot:
+    try:
+        return Snapshot(recipe.version)
+    except MissingFileError:  # The front end is on another machine.
+        # A look at the header first, so that the wrong version is not copied for each request.
+        if recipe.path and version_of(path := Path(recipe.path)) == recipe.version:
+            snapshot = Snapshot.take(path)
+            if snapshot.version == recipe.version:
+                return snapshot
+    raise InputError(f"this machine does not have version {recipe.version} of {recipe.name!r}")

@@ -1,0 +1,99 @@
+"""What a request asks of a trie, and the rules for what it may ask."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.serving.limits import MAX_FILTER_IDS
+
+ARGUMENTS = ("trie", "trie_include", "trie_exclude")
+_LOOKS_LIKE_OURS = re.compile(r"(guided.)?trie($|[\W_]|include|exclude|name|path)", re.IGNORECASE)
+_CONTRADICTING = (
+    "min_tokens",
+    "ignore_eos",
+    "allowed_token_ids",
+    "bad_words",
+    "repetition_detection",
+)
+
+
+@dataclass(frozen=True)
+class Stops:
+    """What would end an answer early."""
+
+    strings: tuple[str, ...] = ()
+    token_ids: frozenset[int] = frozenset()
+    hides_special_tokens: bool = True
+
+    def __bool__(self) -> bool:
+        return bool(self.strings or self.token_ids)
+
+
+@dataclass(frozen=True)
+class TrieRequest:
+    """The parts of a request that decide its constraint."""
+
+    name: str | None = None
+    include: Any = None
+    exclude: Any = None
+    choice: Any = None
+    has_other_constraint: bool = False  # Such as a schema or a regex.
+    takes_default: bool = False
+    stops: Stops = field(default_factory=Stops)
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.include is not None or self.exclude is not None
+
+    @staticmethod
+    def of(arguments: Mapping[str, Any], **rest: Any) -> "TrieRequest":
+        """`arguments` are the request's extra ones, of which some may be others'."""
+        for key in arguments:
+            if key not in ARGUMENTS and (meant := meant_argument(key)):
+                raise InputError(
+                    f"unknown argument {key!r:.60}: did you mean {meant}? "
+                    f"There are {', '.join(ARGUMENTS)}"
+                )
+        if not isinstance(name := arguments.get("trie"), str | None):
+            raise InputTypeError(f"trie must be the name of a trie, not {name!r:.60}")
+        include, exclude = (id_list(key, arguments.get(key)) for key in ARGUMENTS[1:])
+        return TrieRequest(name, include, exclude, **rest)
+
+
+def meant_argument(key: object) -> str | None:
+    """The nearest of our arguments, if `key` looks like one of them."""
+    if not _LOOKS_LIKE_OURS.match(str(key)):
+        return None
+    return difflib.get_close_matches(str(key)[:40].lower(), ARGUMENTS, 1, 0)[0]
+
+
+def id_list(key: str, ids: Any) -> Any:
+    """A list or an array of a size within the limit. Its entries are checked when it is used."""
+    if ids is None:
+        return None
+    if isinstance(ids, str | bytes | dict) or not isinstance(ids, Iterable):
+        raise InputTypeError(f"{key} must be a list of item ids, not {ids!r:.60}")
+    ids = ids if isinstance(ids, list) or hasattr(ids, "__array__") else list(ids)
+    if len(ids) > MAX_FILTER_IDS:
+        raise InputError(f"{key} has {len(ids):,} ids, and the limit is {MAX_FILTER_IDS:,}")
+    return ids
+
+
+def stops_of(options: Any) -> Stops:
+    """`options` has the fields of OpenAI's requests and vLLM's, or some of them."""
+    strings = getattr(options, "stop", None) or ()
+    return Stops(
+        (strings,) if isinstance(strings, str) else tuple(strings),
+        frozenset(getattr(options, "stop_token_ids", None) or ()),
+        getattr(options, "skip_special_tokens", None) is not False,
+    )
+
+
+def check_options(options: Any) -> None:
+    """Refuse what would ban an item's tokens or its end."""
+    for name in _CONTRADICTING:
+        if getattr(options, name, None):
+            raise InputError(f"{name} contradicts the trie, which decides where an answer ends")

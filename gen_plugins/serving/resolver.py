@@ -1,0 +1,204 @@
+"""From what a request asks to the constraint that it gets."""
+
+import asyncio
+import hashlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from gen_plugins.errors import InputError
+from gen_plugins.rows.ids import Ids, as_ids
+from gen_plugins.serving import choices
+from gen_plugins.serving.constraint import Constraint
+from gen_plugins.serving.names import DEFAULT, NONE
+from gen_plugins.serving.recipes import Recipe
+from gen_plugins.serving.requests import TrieRequest
+from gen_plugins.serving.snapshots import Snapshot
+from gen_plugins.serving.stops import StopCheck
+from gen_plugins.serving.store import TrieStore
+from gen_plugins.text import Detokenizer
+from gen_plugins.trie.fit import check_model, check_tokenizer
+from gen_plugins.trie.outline import outline_of
+from gen_plugins.trie.trie import Trie
+
+CHOICE_CACHE_BYTES = 256 << 20
+# Up to here, work takes about a millisecond, and is done on the event loop.
+_FEW_IDS, _FEW_CHARACTERS = 1000, 2000
+
+Result = TypeVar("Result")
+
+
+class Model(NamedTuple):
+    """What a trie must fit."""
+
+    tokenizer: Any
+    backend: Any  # Its `tokenizers.Tokenizer`, if it has one.
+    detokenizer: Detokenizer | None
+    eos_token_ids: tuple[int, ...]
+    vocab_size: int
+
+    def check(self, trie: Trie) -> None:
+        check_tokenizer(trie, self.tokenizer)
+        check_model(trie, self.eos_token_ids, self.vocab_size)
+
+    def spell(self, token: int, hides_special_tokens: bool) -> bytes:
+        if self.detokenizer is None:
+            return self.tokenizer.decode([token], skip_special_tokens=hides_special_tokens).encode()
+        decode = self.detokenizer.decode
+        if (
+            hides_special_tokens
+            and decode([token])
+            and not decode([token], skip_special_tokens=True)
+        ):
+            return b""
+        return self.detokenizer.token_bytes(token)
+
+
+class Resolver:
+    """`one_machine` says that the engines can read this process's temporary files."""
+
+    def __init__(self, store: TrieStore, model: Model, *, one_machine: bool) -> None:
+        self._store, self._one_machine = store, one_machine
+        self._choices = choices.ChoiceBuilder(*model)
+        self._stops, self._lock = StopCheck(model.spell), threading.Lock()
+        self._built = LRUCache[bytes, Constraint | None](CHOICE_CACHE_BYTES, _size)
+        self._building: dict[bytes, Future[Constraint | None]] = {}
+        self._filtered = WeakValueDictionary[tuple[str, str, bytes], Constraint]()
+        # Long work has threads of its own, so that nothing short ever waits for a thread.
+        self._slow = ThreadPoolExecutor(2, "trie-build")
+
+    def resolve(self, request: TrieRequest) -> Constraint | None:
+        """None if the request is the engine's own to serve."""
+        if (name := self._name(request)) is not None:
+            constraint: Constraint | None = self._served(name, request)
+        elif request.choice is not None:
+            constraint = self._choice(choices.digest(request.choice), request.choice).result()
+        else:
+            return None
+        if constraint is not None:
+            self._ready(constraint, request)
+        return constraint
+
+    async def resolve_async(self, request: TrieRequest) -> Constraint | None:
+        """`resolve`, with any long work in a thread, so that other requests go on."""
+        constraint: Constraint | None = None
+        if (name := self._name(request)) is not None:
+            ids = sum(len(each) for each in (request.include, request.exclude) if each is not None)
+            constraint = await _run(self._served, name, request, inline=ids <= _FEW_IDS)
+        elif request.choice is not None:
+            is_small = choices.has_at_most(request.choice, _FEW_CHARACTERS)
+            key = await _run(choices.digest, request.choice, inline=is_small)
+            building = self._choice(key, request.choice, inline=is_small)
+            # Shielded: one client that goes away must not cancel a build that others wait for.
+            constraint = await asyncio.shield(asyncio.wrap_future(building))
+        if constraint is None:
+            return None
+        if constraint.lost_files or not self._stops.is_known(constraint, request.stops):
+            is_quick = not constraint.lost_files and len(constraint.trie) <= 100 * _FEW_IDS
+            threads = None if is_quick else self._slow
+            await asyncio.get_running_loop().run_in_executor(
+                threads, self._ready, constraint, request
+            )
+        self._stops.check(constraint, request.stops)
+        return constraint
+
+    def _ready(self, constraint: Constraint, request: TrieRequest) -> None:
+        for file in constraint.lost_files:
+            with suppress(OSError):  # An engine that has it mapped does not need the file.
+                file.restore()
+        self._stops.check(constraint, request.stops)
+
+    def _name(self, request: TrieRequest) -> str | None:
+        """Of the served trie that the request gets."""
+        name = request.name
+        if request.choice is not None or request.has_other_constraint:
+            if name not in (None, NONE) or request.is_filtered:
+                raise InputError("a trie cannot be combined with another structured output")
+            return None
+        wants_one = request.is_filtered or request.takes_default
+        if name is None and wants_one and DEFAULT in self._store.current:
+            return DEFAULT
+        if name in (None, NONE) and request.is_filtered:
+            raise InputError("trie_include and trie_exclude need a trie to filter")
+        return None if name == NONE else name
+
+    def _served(self, name: str, request: TrieRequest) -> Constraint:
+        snapshot = self._store.get(name)
+        recipe = self._store.recipe(name, snapshot)
+        if not request.is_filtered:
+            return Constraint(snapshot.trie, recipe, snapshot)
+        include, exclude = (
+            None if ids is None else as_ids(ids, key)
+            for key, ids in (("include", request.include), ("exclude", request.exclude))
+        )
+        key = name, snapshot.version, _digest(include, exclude)
+        if (constraint := self._filtered.get(key)) is None:
+            trie = snapshot.trie.filter(include=include, exclude=exclude)  # type: ignore[arg-type]
+            constraint = self._filtered[key] = self._constraint(trie, recipe, snapshot)
+        return constraint
+
+    def _constraint(self, trie: Trie, recipe: Recipe, snapshot: Snapshot | None) -> Constraint:
+        outline = outline_of(trie, None if snapshot is None else snapshot.trie)
+        try:
+            recipe, file = recipe.with_outline(outline, one_machine=self._one_machine)
+        except OSError:  # With no room for a file, the request carries it.
+            recipe, file = recipe.with_outline(outline, one_machine=False)
+        return Constraint(trie, recipe, snapshot, file)
+
+    def _choice(
+        self, key: bytes, strings: list[str], *, inline: bool = True
+    ) -> Future[Constraint | None]:
+        """A list is built once, however many ask for it at the same time."""
+        with self._lock:
+            if key in self._building:
+                return self._building[key]
+            future = Future[Constraint | None]()
+            if key in self._built:
+                future.set_result(self._built[key])
+                return future
+            self._building[key] = future
+        if inline:
+            self._build(key, strings, future)
+        else:
+            self._slow.submit(self._build, key, strings, future)
+        return future
+
+    def _build(self, key: bytes, strings: list[str], future: Future[Constraint | None]) -> None:
+        try:
+            trie = self._choices.build(strings)
+            made = None if trie is None else self._constraint(trie, Recipe(), None)
+            if _size(made) <= CHOICE_CACHE_BYTES:
+                with self._lock:
+                    self._built[key] = made
+            future.set_result(made)
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            with self._lock:
+                del self._building[key]
+
+
+async def _run(function: Callable[..., Result], *args: Any, inline: bool) -> Result:
+    return function(*args) if inline else await asyncio.to_thread(function, *args)
+
+
+def _size(constraint: Constraint | None) -> int:
+    """The trie is as large as its outline. A file counts for more, as it takes a descriptor."""
+    if constraint is None or constraint.outline is None:
+        return 8192 + (0 if constraint is None else 3 * len(constraint.recipe.outline))
+    return (1 << 20) + 2 * constraint.outline.size
+
+
+def _digest(*lists: Ids | None) -> bytes:
+    digest = hashlib.sha256()
+    for ids in lists:
+        arrays = () if ids is None else (ids.keys,) if ids.text is None else vars(ids.text).values()
+        digest.update(repr((ids is not None and ids.unsigned, list(map(len, arrays)))).encode())
+        for array in arrays:
+            digest.update(array.data)
+    return digest.digest()

@@ -1,0 +1,65 @@
+"""What one engine's front end knows: its model, its tries, and how its beams run."""
+
+from collections.abc import Iterator
+from itertools import cycle
+from typing import Any
+
+from vllm.tokenizers import cached_tokenizer_from_config
+
+from gen_plugins.errors import InputError
+from gen_plugins.serving.gate import Gate
+from gen_plugins.serving.resolver import Model, Resolver
+from gen_plugins.serving.store import TrieStore
+from gen_plugins.trie.fit import as_eos_ids
+from gen_plugins.vllm import obstacles, wire
+from gen_plugins.vllm.frontend.reasoning import Reasoning
+from gen_plugins.vllm.settings import Settings
+from gen_plugins.vllm.text.detokenizers import backend_of, detokenizer_for
+
+
+class FrontEnd:
+    def __init__(self, config: Any, settings: Settings, store: TrieStore) -> None:
+        self.config, self.settings, self.store = config, settings, store
+        self.tokenizer = tokenizer = cached_tokenizer_from_config(model_config=config.model_config)
+        if tokenizer is None:
+            raise InputError("the trie backend needs the tokenizer: drop skip_tokenizer_init")
+        self.generation_config = config.model_config.try_get_generation_config()
+        given = self.generation_config.get("eos_token_id"), tokenizer.eos_token_id
+        self.eos_token_ids = as_eos_ids(
+            [token for ids in given if ids not in (None, []) for token in as_eos_ids(ids)]
+        )
+        self.reasoning = Reasoning(config, tokenizer)
+        model = Model(
+            tokenizer,
+            backend_of(tokenizer),
+            detokenizer_for(tokenizer),
+            self.eos_token_ids,
+            config.model_config.get_vocab_size(),
+        )
+        self.resolver = Resolver(store, model, one_machine=_is_one_machine(config.parallel_config))
+        store.start(model.check, settings.reload_interval)
+
+        obstacle = obstacles.to_search_in_worker(config)
+        if obstacle and settings.beams == "worker":
+            raise InputError(f'beams="worker" cannot be combined with {obstacle}')
+        # A worker may still find that it cannot, and says so in its first answer.
+        self.searches_in_worker = settings.beams != "steps" and not obstacle
+        self.search_gate = Gate(settings.search_tokens)
+        parallel = config.parallel_config
+        is_local = parallel.local_engines_only
+        ranks = parallel.data_parallel_size_local if is_local else parallel.data_parallel_size
+        self.ranks: Iterator[int] | None = cycle(range(ranks)) if ranks > 1 else None
+
+
+def front_end_of(engine: Any) -> FrontEnd | None:
+    """Of an `LLMEngine` or an `AsyncLLM`. One process may hold engines with and without tries."""
+    return wire.FRONT_END.get(getattr(engine, "input_processor", None))
+
+
+def _is_one_machine(parallel: Any) -> bool:
+    backends = parallel.distributed_executor_backend, parallel.data_parallel_backend
+    is_local = (
+        parallel.local_engines_only
+        or parallel.data_parallel_size_local == parallel.data_parallel_size
+    )
+    return is_local and parallel.nnodes == 1 and all(each in ("uni", "mp") for each in backends)

@@ -1,0 +1,228 @@
+"""All that we attach to vLLM's objects, or send between its processes.
+
+    config      Configured                                      launcher -> every process
+    request     Constrained, BeamStep or Search, as an object   handler -> input processor
+                Mask, BeamStep or Search, as bytes              input processor -> engine, worker
+    output      a BeamStep's scores, in its logprobs            worker -> front end
+                a SearchResult, in its prompt logprobs
+
+No client can send an object or bytes, and the input processor refuses any other value.
+"""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+
+from gen_plugins.beam.hits import Finish
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.errors import InputError
+from gen_plugins.serving.constraint import Constraint
+from gen_plugins.serving.recipes import Recipe
+from gen_plugins.vllm import plugin
+from gen_plugins.vllm.settings import KEY, Settings
+
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from gen_plugins.vllm.frontend.answers import Expected
+    from gen_plugins.vllm.frontend.front_end import FrontEnd
+    from gen_plugins.vllm.worker.searches import Searches
+
+Value = TypeVar("Value")
+
+
+# The config
+
+
+class Configured(str):
+    """Takes the place of the settings in `additional_config`, once they have been checked.
+
+    As a string it is always the same, so a trie's path does not change the key of vLLM's compile
+    cache. A process that unpickles it installs the plugin, which vLLM does not do in one that is
+    only handed a config.
+    """
+
+    settings: Settings
+    served: tuple[Recipe, ...]  # What was served at the start.
+
+    @staticmethod
+    def of(settings: Settings, served: tuple[Recipe, ...]) -> "Configured":
+        plugin.install()
+        configured = Configured("on")
+        configured.settings, configured.served = settings, served
+        return configured
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Configured.of, (self.settings, self.served)
+
+    def __deepcopy__(self, _: Any) -> "Configured":
+        return self
+
+
+def configured(holder: Any) -> Configured | None:
+    ours = _ours(holder)
+    return ours if isinstance(ours, Configured) else None
+
+
+def settings_of(holder: Any) -> Settings | None:
+    """Of vLLM's config or engine arguments. None unless the trie backend is configured."""
+    if (ours := _ours(holder)) is _ABSENT:
+        return None
+    return ours.settings if isinstance(ours, Configured) else Settings.parse(ours)
+
+
+def config_among(*arguments: Any) -> Any:
+    """Found by its shape, so that a trie is noticed even where a signature has changed."""
+    return next((each for each in arguments if hasattr(each, "additional_config")), None)
+
+
+_ABSENT = object()
+
+
+def _ours(holder: Any) -> Any:
+    additional = getattr(holder, "additional_config", None)
+    return additional.get(KEY, _ABSENT) if isinstance(additional, dict) else _ABSENT
+
+
+# Requests
+
+
+@dataclass(frozen=True)
+class Constrained:
+    """A request's constraint, with what its handler knows and its parameters do not say."""
+
+    constraint: Constraint
+    chat_template_kwargs: dict[str, Any] | None = None  # None unless the prompt is a chat.
+    max_tokens: int | None = None  # What a limit that was left unset is raised to.
+
+    def limit(self, max_tokens: int | None) -> int | None:
+        return max_tokens and max(max_tokens, self.max_tokens or 0)
+
+    def __deepcopy__(self, _: Any) -> "Constrained":
+        return self
+
+
+class Mask(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Keep a sampled answer on this trie."""
+
+    recipe: Recipe
+    eos_token_ids: tuple[int, ...]
+    on_device: bool  # By the logits processor in the worker, and not the grammar in the engine.
+
+
+class Search(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Run this whole beam search in the worker, right after the prompt."""
+
+    recipe: Recipe
+    eos_token_ids: tuple[int, ...]
+    options: SearchOptions
+
+
+class BeamStep(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    """Score one beam's candidates. It brings them along, so the worker needs no trie."""
+
+    tokens: bytes  # int32: each EOS if an item ends here, then the children's.
+    sure: int  # This many at the start are kept whatever they score.
+    keep: int
+    catalog: bytes  # As packed bits, the tokens that the softmax is over. Empty for all.
+
+
+Message = Mask | Search | BeamStep
+
+
+def attached(params: Any) -> Constrained | Search | BeamStep | None:
+    """What a handler or a beam search has put on sampling parameters, within the front end."""
+    ours = (getattr(params, "extra_args", None) or {}).get(KEY)
+    if not isinstance(ours, Constrained | Search | BeamStep | None):
+        raise InputError(f"the argument {KEY!r} is internal, and a request cannot set it")
+    return ours
+
+
+def attach(params: Any, ours: Constrained | Search | BeamStep) -> None:
+    params.extra_args = (params.extra_args or {}) | {KEY: ours}
+
+
+def send(params: Any, message: Message | None) -> None:
+    """For the engine and the workers. None takes a message back."""
+    others = {key: value for key, value in (params.extra_args or {}).items() if key != KEY}
+    params.extra_args = others if message is None else others | {KEY: _encoded(message)}
+
+
+def received(params: Any) -> Message | None:
+    ours = (getattr(params, "extra_args", None) or {}).get(KEY)
+    return _decoder(Message).decode(ours) if isinstance(ours, bytes) else None
+
+
+# The prompts of one request send the same mask. Across machines it may be large, so they share it.
+_last_sent: tuple[Message, bytes] | None = None
+
+
+def _encoded(message: Message) -> bytes:
+    global _last_sent
+    if (last := _last_sent) is None or last[0] != message:
+        last = _last_sent = message, msgspec.msgpack.encode(message)
+    return last[1]
+
+
+@cache
+def _decoder(kind: Any) -> Any:
+    return msgspec.msgpack.Decoder(kind)
+
+
+# What vLLM must see to do its part. Its chat parsers know a constraint only as a structured
+# output, and its scheduler fills a bitmask only for a request that has a grammar.
+PLACEHOLDER_CHOICE = ["<gen-plugins trie>"]
+GRAMMAR = "trie"
+
+# From a server's handler to the parameters that it makes. It is not kept on the request, since
+# vLLM copies those, and a copy would lose the default trie without a word.
+HANDLED: ContextVar[tuple[Constrained, Any] | None] = ContextVar("handled", default=None)
+
+
+# Outputs
+
+ANSWERED = -7  # Stands first in the logprob ids of a beam step that the worker has scored.
+
+
+class SearchResult(msgspec.Struct, array_like=True):
+    """A search that is neither declined nor failed has its finishes, though without item ids."""
+
+    finishes: list[Finish] = []
+    declined: str = ""  # Why the search must be run as steps.
+    failed: str = ""
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @staticmethod
+    def of(output: Any) -> "SearchResult | None":
+        """From a `RequestOutput`. None if the worker does not run searches."""
+        packed = getattr(output, "prompt_token_id_logprobs", None)
+        return None if packed is None else _decoder(SearchResult).decode(packed.tobytes())
+
+
+# Attributes
+
+
+class Attribute(Generic[Value]):
+    """One of ours on an object of vLLM's. None is a field, so none leaves its process."""
+
+    def __init__(self, name: str) -> None:
+        self._name = f"{KEY}_{name}"
+
+    def get(self, holder: Any) -> Value | None:
+        return getattr(holder, self._name, None)
+
+    def set(self, holder: Any, value: Value) -> None:
+        vars(holder)[self._name] = value
+
+
+ASKS_FOR_TRIE: "Attribute[bool]" = Attribute("asks_for_trie")  # On a `StructuredOutputsConfig`.
+COMMAND: "Attribute[Namespace]" = Attribute("command")  # On `EngineArgs` from a command line.
+FRONT_END: "Attribute[FrontEnd]" = Attribute("front_end")  # On an `InputProcessor`.
+EXPECTED: "Attribute[Expected]" = Attribute("expected")  # On parameters, then a `RequestState`.
+SLOTS: "Attribute[dict[int, Message]]" = Attribute("slots")  # On a sampler, by request.
+SEARCHES: "Attribute[Searches]" = Attribute("searches")  # On a model runner.

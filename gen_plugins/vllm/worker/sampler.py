@@ -1,0 +1,81 @@
+"""Answers beam steps with the exact log-probabilities of their best candidates."""
+
+import copy
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from vllm.v1.outputs import LogprobsTensors
+
+from gen_plugins.kernels.device import send
+from gen_plugins.kernels.scoring import log_totals
+from gen_plugins.kernels.shortlist import Candidates, shortlist
+from gen_plugins.vllm import wire
+
+
+def add_request(
+    original: Callable[..., Any],
+    sampler: Any,
+    req_idx: int,
+    sampling_params: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Notes each request's beam step or search by its row in the runner's tables."""
+    if (slots := wire.SLOTS.get(sampler)) is None:
+        wire.SLOTS.set(sampler, slots := {})
+    slots.pop(req_idx, None)
+    if isinstance(message := wire.received(sampling_params), wire.BeamStep | wire.Search):
+        slots[req_idx] = message
+        sampling_params = copy.copy(sampling_params)
+        sampling_params.logprobs = None  # vLLM's own top-k would only be thrown away.
+    return original(sampler, req_idx, sampling_params, *args, **kwargs)
+
+
+def sample(
+    original: Callable[..., Any],
+    sampler: Any,
+    logits: Tensor,
+    input_batch: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    slots = wire.SLOTS.get(sampler) or {}
+    messages = enumerate(map(slots.get, input_batch.idx_mapping_np.tolist())) if slots else ()
+    asked = {row: step for row, step in messages if isinstance(step, wire.BeamStep)}
+    if not asked:
+        return original(sampler, logits, input_batch, *args, **kwargs)
+    rows = send(np.array(list(asked)), logits.device)
+    steps = asked.values()
+    candidates = [Candidates(np.frombuffer(s.tokens, np.int32), s.sure, s.keep) for s in steps]
+    totals = _totals(logits, list(asked), [step.catalog for step in steps])
+    places, logprobs = shortlist(logits, totals, candidates, rows)
+    output = original(sampler, logits, input_batch, *args, **kwargs)
+    tables = output.logprobs_tensors
+    if tables is None:
+        ranks = torch.ones(len(logits), dtype=torch.int32, device=logits.device)
+        tables = LogprobsTensors(ranks[:, None], ranks[:, None].float(), ranks)
+    # Other requests read only as many columns as they asked for. The first is the sampled token's.
+    width = 1 + places.shape[1]
+    ids, values = (pad(table, (0, max(width - table.shape[1], 0))) for table in tables[:2])
+    ids[rows, :width] = pad(places, (1, 0), value=wire.ANSWERED).to(ids.dtype)
+    values[rows, :width] = pad(logprobs, (1, 0))
+    output.logprobs_tensors = tables._replace(logprob_token_ids=ids, logprobs=values)
+    return output
+
+
+def _totals(logits: Tensor, rows: list[int], catalogs: Sequence[bytes]) -> Tensor:
+    """The log-sum-exp of each of `rows`, over its catalog's tokens if it has one."""
+    totals = []
+    # Runs of adjacent rows are views, so nothing is copied.
+    for (_, catalog), run in groupby(range(len(rows)), lambda n: (rows[n] - n, catalogs[n])):
+        numbers, columns = list(run), None
+        if catalog:
+            tokens = np.flatnonzero(np.unpackbits(np.frombuffer(catalog, np.uint8)))
+            columns = send(tokens, logits.device)
+        totals.append(log_totals(logits[rows[numbers[0]] : rows[numbers[-1]] + 1], columns))
+    return torch.cat(totals)
