@@ -83,8 +83,10 @@ def long_prompt(model, trie):
     for way in ways:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             peaks[way] = process.submit(_peak, way).result() / 1e6
-    assert ways[TREE]() == ways[PLAIN]()
-    times = race(ways, rounds=3)
+    found = {way: function() for way, function in ways.items()}
+    assert found[TREE] == found[PLAIN]
+    plain = {PLAIN: ways.pop(PLAIN)}
+    times = race(ways, rounds=3) | race(plain, rounds=1)
     return Table(
         "A search after a long prompt",
         "SmolLM2-135M, a 1,024-token prompt, 128 beams, 1 million IDs. The one pass is over 1,408 "

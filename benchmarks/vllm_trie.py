@@ -1,5 +1,6 @@
 """The host code of the trie backend in vLLM, against stock vLLM with xgrammar. No model runs."""
 
+import tempfile
 import time
 from types import SimpleNamespace
 
@@ -9,29 +10,21 @@ use_cpu()
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
-from gen_plugins.vllm.frontend.state import Ask, Front  # noqa: E402
-from vllm import LLM, SamplingParams  # noqa: E402
+from vllm import LLM  # noqa: E402
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence  # noqa: E402
 from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 
 from benchmarks.timing import Table, Target, duration, race, show  # noqa: E402
 from benchmarks.workloads import EOS, TOKENIZER, WIDE_VOCABULARY, semantic_ids, titles  # noqa: E402
 from gen_plugins import Trie  # noqa: E402
-from gen_plugins.beam.options import SearchOptions  # noqa: E402
-from gen_plugins.kernels.shortlist import Candidates, shortlist  # noqa: E402
-from gen_plugins.serving.constraint import Tries  # noqa: E402
-from gen_plugins.serving.store import Catalog  # noqa: E402
+from gen_plugins.serving.recipes import RecipeBook  # noqa: E402
+from gen_plugins.serving.requests import TrieRequest  # noqa: E402
+from gen_plugins.serving.store import TrieStore  # noqa: E402
 from gen_plugins.vllm.engine.grammar import TrieGrammar  # noqa: E402
-from gen_plugins.vllm.frontend.beams import Beams  # noqa: E402
+from gen_plugins.vllm.frontend.front_end import FrontEnd  # noqa: E402
 from gen_plugins.vllm.settings import Settings  # noqa: E402
 
-CHOICES, WIDTH = 20_000, 32
-PROMPT = {"type": "token", "prompt_token_ids": [100, 101, 102]}
-
-
-def choice(strings):
-    return StructuredOutputsParams(choice=strings)
+CHOICES, SERVED = 20_000, 10_000_000
 
 
 def stock_grammar(front, strings):
@@ -40,9 +33,11 @@ def stock_grammar(front, strings):
         model_config=front.config.model_config, llm_engine=SimpleNamespace(vllm_config=front.config)
     )
     start = time.perf_counter()
-    parts = LLM._init_beam_search_structured_output(llm, choice(strings), front.tokenizer)
+    parts = LLM._init_beam_search_structured_output(
+        llm, StructuredOutputsParams(choice=strings), front.tokenizer
+    )
     parts[0].compile_grammar(*parts[1])
-    return time.perf_counter() - start, llm, parts
+    return time.perf_counter() - start
 
 
 def making_ready(front, strings, stock):
@@ -52,7 +47,8 @@ def making_ready(front, strings, stock):
     fresh, backend = iter(list(lists)), front.tokenizer.backend_tokenizer
 
     def ours():  # In the front end, then in the engine. Each list is new to both caches.
-        Tries().get(front.resolve(Ask({}, choice(next(fresh)))).recipe)
+        constraint = front.resolver.resolve(TrieRequest(choice=next(fresh)))
+        RecipeBook().get(constraint.recipe)
 
     times = race(
         {
@@ -60,7 +56,9 @@ def making_ready(front, strings, stock):
                 strings, add_special_tokens=False
             ),
             "Trie, in the front end and the engine": ours,
-            "Trie, when the list is cached": lambda: front.resolve(Ask({}, choice(strings))),
+            "Trie, when the list is cached": lambda: front.resolver.resolve(
+                TrieRequest(choice=strings)
+            ),
         }
     ) | {"Stock vLLM, once": stock}
     encoding, trie, *_ = times.values()
@@ -74,44 +72,27 @@ def making_ready(front, strings, stock):
     )
 
 
-def beam_step(front, strings, llm, parts):
-    constraint = front.resolve(Ask({}, choice(strings)))
-    logits = torch.randn(WIDTH, front.config.model_config.get_vocab_size())
-    totals = logits.logsumexp(1)
-
-    def ours(beams):
-        """All of a step's constraint work, in the front end and in the worker."""
-        wires = [step.wire() for step in beams.plan()]
-        asked = [Candidates(np.frombuffer(tokens, np.int32), *rest) for tokens, *rest, _ in wires]
-        places, values = (
-            t.tolist() for t in shortlist(logits[: len(asked)], totals[: len(asked)], asked)
-        )
-        beams.take([(places[n][: a.keep], values[n][: a.keep]) for n, a in enumerate(asked)])
-        return beams
-
-    def second_step():
-        return ours(Beams(front, constraint, PROMPT, SearchOptions(num_beams=WIDTH)))
-
-    prompts = [prompt["prompt_token_ids"] for prompt, _ in second_step().requests()]
-    sequences = [BeamSearchSequence(PROMPT, tokens, []) for tokens in prompts]
-
-    def stock():
-        return LLM._build_beam_sampling_params(llm, sequences, SamplingParams(), *parts)
-
-    # A grammar allows every way to spell a choice, and a trie the tokenizer's own.
-    for tokens, (_, allowed) in zip(prompts, stock(), strict=True):
-        assert set(constraint.trie.next_tokens(tokens[3:])) <= set(allowed)
-    ready = iter([second_step() for _ in range(300)])
-    slow = race({"Stock vLLM": stock}, rounds=3)["Stock vLLM"]
-    fast = race({"Trie": lambda: ours(next(ready))}, rounds=15, calls=20)["Trie"]
+def large_filters(front):
+    rng, book, rows, worst = np.random.default_rng(0), RecipeBook(), [], 0
+    book.get(front.resolver.resolve(TrieRequest("ids")).recipe)
+    for kind in ("include", "exclude"):
+        times = []
+        for _ in range(3):
+            ids = rng.choice(SERVED, 1_000_000, replace=False).tolist()
+            start = time.perf_counter()
+            constraint = front.resolver.resolve(TrieRequest("ids", **{kind: ids}))
+            resolved = time.perf_counter()
+            TrieGrammar(book.get(constraint.recipe), (EOS,))
+            times.append((time.perf_counter() - start, resolved - start))
+        both, in_front = min(times)
+        rows.append([f"`{kind}`", duration(in_front), duration(both - in_front)])
+        worst = max(worst, both)
     return Table(
-        "Constraint work in a beam step of vLLM",
-        "The same choices, width 32, the second step. Ours covers listing candidates, picking the "
-        "best from the logits and the search's books. Stock's covers only finding the allowed ids. "
-        "Neither includes the softmax over the vocabulary, which any beam search needs.",
-        ["", "Time", "Speed"],
-        [["Stock vLLM", duration(slow), "1×"], ["Trie", duration(fast), f"{slow / fast:,.0f}×"]],
-        [Target("Beam step, against stock vLLM", slow / fast, 1000)],
+        "A filter of a million ids in vLLM",
+        "From the parsed list to a grammar that is ready, over 10 million IDs.",
+        ["", "In the front end", "In the engine"],
+        rows,
+        [Target("A filter of a million ids, in all", worst, 1, True, " s")],
     )
 
 
@@ -148,11 +129,13 @@ def bitmask_row():
 def run():
     torch.set_num_threads(1)
     options = llm_options(structured_outputs_config={"backend": "xgrammar"})
-    config, settings = EngineArgs(TOKENIZER, **options).create_engine_config(), Settings({})
-    front, strings = Front(config, settings, Catalog(settings)), titles(CHOICES)
-    seconds, llm, parts = stock_grammar(front, strings)
-    yield making_ready(front, strings, seconds)
-    yield beam_step(front, strings, llm, parts)
+    config = EngineArgs(TOKENIZER, **options).create_engine_config()
+    with tempfile.NamedTemporaryFile() as file:
+        Trie.from_sequences(semantic_ids(SERVED)).save(file.name)
+        front = FrontEnd(config, Settings(reload_interval=0), TrieStore({"ids": file.name}))
+    strings = titles(CHOICES)
+    yield making_ready(front, strings, stock_grammar(front, strings))
+    yield large_filters(front)
     yield bitmask_row()
 
 

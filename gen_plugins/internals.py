@@ -7,8 +7,10 @@ import dis
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 
@@ -69,12 +71,26 @@ class Reads(Entry):
 
 
 def _declared(kind: type) -> set[str]:
-    """The fields of a class, and whatever its methods assign to."""
+    """The fields of a class, and whatever its methods assign to.
+
+    They are read from its module's code, since another plugin may have replaced a method.
+    """
     names = set(inspect.get_annotations(kind))
-    for member in filter(inspect.isfunction, vars(kind).values()):
-        if code := getattr(inspect.unwrap(member), "__code__", None):
-            names |= {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"}
+    waiting = [code for code in _nested(_code_of(kind.__module__)) if code.co_name == kind.__name__]
+    while waiting:
+        waiting += _nested(code := waiting.pop())
+        names |= {op.argval for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"}
     return names
+
+
+@functools.cache
+def _code_of(module: str) -> CodeType | None:
+    loader = getattr(sys.modules.get(module), "__loader__", None)
+    return loader.get_code(module) if hasattr(loader, "get_code") else None  # type: ignore[union-attr]
+
+
+def _nested(code: CodeType | None) -> list[CodeType]:
+    return [each for each in code.co_consts if isinstance(each, CodeType)] if code else []
 
 
 def misfit(entries: Iterable[Entry]) -> str | None:

@@ -1,5 +1,6 @@
 """What programs are written against. Add lines to public_api.txt; never change or remove one."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -62,9 +63,45 @@ def surface():
 
 @pytest.mark.engine
 def test_public_names_signatures_flags_and_routes_are_pinned():
-    assert surface() == PINNED.read_text().splitlines()
+    current, pinned = surface(), PINNED.read_text().splitlines()
+    assert not set(current) - set(pinned)
+    assert not [line for line in pinned if not any(still_holds(line, each) for each in current)]
+
+
+def parameters(line):
+    """The positional ones in order, each one's default, and whether it takes any others."""
+    arguments = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
+    positional = [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
+    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+    names = positional + [each.arg for each in arguments.kwonlyargs]
+    values = [each and ast.unparse(each) for each in defaults + arguments.kw_defaults]
+    return positional, dict(zip(names, values, strict=True)), bool(arguments.kwarg)
+
+
+def still_holds(old, new):
+    """Whether every call that fitted the old line fits the new one, and means the same."""
+    if old == new or "(" not in old or old.partition("(")[0] != new.partition("(")[0]:
+        return old == new
+    (order, given, was_open), (new_order, now, is_open) = parameters(old), parameters(new)
+    kept = all(name in now and value in (None, now[name]) for name, value in given.items())
+    added = all(value is not None for name, value in now.items() if name not in given)
+    return kept and added and new_order[: len(order)] == order and is_open >= was_open
+
+
+def test_only_an_optional_addition_keeps_a_signature():
+    old = "f(a, b=1, *, c=2)"
+    assert still_holds(old, "f(a=None, b=1, *, d=3, c=2, **more)")
+    broken = "f(a, b=2, *, c=2)", "f(a, b=1)", "f(a, *, b=1, c=2)", "f(a, b=1, *, c=2, d)"
+    assert not any(still_holds(old, new) for new in broken)
 
 
 def test_the_root_imports_no_engine_and_no_torch():
     code = "import sys, gen_plugins; print({'torch', 'transformers', 'vllm'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_only_the_trie_and_the_kernels_reach_a_trie_s_arrays():
+    root = Path(__file__).parents[1]
+    sources = (*root.glob("gen_plugins/**/*.py"), *root.glob("entrypoints/**/*.py"))
+    users = {path.parent.name for path in sources if "contents_of" in path.read_text()}
+    assert users == {"trie", "kernels"}

@@ -3,9 +3,12 @@
 Without a GPU, the comparisons run in Triton's interpreter and what only CUDA can show is skipped.
 """
 
+import itertools
 import os
 import unittest
+import warnings
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +16,7 @@ import torch
 from gen_plugins import Trie
 from gen_plugins.hf import TrieLogitsProcessor, search
 from gen_plugins.kernels import apply_bitmask, mask_logits
+from gen_plugins.kernels.attention.choice import Variant, checked, triton_attend
 from gen_plugins.kernels.backends import automatic
 from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.kernels.shortlist import Candidates, shortlist
@@ -25,11 +29,12 @@ TRIE = Trie.from_sequences([*ITEMS.tolist(), *ITEMS[::3, :2].tolist()]).filter(
     exclude=range(0, 99, 2)
 )
 EOS = (2, 3)
+WIDE_IDS = np.random.default_rng(0).integers(4, 300, (200_000, 4))
 
 
 @contextmanager
-def no_synchronisation():
-    torch.cuda.set_sync_debug_mode("error")
+def synchronisation(mode):
+    torch.cuda.set_sync_debug_mode(mode)
     try:
         yield
     finally:
@@ -71,6 +76,29 @@ class Equality(unittest.TestCase):
                         torch.equal(logits.cpu(), masked_on_the_host(expected, *history))
                     )
 
+    def test_attention_over_a_tree_equals_its_twin(self):
+        sizes = [(2, 128), (3, 64), (1, 80), (8, 256)] if ON_GPU else [(2, 16)]
+        dtypes = MINUS_INFINITY if ON_GPU else [torch.float16]
+        for dtype, (group, size), paged in itertools.product(dtypes, sizes, (False, True)):
+            variant = Variant(DEVICE, dtype, group, size, size, paged, *[not paged] * 3)
+            with self.subTest(str(variant)):
+                self.assertIs(checked(variant), triton_attend())
+
+    def test_a_search_after_a_long_prompt_equals_the_plain_path(self):
+        length, width = (1000, 128) if ON_GPU else (100, 8)
+        model, trie = subject("tiny-llama").model.to(DEVICE), Trie.from_sequences(WIDE_IDS)
+        prompts = [np.random.default_rng(n).integers(4, 300, length - n).tolist() for n in (0, 40)]
+        for options in {}, {"renormalize": "catalog"}, {"do_sample": True, "seed": 1}:
+            with self.subTest(**options), self.assertLogs("gen_plugins.hf") as logs:
+                found = search(model, trie, prompts, num_beams=width, **options)
+                self.assertIn("tree path, and looks ahead", logs.output[0])
+                with patch.dict(os.environ, GEN_PLUGINS_DISABLE="tree"):
+                    expected = search(model, trie, prompts, num_beams=width, **options)
+                scores = (
+                    [[hit.score for hit in hits] for hits in each] for each in (found, expected)
+                )
+                np.testing.assert_allclose(*scores, atol=1e-3)
+
 
 @unittest.skipUnless(ON_GPU, "needs a GPU: make test-gpu")
 class OnCuda(unittest.TestCase):
@@ -83,7 +111,7 @@ class OnCuda(unittest.TestCase):
             bitmask = torch.full((len(logits), 282), -1, dtype=torch.int32, device=DEVICE)
             rows = torch.arange(4, device=DEVICE)
             mask_logits(logits.clone(), TRIE, tokens, lengths, EOS)  # Uploads the trie.
-            with self.subTest(backend), no_synchronisation():
+            with self.subTest(backend), synchronisation("error"):
                 mask_logits(logits, TRIE, tokens, lengths, EOS, backend=backend)
                 apply_bitmask(logits, bitmask, rows=rows, backend=backend)
             self.assertTrue(torch.equal(logits.cpu(), masked_on_the_host(*batch(0))))
@@ -104,12 +132,24 @@ class OnCuda(unittest.TestCase):
         ids, scores = on_device([torch.tensor([[9, 50, 61]]), torch.zeros(1, 300)])
         processor = TrieLogitsProcessor(Trie.from_sequences(MIXED), EOS)
         processor(ids[:, :1], scores)
-        with no_synchronisation():
+        with synchronisation("error"):
             steps = [processor(ids[:, :length], scores) for length in (2, 3, 2)]
             places, _ = shortlist(scores, scores[:, 0], [Candidates(np.arange(9), 1, 3)])
         allowed = [step[0].isfinite().nonzero().flatten().tolist() for step in steps]
         self.assertEqual(allowed, [[2, 3, 60, 61], [2, 3], [2, 3, 60, 61]])
         self.assertEqual(places.tolist(), [[0, 1, 2]])
+
+    def test_a_step_of_a_search_synchronises_once(self):
+        model, trie = subject("tiny-llama").model.to(DEVICE), Trie.from_sequences(WIDE_IDS)
+        prompts, counts = random_ids(99, length=5)[:64], []
+        search(model, trie, prompts, num_beams=32)
+        with (
+            warnings.catch_warnings(record=True, action="always") as caught,
+            model.register_forward_pre_hook(lambda *_: counts.append(len(caught))),
+            synchronisation("warn"),
+        ):
+            search(model, trie, prompts, num_beams=32, batch_size=64)
+        self.assertEqual(set(np.diff(counts[1:]).tolist()), {1})
 
     def test_search_equals_the_host_s(self):
         trie = Trie.from_sequences(MIXED + random_ids(500)).filter(exclude=[1, 20])

@@ -6,6 +6,7 @@ A script of its own, because a process runs Triton either compiled or interprete
 import json
 import re
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -13,10 +14,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from gen_plugins import Trie
+from gen_plugins.kernels.attention import triton_kernel
+from gen_plugins.kernels.attention.choice import Variant, sample
+from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.kernels.triton_backend import bitmask_launches, trie_launches
 from gen_plugins.trie.trie import contents_of
 
-COLUMNS = 151_936
+COLUMNS, CPU = 151_936, torch.device("cpu")
 
 
 def launches(batch, step, items, dtype, indexed):
@@ -27,6 +31,30 @@ def launches(batch, step, items, dtype, indexed):
     lengths, eos = torch.zeros(batch, dtype=torch.int64), tuple(range(900, 901 + step))
     yield from trie_launches(logits, contents_of(trie).nodes, tokens, lengths, eos, rows)
     yield from bitmask_launches(logits, torch.empty(batch, COLUMNS // 32, dtype=torch.int32), rows)
+
+
+def attention_launches():
+    """The usual model in vLLM, one with every option, and the largest heads."""
+    for variant in (
+        Variant(CPU, torch.bfloat16, 4, 128, 128, paged=True),
+        Variant(CPU, torch.float16, 3, 80, 64, False, True, True, True),
+        Variant(CPU, torch.bfloat16, 1, 256, 256),
+        Variant(CPU, torch.float32, 1, 64, 64),
+    ):
+        yield triton_kernel.launch(*sample(variant))
+
+
+def attention_variants(target):
+    """Passes of other sizes and depths, after prompts of other lengths."""
+    queries, layer, _, out = sample(Variant(CPU, torch.bfloat16, 4, 64, 64, paged=True))
+    hashes = set()
+    for rows, depth, window in (1, 1, None), (16, 16, 16), (37, 3, 1):
+        prompts, paths = np.zeros(rows, int), np.zeros((rows, depth))
+        tree = Tree.of(prompts, np.array([[0, depth]]), paths, prompts + 1, CPU)
+        own = layer._replace(window=window, table=layer.table[:, :depth].contiguous())
+        launch = triton_kernel.launch(queries[:rows], own, tree, out[:rows])
+        hashes.add(source(launch, target).hash())
+    return len(hashes)
 
 
 def source(launch, target):
@@ -57,6 +85,16 @@ def main():
                         "half": dtype != torch.float32,
                     }
                 )
+        for launch in attention_launches():
+            kernel = triton.compile(source(launch, target), target=target)
+            compiled.append(
+                {
+                    "kernel": launch.kernel.__name__,
+                    "arch": arch,
+                    "is_cubin": kernel.asm["cubin"].startswith(b"\x7fELF"),
+                    "shared": kernel.metadata.shared,
+                }
+            )
     shapes = [(1, 0, 1), (2, 1, 2), (16, 16, 16), (17, 3, 33), (128, 4, 64)]
     variants = {
         indexed: {
@@ -66,7 +104,14 @@ def main():
         }
         for indexed in (False, True)
     }
-    print(json.dumps({"compiled": compiled, "variants": list(map(len, variants.values()))}))
+    print(
+        json.dumps(
+            {
+                "compiled": compiled,
+                "variants": [*map(len, variants.values()), attention_variants(target)],
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,9 @@ def facts(tmp_path_factory):
 def test_each_kernel_compiles_to_a_cubin_for_each_architecture(facts):
     assert all(entry["is_cubin"] for entry in facts["compiled"])
     assert {(entry["kernel"], entry["arch"]) for entry in facts["compiled"]} == {
-        (kernel, arch) for kernel in ("apply_bitmask", "fill_bitmask") for arch in (80, 90, 100)
+        (kernel, arch)
+        for kernel in ("apply_bitmask", "fill_bitmask", "attend_tree")
+        for arch in (80, 90, 100)
     }
 
 
@@ -31,6 +33,12 @@ def test_full_tiles_are_stored_in_vectors_and_logits_are_never_read(facts):
     assert {tuple(entry["loads"]) for entry in masks if entry["half"]} == {("i32", "i64")}
 
 
+def test_attention_fits_the_shared_memory_of_the_smallest_gpu_of_each_architecture(facts):
+    most = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 and sm_89 have the least.
+    entries = [entry for entry in facts["compiled"] if entry["kernel"] == "attend_tree"]
+    assert [entry for entry in entries if not 0 < entry["shared"] <= most[entry["arch"]]] == []
+
+
 def test_a_new_batch_size_step_or_trie_compiles_nothing_new(facts):
     # One per kernel. With row indices, the trie's bitmask is laid out by entry: one more.
-    assert facts["variants"] == [2, 3]
+    assert facts["variants"] == [2, 3, 1]

@@ -42,11 +42,6 @@ def test_the_ledger_and_the_entry_points_import_no_engine():
 
 
 class Subject:
-    field: int
-
-    def keep(self):
-        self.kept = self.lost
-
     def method(self, value):
         return value
 
@@ -93,7 +88,7 @@ def test_wrappers_nest_and_apply_once(module, name):
         (Calls("no_such_module", "f"), "no_such_module.f is missing"),
         (Calls("subject", "Subject.gone"), "subject.Subject.gone is missing"),
         (Calls("subject", "Subject.method", "other"), "takes (value), not (other)"),
-        (Reads("subject", "Subject", "kept field method lost"), "subject.Subject has no lost"),
+        (Reads("json", "JSONDecoder", "decode strict lost"), "json.JSONDecoder has no lost"),
         (Calls("subject", "function", "value more", optional=True), "not (value, more)"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, FailFast, Field, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
@@ -28,7 +28,9 @@ from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 router = APIRouter()
 
 Item = TypeVar("Item")
-List = Annotated[list[Item], FailFast()]  # One error for a list, not one for each of its entries.
+List = Annotated[
+    list[Item], Field(fail_fast=True)
+]  # One error for a list, not one for each of its entries.
 Prompt = str | List[Annotated[StrictInt, Field(ge=0)]]
 _CHAT_FIELDS = {
     "messages",

@@ -23,7 +23,8 @@ def server(world):
         world.model,
         *world.flags(),
         "--guided-decoding-trie-routes",
-        env={"RIG_WRONG_ANCESTORS": "1"},
+        # With the second set at all, vLLM lets two ranks share a NUMA node.
+        env={"RIG_WRONG_ANCESTORS": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"},
         data_parallel_size=2,
         data_parallel_address="127.0.0.1",
         api_server_count=1,

@@ -93,7 +93,9 @@ def passes_of(monkeypatch):
 
 def test_the_served_tries_are_on_the_device_before_any_request(llm):
     served = wire.configured(llm.llm_engine.vllm_config).served
-    (processor,) = (each for each in gc.get_objects() if type(each) is TrieProcessor)
+    (processor,) = (
+        each for each in runner_of(llm).sampler.logits_processors if type(each) is TrieProcessor
+    )
     assert all(device.is_uploaded(RECIPES.get(recipe), torch.device("cpu")) for recipe in served)
     largest = max(
         device.upload_trie(RECIPES.get(each), torch.device("cpu")).nbytes for each in served
@@ -210,7 +212,7 @@ def test_searches_that_are_ready_together_share_their_passes(llm, world, monkeyp
 def test_searches_run_in_waves_that_fit_and_one_that_does_not_takes_steps(llm, world, monkeypatch):
     calls = passes_of(monkeypatch)
     monkeypatch.setattr(wire.SEARCHES.get(runner_of(llm)), "slots", 9)
-    for width, expected in (2, [[2, 2]] * 2 + [[2]] * 2), (5, []):
+    for width, expected in (2, [[2, 2]] * 2 + [[2]] * 2), (7, []):
         calls.clear()
         found = search(llm, "wide", ["a", "b", "c"], num_beams=width)
         assert_as_transformers(world, found, "wide", "abc", num_beams=width)
@@ -313,15 +315,16 @@ def test_a_search_that_fails_ends_alone(llm, world, monkeypatch, fault, message)
 
 
 @pytest.mark.parametrize("narrow", [False, "catalog"])
-def test_an_adapter_scores_every_step_beside_the_base_model(llm, world, tmp_path, route, narrow):
+def test_an_adapter_scores_every_step_beside_the_base_model(llm, world, route, narrow):
+    (folder := world.folder / "adapter").mkdir(exist_ok=True)
     torch.manual_seed(0)
     down, up, name = torch.randn(8, 128) / 4, torch.randn(64, 8) / 4, "model.layers.0.mlp.down_proj"
     weights = {f"base_model.model.{name}.lora_{k}.weight": v for k, v in (("A", down), ("B", up))}
-    save_file(weights, tmp_path / "adapter_model.safetensors")
+    save_file(weights, folder / "adapter_model.safetensors")
     config = {"r": 8, "lora_alpha": 8, "target_modules": ["down_proj"]}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     loras, options = (
-        [LoRARequest("a", 1, str(tmp_path)), None],
+        [LoRARequest("a", 1, str(folder)), None],
         {"num_beams": 12 if route == "worker" else 2, "renormalize": narrow},
     )
     adapted, base = search(llm, "wide", [PROMPT] * 2, lora_request=loras, **options)

@@ -189,7 +189,7 @@ def test_a_config_that_another_process_made_is_enforced(world, tmp_path):
         import pickle, sys
         from vllm import SamplingParams
         from vllm.v1.engine.llm_engine import LLMEngine
-        config = pickle.load(open(sys.argv[1], "rb"))  # As Ray or multiprocessing would hand it over.
+        config = pickle.load(open(sys.argv[1], "rb"))  # As Ray would hand it over.
         engine = LLMEngine.from_vllm_config(config)
         engine.add_request("a", "Hi", SamplingParams(max_tokens=30, extra_args={"trie": "long"}))
         while engine.has_unfinished_requests():

@@ -19,7 +19,8 @@ CODES = 8500  # Added tokens, enough for a node with 8,192 children.
 PROMPT = "Shopper 7 wants:"
 CITIES = ["Paris", "Parisot", "Lyon", "Lille", "Nice", "Saint-Remy-en-Provence"]
 TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}"
     "assistant:{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}{% endif %}"
 )
 
