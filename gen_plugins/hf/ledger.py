@@ -23,10 +23,14 @@ LEDGER = (
         "GenerationMixin.prepare_inputs_for_generation",
         "input_ids next_sequence_length",
     ),
-    Calls("transformers", "AttentionInterface.get_interface", "attn_implementation default"),
+    Calls(
+        "transformers.modeling_utils",
+        "AttentionInterface.get_interface",
+        "attn_implementation default",
+    ),
     # `generate` sets these on its config and on a caller's cache.
     Reads(_GENERATION, "GenerationMixin", "_pad_token_tensor _is_user_defined"),
-    Reads("transformers", "PreTrainedConfig", "_attn_implementation"),
+    Reads("transformers.configuration_utils", "PreTrainedConfig", "_attn_implementation"),
     Reads("transformers.cache_utils", "DynamicLayer", "keys values is_sliding get_mask_sizes"),
     Reads("transformers.cache_utils", "DynamicSlidingWindowLayer", "sliding_window"),
 )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError, InputTypeError
@@ -69,7 +70,7 @@ def adopt_unknown_fields(request: Any) -> None:
         raise InputTypeError("guided_choice must be a list of strings")
     try:
         request.structured_outputs = StructuredOutputsParams(**old)
-    except ValueError as error:
+    except (ValueError, VLLMValidationError) as error:
         cause = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
         raise InputError(f"{names}: {cause:.200}") from None
 
