@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-HARNESSES = ("trie_files", "catalog_files", "tokenizer_files", "stream")
+HARNESSES = ("trie_files", "filters", "catalog_files", "tokenizer_files", "stream")
 
 
 def run_case(harness, seed):

@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from fuzz.filters import COLUMNS
 from gen_plugins import GenPluginsError, Trie
 from gen_plugins.beam import passes
 from gen_plugins.beam.ops import HOST
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.search import BeamSearch, Query
+from gen_plugins.trie.bonuses import bonuses_of
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import contents_of
 
@@ -25,7 +27,12 @@ def fuzz_one(rng: random.Random, folder: Path) -> None:
     rows = [rng.choices(range(5), k=rng.randint(1, 4)) for _ in range(rng.randint(1, 30))]
     name = rng.choice(ID_KINDS)
     ids = name and [name(n) for n in range(len(rows))]
-    Trie.from_sequences(rows, item_ids=ids).save(path := folder / "fuzzed.trie")
+    own = [len(str(each)) + ord(str(each)[-1]) for each in ids or range(len(rows))]
+    columns = {key: [values[n % len(values)] for n in own] for key, values in COLUMNS.items()}
+    attributes = dict(rng.sample(list(columns.items()), rng.choice([0, 1, 6])))
+    Trie.from_sequences(rows, item_ids=ids, attributes=attributes).save(
+        path := folder / "fuzzed.trie"
+    )
     path.write_bytes(mutated(rng, path.read_bytes()))
     with suppress(GenPluginsError):
         use(rng, Trie.load(path, mmap=rng.random() < 0.3), rows, ids or range(len(rows)), folder)
@@ -39,6 +46,8 @@ def mutated(rng: random.Random, whole: bytes) -> bytes:
         entry = rng.choice(list(header.values()))
         low, high = entry["data_offsets"]
         values = np.frombuffer(data, f"i{int(entry['dtype'][1:]) // 8}", entry["shape"][0], low)
+        if not len(values):
+            continue
         at, other = rng.randrange(len(values)), rng.randrange(len(values))
         new = rng.choice([rng.choice(EDGES), int(values[at]) + rng.choice([-1, 1]), values[other]])
         values[at] = np.int64(new if abs(int(new)) < 2**63 else 0).astype(values.dtype)
@@ -59,6 +68,13 @@ def mutated(rng: random.Random, whole: bytes) -> bytes:
 def use(rng: random.Random, whole: Trie, rows: list, ids: list, folder: Path) -> None:
     """A file that loads may hold other items, but must be consistent and safe to use."""
     some = rng.sample(ids, rng.randint(0, len(ids) - 1))
+    for name, values in COLUMNS.items():
+        value = "b" if name == "l" else values[0]
+        with suppress(GenPluginsError):
+            narrowed = whole.filter(where={name: {rng.choice(["$ne", "$eq"]): value}})
+            list(narrowed.merge(whole.filter(include=some)).items())
+        with suppress(GenPluginsError):
+            bonuses_of(whole, name, 3)
     for make in (
         lambda: whole,
         lambda: whole.filter(exclude=some),

@@ -2,11 +2,13 @@
 
 import math
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 from hypothesis import strategies as st
 
 from gen_plugins import GenPluginsError
+from gen_plugins.trie import filters
 
 
 def catalogs(tokens=st.integers(0, 4), longest=5, most=30):  # noqa: B008
@@ -73,3 +75,11 @@ def refused(message, kind=ValueError):
     with pytest.raises(GenPluginsError, match=message) as caught:
         yield
     assert isinstance(caught.value, kind)
+
+
+def filter_form(share):
+    """Makes small tries take the forms of large ones: with 0, no list counts as few."""
+    return patch.multiple(filters, _ALWAYS_FEW=0, _FEW_SHARE=share)
+
+
+FILTER_FORMS = st.sampled_from([0, 0.3, 1]).map(filter_form)

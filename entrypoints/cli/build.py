@@ -3,17 +3,21 @@
 import os
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
-from rich.filesize import decimal
+from rich import filesize
 
-from gen_plugins.catalog.collect import read_catalog
-from gen_plugins.catalog.options import Options
+from gen_plugins.catalog.collect import Catalog, read_catalog
+from gen_plugins.catalog.options import IdType, Options
 from gen_plugins.errors import InputError, file_errors
-from gen_plugins.progress import progress_bar
-from gen_plugins.trie.trie import build_trie, item_count
+from gen_plugins.progress import Report, progress_bar
+from gen_plugins.trie.facts import schema_of
+from gen_plugins.trie.trie import Trie, build_trie, item_count
+
+from .output import listed
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
@@ -31,8 +35,15 @@ def build(
     catalog: Annotated[
         Path, typer.Argument(help="Text, CSV, TSV, Parquet, JSON, JSONL, .npy, .pt or safetensors.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The trie file to write.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="The trie file to write. Default: that of --onto."),
+    ] = None,
     *,
+    onto: Annotated[
+        Path | None,
+        typer.Option(help="A trie to add the items to. They replace those with their ids."),
+    ] = None,
     tokenizer: Annotated[
         str | None, _tokens("The model's tokenizer: a Hub name, a folder or a file.", "NAME")
     ] = None,
@@ -41,6 +52,13 @@ def build(
         _file("The items' column, by name or number from 1. Repeat for a column a level."),
     ] = None,
     id_column: Annotated[str | None, _file("The column of item ids.")] = None,
+    id_type: Annotated[str | None, _file("The type of every id.", metavar="int|text")] = None,
+    attribute: Annotated[
+        list[str] | None, _file("A column to filter or boost by. Repeat for more.")
+    ] = None,
+    decimal: Annotated[
+        str | None, _file("The decimal mark of a table's numbers.", metavar=".|,")
+    ] = None,
     header: Annotated[
         bool | None, _file("Whether a table has a header.", "--header/--no-header")
     ] = None,
@@ -69,6 +87,9 @@ def build(
         format=format,
         column=column or (),
         id_column=id_column,
+        id_type=id_type,  # type: ignore[arg-type]
+        attribute=attribute or (),
+        decimal=decimal,
         header=header,
         delimiter=delimiter and _unescaped(delimiter),
         encoding=encoding,
@@ -82,24 +103,59 @@ def build(
         prefix_ids=_integers(prefix_ids, "--prefix-ids"),
         suffix_ids=_integers(suffix_ids, "--suffix-ids"),
     )
+    if (output := output or onto) is None:
+        raise typer.BadParameter("name the trie file to write", param_hint="'--output' / '-o'")
     _check_output(output, catalog)
     with progress_bar(shown=True) as report:
-        rows = read_catalog(catalog, tokenizer, options, report)
-        trie = build_trie(rows, report)
+        old = None if onto is None else Trie.load(onto)
+        rows = (
+            read_catalog(catalog, tokenizer, options, report)
+            if old is None
+            else _read_for(old, catalog, tokenizer, options, report)
+        )
+        trie = new = build_trie(rows, report)
+        if old is not None:
+            report("Merging", None)
+            trie = old.merge(new, tokenizer=rows.encoder)
         report("Writing", None)
         trie.save(output)
     summary = {
         "first item": rows.first,
         "items": f"{item_count(trie):,}",
-        "duplicates": f"{len(rows.sequences) - item_count(trie):,}",
+        "duplicates": f"{len(rows.sequences) - item_count(new):,}",
         "collisions": f"{item_count(trie) - len(trie):,}",
         "skipped rows": f"{rows.skipped:,}",
-        "size": decimal(output.stat().st_size),
+        "size": filesize.decimal(output.stat().st_size),
     }
+    if old is not None:
+        replaced = item_count(old) + item_count(new) - item_count(trie)
+        summary["merged"] = f"{item_count(new):,} items in, {replaced:,} out"
+    if rows.attributes:
+        summary["attributes"] = listed(schema_of(trie)["attributes"])
     if rows.multiline:
         summary["line breaks"] = f"in {rows.multiline:,} of the items; look for stray quotes"
     lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in summary.items())]
     typer.echo("\n".join(lines).encode(errors="backslashreplace"))
+
+
+def _read_for(
+    old: Trie, path: Path, tokenizer: str | None, options: Options, report: Report
+) -> Catalog:
+    """Reads the ids and the attributes as `old` has them, unless the options say otherwise."""
+    id_type, kinds = schema_of(old)["id_type"], schema_of(old)["attributes"]
+    options = replace(
+        options,
+        id_type=options.id_type or (id_type if id_type in get_args(IdType) else None),
+        attribute=options.attributes or list(kinds),
+    )
+    texts = [name for name, kind in kinds.items() if kind == "string"]
+    rows = read_catalog(path, tokenizer, options, report, texts)
+    if rows.is_numbered:
+        raise InputError(
+            f"{path} has no ids, so its row numbers would replace the first items of the trie. "
+            "Name a column of ids with --id-column"
+        )
+    return rows
 
 
 def _check_output(output: Path, catalog: Path) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from gen_plugins.trie.facts import describe
 
-from .output import print_table
+from .output import listed, print_table
 
 
 def info(
@@ -20,7 +20,7 @@ def info(
     if as_json:
         print(json.dumps(facts))
         return
-    levels = facts.pop("levels")
+    levels, facts["attributes"] = facts.pop("levels"), listed(facts["attributes"])
     print_table(
         (name.replace("_", " "), f"{value:,}" if type(value) is int else value or "none")
         for name, value in facts.items()

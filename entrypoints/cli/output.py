@@ -1,6 +1,6 @@
 """Tables for the terminal, in which users' text stays text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -10,6 +10,10 @@ from rich.text import Text
 def plain(value: object) -> Text:
     """Neither markup nor control characters take effect."""
     return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)))
+
+
+def listed(kinds: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} ({kind})" for name, kind in kinds.items())
 
 
 def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:

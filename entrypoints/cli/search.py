@@ -9,10 +9,13 @@ import typer
 
 from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
-from gen_plugins.errors import InputError, require
-from gen_plugins.trie.fit import check_tokenizer
+from gen_plugins.errors import InputError
+from gen_plugins.trie.bonuses import bonuses_of
+from gen_plugins.trie.where import from_json
 
+from .batch import Batch
 from .output import print_table
+from .searcher import Job, Searcher
 
 
 class Over(StrEnum):
@@ -21,10 +24,17 @@ class Over(StrEnum):
     catalog = "catalog"
 
 
+class Precision(StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
 def search(
     model: Annotated[str, typer.Argument(help="A model's Hub name or folder.")],
     trie: Annotated[Path, typer.Argument(help="A trie file.")],
-    prompt: Annotated[str, typer.Argument()],
+    prompt: Annotated[str | None, typer.Argument(help="Or give --input.")] = None,
     num_beams: Annotated[int, typer.Option("--num-beams", "-n", help="How many hits.")] = 10,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn.")] = False,
     max_new_tokens: Annotated[
@@ -38,9 +48,31 @@ def search(
     sample: Annotated[bool, typer.Option("--sample", help="Draw distinct items.")] = False,
     temperature: Annotated[float, typer.Option(help="For --sample.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="For --sample.")] = None,
+    where: Annotated[
+        str | None, typer.Option(help="A filter on attributes.", metavar="JSON")
+    ] = None,
+    boost: Annotated[
+        str | None, typer.Option(help="Bonuses by item id, or an attribute.", metavar="JSON|NAME")
+    ] = None,
+    max_per_prefix: Annotated[
+        tuple[int, int] | None,
+        typer.Option(
+            help="At most COUNT hits share their first DEPTH tokens.", metavar="DEPTH COUNT"
+        ),
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", help="JSON Lines of prompts; - is standard input.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="For --input. Default: standard output.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    dtype: Annotated[
+        Precision | None, typer.Option(help="Default: the model's own, but float32 on a CPU.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Rank a trie's items for one prompt, with a transformers model."""
+    """Rank a trie's items for a prompt or a file of them, with a transformers model."""
     options: dict[str, Any] = {
         "num_beams": num_beams,
         "max_new_tokens": max_new_tokens,
@@ -50,44 +82,35 @@ def search(
         "do_sample": sample,
         "temperature": temperature,
         "seed": seed,
+        "max_per_prefix": max_per_prefix,
     }
     SearchOptions(**options)  # Cheap checks come before the slow imports.
-    catalog = Trie.load(trie)
-    if model.startswith((".", "/", "~")) and not Path(model).is_dir():
-        raise InputError(f"cannot load the model {model}: there is no such folder")
-    from gen_plugins import hf
-
-    transformers = require("transformers", "transformers")
-    transformers.logging.disable_progress_bar()
-    tokenizer = _load(transformers.AutoTokenizer, model)
-    check_tokenizer(catalog, tokenizer)
-    if not chat:
-        ids = tokenizer(prompt).input_ids
-    elif tokenizer.chat_template:
-        turn = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
-    else:
-        raise InputError(f"{model} has no chat template; leave out --chat")
-    seq2seq = _load(transformers.AutoConfig, model).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
-    if require("torch", "transformers").cuda.is_available():
-        loaded = _load(kind, model).cuda()
-    else:
-        loaded = _load(kind, model, dtype="float32")
-    (hits,) = hf.search(loaded, catalog, [ids], **options)
-    found = [(hit, tokenizer.decode(hit.token_ids)) for hit in hits]
+    if (prompt is None) == (source is None) or (output and not source):
+        raise typer.BadParameter("give either a prompt, or --input with an optional --output")
+    catalog = Trie.load(trie).filter(where=None if where is None else from_json(where))
+    usual = Job([], catalog, _as_boost(boost))
+    bonuses_of(catalog, usual.boost, max_new_tokens)
+    batch = None if source is None else Batch(source, output)
+    searcher = Searcher(model, catalog, options, device, dtype and dtype.value)
+    if batch is not None:
+        if failed := batch.run(searcher, usual, chat=chat):
+            raise InputError(f"{failed:,} of the lines failed. The others have their hits")
+        return
+    turn = [{"role": "user", "content": prompt}]
+    ids = searcher.encode_chat(turn) if chat else searcher.encode(prompt)
+    (hits,) = searcher.search([usual._replace(token_ids=ids)])
     if as_json:
-        print(json.dumps([{"text": text, **vars(hit)} for hit, text in found]))
+        print(json.dumps(hits))
         return
     rows = (
-        (rank, f"{hit.score:.3f}", ", ".join(map(str, hit.items)), text)
-        for rank, (hit, text) in enumerate(found, 1)
+        (rank, f"{hit['score']:.3f}", ", ".join(map(str, hit["items"])), hit["text"])
+        for rank, hit in enumerate(hits, 1)
     )
     print_table(rows, ("rank", "score", "items", "text"))
 
 
-def _load(kind: Any, model: str, **options: Any) -> Any:
+def _as_boost(text: str | None) -> Any:
     try:
-        return kind.from_pretrained(model, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the model {model}: {error}") from error
+        return json.loads(text) if text and text.lstrip().startswith("{") else text
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"--boost is not valid JSON: {error!s:.200}") from None

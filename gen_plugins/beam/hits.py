@@ -13,7 +13,7 @@ class Hit:
     items: list[ItemId]  # Every item that has this sequence.
     token_ids: list[int]  # Without EOS.
     logprob: float  # The sum over the generated tokens.
-    score: float  # logprob / length ** length_penalty
+    score: float  # (logprob + bonus) / length ** length_penalty
 
 
 class Finish(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gen_plugins.beam import _best
 from gen_plugins.rows.arrays import Array
 
 Vector = Any  # A one-dimensional array of the kind that the `Ops` at hand makes.
@@ -47,20 +48,10 @@ class Ops:
     def best(self, keys: Vector, owners: Vector, wanted: Vector, limits: Array) -> Vector:
         """The places of each owner's largest `wanted` keys, up to its limit. It may add some -1.
 
-        `owners` is sorted. Keys may be -inf but not NaN, and the earlier wins a tie.
+        `owners` is sorted, and each that wants any has a limit above 0. Keys may be -inf but not
+        NaN, and the earlier wins a tie.
         """
-        places = np.flatnonzero(wanted)
-        if len(places) <= limits.min():
-            return places
-        bounds = np.searchsorted(places, np.searchsorted(owners, np.arange(len(limits) + 1)))
-        kept, keys = np.ones(len(places), bool), keys[places]
-        for owner in np.flatnonzero(np.diff(bounds) > limits).tolist():
-            own, limit = slice(bounds[owner], bounds[owner + 1]), limits[owner]
-            cut = np.partition(keys[own], -limit)[-limit]
-            kept[own] = keys[own] > cut
-            tied = np.flatnonzero(keys[own] == cut)
-            kept[own][tied[: limit - np.count_nonzero(kept[own])]] = True
-        return places[kept]
+        return _best.best(keys, owners, wanted.view(np.uint8), limits)
 
 
 HOST = Ops()

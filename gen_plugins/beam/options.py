@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows.limits import MAX_ITEM_TOKENS
 
 Renormalize = bool | Literal["catalog"]
 
@@ -30,6 +31,16 @@ def _check_number(name: str, value: object, low: float, high: float) -> None:
         raise InputError(f"{name} must be from {low:g} to {high:g}, not {value}")
 
 
+def _as_cap(given: object) -> tuple[int, int] | None:
+    if given is None:
+        return None
+    if not isinstance(given, list | tuple) or len(given) != 2:
+        raise InputTypeError(f"max_per_prefix must be (depth, count), not {given!r:.60}")
+    check_count("the depth of max_per_prefix", given[0], high=MAX_ITEM_TOKENS)
+    check_count("the count of max_per_prefix", given[1], high=MAX_BEAMS)
+    return int(given[0]), int(given[1])
+
+
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
     """Those of one prompt."""
@@ -42,6 +53,7 @@ class SearchOptions:
     do_sample: bool = False
     temperature: float = 1.0
     seed: int | None = None
+    max_per_prefix: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_count("num_beams", self.num_beams, high=MAX_BEAMS)
@@ -69,6 +81,7 @@ class SearchOptions:
             "score_eos": bool(self.score_eos),
             "do_sample": bool(self.do_sample),
             "temperature": float(self.temperature) if self.do_sample else 1.0,
+            "max_per_prefix": _as_cap(self.max_per_prefix),
             "seed": None if self.seed is None else int(self.seed),
         }
         vars(self).update(plain)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gen_plugins.beam import caps
 from gen_plugins.beam.ops import Ops, Vector
 from gen_plugins.beam.sampling import gumbel_noise
 from gen_plugins.beam.state import Beams, Settings
@@ -33,6 +34,7 @@ class Step:
 
     `scores` holds a log-probability for each move. `adjusted` holds them after the caller's
     penalties: a move that it bans is dropped, unless that would leave its beam with none.
+    `bonuses` count for the ranking alone.
     """
 
     def __init__(
@@ -43,8 +45,10 @@ class Step:
         moves: Moves,
         scores: Vector,
         adjusted: Vector | None = None,
+        bonuses: Array | None = None,
     ) -> None:
         self._ops, self._settings, self.beams, self.moves = ops, settings, beams, moves
+        self.bonuses = bonuses
         self._rows, self._kinds = ops.rows(moves.counts), ops.send(moves.kinds)
         self._owners = self._each(beams.places.prompts)
         self.logprobs, self.usable = ops.floats(scores), self._kinds != TOO_LONG
@@ -65,16 +69,39 @@ class Step:
         if self._settings.samples.any():
             chances, drawn = self._draw()
             keys = self._where(self._settings.samples, drawn, keys)
-        onward = self._kinds == ONWARD
-        places = xp.concatenate(
-            [ops.best(keys, self._owners, self.usable & kind, widths) for kind in (onward, ~onward)]
-        )
+        ranked = keys if self.bonuses is None else keys + ops.send(self.bonuses)
+        parts = [ops.best(ranked, self._owners, wanted, widths) for wanted in self._classes(ranked)]
+        places = xp.concatenate(parts)
         columns = (column[places] for column in (self.logprobs, chances, keys))
         places, *values, broken, stuck = ops.fetch(places, *columns, self._broken, self._stuck)
+        places = places.astype(np.int64)
+        if len(parts) > 2:
+            self._drop_needless_spares(places, values[2], len(parts[0]), len(parts[2]))
         order = np.argsort(places)[np.count_nonzero(places < 0) :]
         logprobs, chances, keys = (column[order] for column in values)
-        places = places[order].astype(np.int64)
-        return Kept(places, logprobs, chances, keys, np.flatnonzero(broken), bool(stuck.any()))
+        return Kept(
+            places[order], logprobs, chances, keys, np.flatnonzero(broken), bool(stuck.any())
+        )
+
+    def _classes(self, ranked: Vector) -> list[Vector]:
+        """The moves onward and those that finish. Under a cap, a third are those onward over it."""
+        onward = self._kinds == ONWARD
+        classes = [self.usable & onward, self.usable & ~onward]
+        if (grouped := caps.groups_of(self._settings, self.beams, self.moves.counts)) is None:
+            return classes
+        groups, limits = self._each(grouped[0]), grouped[1]
+        capped = [caps.within(self._ops, ranked, groups, wanted, limits) for wanted in classes]
+        return [*capped, classes[0] & ~capped[0]]
+
+    def _drop_needless_spares(self, places: Array, keys: Array, onward: int, spares: int) -> None:
+        """Sets to -1 those of the last `spares` that the first `onward` leave no beam for."""
+        rows = np.searchsorted(self.moves.counts.cumsum(), places, "right")
+        owners, at = self.beams.places.prompts[rows], np.arange(len(places) - spares, len(places))
+        at = at[np.argsort(places[at])][np.count_nonzero(places[at] < 0) :]
+        ranked = keys[at] if self.bonuses is None else keys[at] + self.bonuses[places[at]]
+        taken = owners[:onward][places[:onward] >= 0]
+        needed = caps.needed_spares(ranked, owners[at], taken, self._settings.widths)
+        places[np.delete(at, needed)] = -1
 
     def _adjust(self, adjusted: Vector) -> None:
         ops, xp = self._ops, self._ops.xp

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gen_plugins.beam import caps
 from gen_plugins.beam.hits import Finish, Hit
 from gen_plugins.beam.ops import HOST, Ops, Vector
 from gen_plugins.beam.options import SearchOptions
@@ -16,6 +17,7 @@ from gen_plugins.beam.ranking import Kept, Step
 from gen_plugins.beam.state import Beams, Places, Settings
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, starts_of
+from gen_plugins.trie.bonuses import Bonuses
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ONWARD, ROOT, Moves, Walk
 
@@ -30,6 +32,7 @@ class Query(NamedTuple):
 
     trie: Trie
     options: SearchOptions
+    bonuses: Bonuses | None = None
 
     def eos(self, eos_token_ids: tuple[int, ...]) -> tuple[int, ...]:
         """Those of the model's EOS ids that this search scores."""
@@ -87,11 +90,12 @@ class BeamSearch:
         # Neighbours that follow the same rules have their moves listed in one call.
         rules = [(id(q.trie), q.options.score_eos, q.options.over_allowed) for q in queries]
         self._groups = np.cumsum([0, *(one != other for one, other in pairwise(rules))])
+        self._is_boosted = any(query.bonuses is not None for query in queries)
         self._walks = [self._walk(query) for query in queries]
         prompts = np.flatnonzero([walk.shortest for walk in self._walks] <= self._limits)
         roots, zeros = np.full(len(prompts), ROOT), np.zeros(len(prompts))
         places = Places(prompts, roots, roots, roots, roots)
-        self._beams = Beams(places, zeros, zeros, zeros, np.full(len(prompts), -1))
+        self._beams = Beams(places, zeros, zeros, zeros, zeros, roots, np.full(len(prompts), -1))
         self._history: list[_History] = []
         self._entries = 0
         self._finished: list[Beams] = []
@@ -136,13 +140,25 @@ class BeamSearch:
     ) -> Step:
         """Rank the moves of the live beams, or of those at `rows`: all of some prompts' beams."""
         beams = self._beams if rows is None else self._beams.take(rows)
-        return Step(ops, self.settings, beams, moves, scores, adjusted)
+        bonuses = self._bonuses(beams.places.prompts, moves) if self._is_boosted else None
+        return Step(ops, self.settings, beams, moves, scores, adjusted, bonuses)
+
+    def _bonuses(self, prompts: Array, moves: Moves) -> Array:
+        present, rows = np.unique(prompts, return_index=True)
+        bounds, onward = starts_of(moves.counts)[[*rows, -1]].tolist(), moves.onward
+        parts = [
+            self._walks[prompt].bonuses(
+                self.queries[prompt].bonuses, moves.targets[first:end], onward[first:end]
+            )
+            for prompt, (first, end) in zip(present.tolist(), pairwise(bounds), strict=True)
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def advance(self, step: Step) -> None:
         """Replace the step's beams by the best of their moves."""
         kept, before = step.choose(), step.beams.places.prompts
         self.overruled |= kept.overruled
-        beams, kinds = self._moved(step.beams, step.moves, kept), step.moves.kinds[kept.places]
+        beams, kinds = self._moved(step, kept), step.moves.kinds[kept.places]
         if (ends := kinds != ONWARD).any():
             self._finished.append(beams.take(np.flatnonzero(ends)))
             beams = beams.take(np.flatnonzero(~ends))
@@ -159,8 +175,9 @@ class BeamSearch:
         self._failures[prompt] = reason
         self._beams = self._beams.take(np.flatnonzero(self.live.prompts != prompt))
 
-    def _moved(self, beams: Beams, moves: Moves, kept: Kept) -> Beams:
+    def _moved(self, step: Step, kept: Kept) -> Beams:
         """The beam that each kept move makes. The moves go into the history."""
+        beams, moves = step.beams, step.moves
         rows = np.searchsorted(moves.counts.cumsum(), kept.places, "right")
         old, tokens = beams.places.take(rows), moves.tokens[kept.places].astype(np.int64)
         ranks = rows - np.searchsorted(beams.places.prompts, old.prompts)
@@ -170,7 +187,10 @@ class BeamSearch:
         nodes = moves.targets[kept.places].astype(np.int64)
         places = Places(old.prompts, nodes, old.nodes, tokens, old.depths + 1)
         logprobs = beams.logprobs[rows] + kept.logprobs
-        return Beams(places, logprobs, kept.chances, kept.keys, entries)
+        bonuses = np.zeros(len(rows)) if step.bonuses is None else step.bonuses[kept.places]
+        is_above_cap = old.depths < self.settings.cap_depths[old.prompts]
+        prefixes = np.where(is_above_cap, nodes, beams.prefixes[rows])
+        return Beams(places, logprobs, kept.chances, kept.keys, bonuses, prefixes, entries)
 
     def failure(self, prompt: int) -> str | None:
         return self._failures.get(prompt)
@@ -187,9 +207,12 @@ class BeamSearch:
             self._history = [_History(*map(np.concatenate, zip(*self._history, strict=True)))]
         options, (ends,) = self.queries[prompt].options, self._finished
         ends = ends.take(np.flatnonzero(ends.places.prompts == prompt))
-        scores = ends.logprobs / ends.places.depths ** float(options.length_penalty)
-        keys = ends.keys if options.do_sample else scores
-        chosen = np.flatnonzero(keys >= np.sort(keys)[-options.num_beams :][:1])
+        scores = (ends.logprobs + ends.bonuses) / ends.places.depths**options.length_penalty
+        keys = ends.keys + ends.bonuses if options.do_sample else scores
+        chosen = np.arange(len(keys))
+        if options.max_per_prefix is not None:
+            chosen = caps.greedy(keys, ends.prefixes, options.max_per_prefix[1])
+        chosen = chosen[keys[chosen] >= np.sort(keys[chosen])[-options.num_beams :][:1]]
         found = self._finishes(self._walks[prompt], ends.take(chosen), scores[chosen])
         found.sort(key=lambda finish: (-finish.hit.score, finish.hit.token_ids))
         return found[: options.num_beams]

@@ -8,6 +8,7 @@ import numpy as np
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.sampling import as_int64
 from gen_plugins.rows.arrays import Array
+from gen_plugins.rows.limits import MAX_ITEM_TOKENS
 
 
 class Settings(NamedTuple):
@@ -18,15 +19,19 @@ class Settings(NamedTuple):
     samples: Array
     temperatures: Array
     seeds: Array
+    cap_depths: Array  # Of `max_per_prefix`. Without one, deeper than any item.
+    cap_counts: Array
 
     @staticmethod
     def of(options: Sequence[SearchOptions]) -> "Settings":
+        caps = [each.max_per_prefix or (2 * MAX_ITEM_TOKENS, 1) for each in options]
         return Settings(
             np.array([each.num_beams for each in options], np.int64),
             np.array([each.over_allowed for each in options]),
             np.array([each.do_sample for each in options]),
             np.array([each.temperature for each in options], np.float64),
             np.array([as_int64(each.seed or 0) for each in options], np.int64),
+            *np.array(caps, np.int64).reshape(-1, 2).T,
         )
 
 
@@ -64,7 +69,9 @@ class Beams(NamedTuple):
     places: Places
     logprobs: Array
     chances: Array  # The log-probability of being drawn.
-    keys: Array  # What it is ranked by: its log-probability, or when sampling its Gumbel key.
+    keys: Array  # Its log-probability, or when sampling its Gumbel key.
+    bonuses: Array  # The largest that it can reach. It is ranked by its key plus this.
+    prefixes: Array  # Its node at the depth of `max_per_prefix`, or above that its own.
     entries: Array  # Its last move, in the search's history.
 
     def take(self, rows: Array) -> "Beams":

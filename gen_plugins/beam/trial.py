@@ -12,7 +12,7 @@ from gen_plugins.beam.search import BeamSearch, Query
 from gen_plugins.trie.trie import Trie
 
 # Cousins that differ only in their ancestors, and in their order.
-_ITEMS = [[0, 1, 2, 0], [0, 2, 1, 0], [1, 2, 0]]
+_ITEMS = [[0, 1, 2, 0], [0, 2, 1, 0], [1, 2, 0, 1]]
 
 
 class TrialTree:

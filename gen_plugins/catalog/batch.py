@@ -1,7 +1,7 @@
-"""What a reader hands on: some rows of the item column and of the id column."""
+"""What a reader hands on: some rows of the columns of items, ids and attributes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ class Batch:
     ids_are_untyped: bool = False  # The format writes 17 and "17" alike.
     skipped: int = 0  # Empty rows, titles and repeated headers, which are not among the items.
     done: float | None = None  # How much of the file has been read, from 0 to 1.
+    attributes: dict[str, Cells] = field(default_factory=dict)
+    delimiter: str | None = None  # Of a table in which every cell is text.
 
 
 def places(path: Path, unit: str, numbers: Sequence[Any]) -> Place:

@@ -1,21 +1,25 @@
 """Reads a catalog a batch at a time, keeping only flat arrays."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gen_plugins.catalog.attribute_cells import typed
 from gen_plugins.catalog.batch import Batch, Cells, as_list
-from gen_plugins.catalog.item_ids import pack_ids
+from gen_plugins.catalog.item_ids import pack_ids, with_type
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.readers import batches
 from gen_plugins.catalog.tokens import Converter
 from gen_plugins.errors import InputError
 from gen_plugins.progress import Report
 from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.attributes import Attribute, Attributes, as_attribute
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.rows.ids import Ids, as_ids
+from gen_plugins.rows.sequences import row_number
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,14 @@ class Catalog:
     skipped: int
     multiline: int  # Texts with a line break, which stray quotes make of whole rows.
     first: str  # The first item and its id, to show how the file was read.
+    attributes: Attributes
+    is_numbered: bool  # The ids are row numbers.
 
 
-def read_catalog(path: Path, tokenizer: Any, options: Options, report: Report) -> Catalog:
+def read_catalog(
+    path: Path, tokenizer: Any, options: Options, report: Report, kept_as_text: Collection[str] = ()
+) -> Catalog:
+    """The attributes `kept_as_text` are not read as numbers, whatever they look like."""
     stream = batches(path, options)
     encoder = None if tokenizer is None else Encoder.of(tokenizer)
     rows = _Rows(Converter(options, encoder))
@@ -39,8 +48,18 @@ def read_catalog(path: Path, tokenizer: Any, options: Options, report: Report) -
         report(f"Reading: {rows.count:,} items", batch.done)
     if not rows.count:
         raise InputError(f"{path}: the catalog is empty, and a trie needs at least one item")
+    is_numbered = not rows.has_ids
     sequences, ids = rows.take_sequences(), rows.take_ids()
-    return Catalog(sequences, ids, encoder, rows.skipped, rows.multiline, rows.first)
+    return Catalog(
+        sequences,
+        ids,
+        encoder,
+        rows.skipped,
+        rows.multiline,
+        rows.first,
+        rows.take_attributes(kept_as_text),
+        is_numbered,
+    )
 
 
 class _Rows:
@@ -52,7 +71,13 @@ class _Rows:
         self._tokens, self._starts = bytearray(), bytearray(8)
         self._ids: list[Ids] = []
         self._ids_are_untyped = False
+        self._attributes: dict[str, list[Attribute]] = {}
+        self._delimiter: str | None = None
         self._without_item: list[int] = []  # These rows keep their numbers.
+
+    @property
+    def has_ids(self) -> bool:
+        return bool(self._ids)
 
     def add(self, batch: Batch) -> None:
         self.skipped += batch.skipped
@@ -62,11 +87,14 @@ class _Rows:
             return
         sequences, texts = self.converter.convert(batch.items, batch.place)
         self.multiline += sum("\n" in text for text in texts or ())
+        id_type = self.converter.options.id_type
         if batch.ids is not None:
-            self._ids.append(pack_ids(batch.ids, batch.place, untyped=batch.ids_are_untyped))
+            ids = pack_ids(batch.ids, batch.place, untyped=batch.ids_are_untyped)
+            self._ids.append(with_type(ids, id_type, batch.place))
             self._ids_are_untyped = batch.ids_are_untyped
         elif texts is not None:
-            self._ids.append(as_ids(texts))
+            self._ids.append(with_type(as_ids(texts), id_type, batch.place))
+        self._add_attributes(batch)
         if not self.count:
             self.first = _shortened(repr(as_list(batch.items)[0]))
             if batch.ids is not None:
@@ -74,6 +102,15 @@ class _Rows:
         self._starts += (sequences.starts[1:] + len(self._tokens) // 4).data
         self._tokens += sequences.values.data
         self.count += len(sequences)
+
+    def _add_attributes(self, batch: Batch) -> None:
+        if self.converter.options.attributes and not batch.attributes:
+            raise InputError(f"{batch.place(0)}: there are no columns for --attribute")
+        self._delimiter = batch.delimiter
+        for name, cells in batch.attributes.items():
+            if batch.delimiter or isinstance(cells, Ragged):
+                cells = [cell or None for cell in as_list(cells)]
+            self._attributes.setdefault(name, []).append(as_attribute(name, cells, batch.place))
 
     def _without(self, batch: Batch, empty: list[int]) -> Batch:
         if not self.converter.options.skip_empty:
@@ -87,6 +124,7 @@ class _Rows:
             batch,
             items=_take(batch.items, kept),
             ids=None if batch.ids is None else _take(batch.ids, kept),
+            attributes={name: _take(cells, kept) for name, cells in batch.attributes.items()},
             place=lambda row: batch.place(int(kept[row])),
         )
 
@@ -100,10 +138,21 @@ class _Rows:
         if parts:
             ids = Ids.join(parts)
             return replace(ids, integers=None) if self._ids_are_untyped else ids
-        if self._without_item:
+        id_type = self.converter.options.id_type
+        if self._without_item or id_type == "text":
             numbers = np.arange(self.count + len(self._without_item))
-            return Ids(np.delete(numbers, self._without_item))
+            return with_type(Ids(np.delete(numbers, self._without_item)), id_type, row_number)
         return None
+
+    def take_attributes(self, kept_as_text: Collection[str]) -> Attributes:
+        columns = {
+            name: Attribute.join(name, self._attributes.pop(name)) for name in [*self._attributes]
+        }
+        for name in columns.keys() - kept_as_text if self._delimiter else ():
+            columns[name] = typed(
+                name, columns[name], self.converter.options.decimal, self._delimiter
+            )
+        return columns
 
 
 def _shortened(text: str) -> str:

@@ -1,8 +1,8 @@
-"""Finds the columns that hold the items and their ids, in any format that has columns."""
+"""Finds the columns that hold the items, their ids and their attributes."""
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from gen_plugins.catalog.batch import Batch, Cells, as_list
 from gen_plugins.catalog.options import Column, Options
 from gen_plugins.errors import InputError
+from gen_plugins.rows.attributes import check_names
 from gen_plugins.rows.sequences import Place
 
 
@@ -20,14 +21,20 @@ class Choice:
 
     items: list[int]  # Several where each level has its own.
     ids: int | None = None
+    attributes: dict[str, int] = field(default_factory=dict)
 
     @property
     def used(self) -> list[int]:
-        return sorted({*self.items, *([] if self.ids is None else [self.ids])})
+        return sorted(
+            {*self.items, *self.attributes.values(), *([] if self.ids is None else [self.ids])}
+        )
 
     def batch(self, column: Callable[[int], Cells], place: Place) -> Batch:
         ids = None if self.ids is None else column(self.ids)
-        return Batch(_side_by_side([column(at) for at in self.items]), place, ids)
+        items = _side_by_side([column(at) for at in self.items])
+        return Batch(
+            items, place, ids, attributes={n: column(at) for n, at in self.attributes.items()}
+        )
 
 
 def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: str = "") -> Choice:
@@ -46,15 +53,20 @@ def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: s
         raise InputError(f"{path} has no column {wanted!r:.60} for {flag}. {has}")
 
     ids = None if options.id_column is None else position(options.id_column, "--id-column")
+    attributes = {}
+    for wanted in options.attributes:
+        at = position(wanted, "--attribute")
+        attributes[str(wanted) if named(names, wanted) else names[at] or str(wanted)] = at
+    check_names(attributes)
     if options.columns:
-        return Choice([position(wanted, "--column") for wanted in options.columns], ids)
-    others = [at for at in range(len(names)) if at != ids]
+        return Choice([position(wanted, "--column") for wanted in options.columns], ids, attributes)
+    others = [at for at in range(len(names)) if at != ids and at not in attributes.values()]
     if len(others) != 1:
         raise InputError(
             f"{path}: say which column holds the items with --column, once for each if the levels "
             f"of a code have their own. {has}"
         )
-    return Choice(others, ids)
+    return Choice(others, ids, attributes)
 
 
 def named(names: Sequence[str | None], wanted: Column) -> list[int]:

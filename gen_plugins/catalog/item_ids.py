@@ -2,12 +2,14 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from gen_plugins.catalog.batch import Cells, as_list
+from gen_plugins.catalog.options import IdType
 from gen_plugins.errors import GenPluginsError, InputError
-from gen_plugins.rows.ids import Ids, as_ids
+from gen_plugins.rows.ids import INTEGER, Ids, as_ids
 from gen_plugins.rows.sequences import Place
 
 _WHOLE = re.compile(r"[0-9]{1,15}\.0")  # pandas writes 17 so, in a column that once had a gap.
@@ -45,6 +47,22 @@ def pack_ids(cells: Cells, place: Place, *, untyped: bool) -> Ids:
         f"{place(row)}: an item id is a string or an integer of up to 64 bits, "
         f"not {values[row]!r:.60}"
     )
+
+
+def with_type(ids: Ids, id_type: IdType | None, place: Place) -> Ids:
+    """All as text, or all as integers."""
+    if id_type == "text":
+        return replace(ids.as_text(), integers=None)
+    if id_type is None or ids.text is None:
+        return ids
+    texts = list(map(str, ids.tolist(np.arange(len(ids)))))
+    for row, text in enumerate(texts):
+        if not INTEGER.fullmatch(text) or not -(2**63) <= int(text) < 2**64:
+            raise InputError(
+                f"{place(row)}: the ids are integers, and {text!r:.60} is not one. "
+                "--id-type text makes them all text"
+            )
+    return as_ids(list(map(int, texts)))
 
 
 def _is_id(value: object) -> bool:

@@ -9,6 +9,7 @@ from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.limits import MAX_TOKEN_ID
 
 Kind = Literal["text", "tokens", "ids"]
+IdType = Literal["int", "text"]
 Column = str | int
 
 
@@ -19,6 +20,9 @@ class Options:
     format: str | None = None
     column: Column | Sequence[Column] = ()
     id_column: Column | None = None
+    id_type: IdType | None = None
+    attribute: Column | Sequence[Column] = ()
+    decimal: str | None = None
     header: bool | None = None
     delimiter: str | None = None
     encoding: str | None = None
@@ -33,7 +37,7 @@ class Options:
     suffix_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        for name in ("format", "delimiter", "encoding", "kind"):
+        for name in ("format", "delimiter", "encoding", "kind", "id_type", "decimal"):
             _expect(name, getattr(self, name), str | None, "a string")
         for name in ("prefix", "suffix"):
             _expect(name, getattr(self, name), str, "a string")
@@ -49,6 +53,8 @@ class Options:
             object.__setattr__(self, name, numbers)
         for column in self.columns:
             _expect("column", column, Column, "a name or a number")
+        for column in self.attributes:
+            _expect("attribute", column, Column, "a name or a number")
         _expect("id_column", self.id_column, Column | None, "a name or a number")
         for template in self.templates:
             _expect("template", template, str, "a string")
@@ -57,6 +63,10 @@ class Options:
     def _check_values(self) -> None:
         if self.kind not in (None, *get_args(Kind)):
             raise InputError(f"--kind is text, tokens or ids, not {self.kind!r:.60}")
+        if self.id_type not in (None, *get_args(IdType)):
+            raise InputError(f"--id-type is int or text, not {self.id_type!r:.60}")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"--decimal is . or , and not {self.decimal!r:.60}")
         if self.templates and self.offsets:
             raise InputError("codes become tokens by --template or by --offsets, not by both")
         if self.has_codes and self.kind in ("text", "tokens"):
@@ -73,6 +83,10 @@ class Options:
         return _listed(self.column)
 
     @property
+    def attributes(self) -> list[Column]:
+        return _listed(self.attribute)
+
+    @property
     def templates(self) -> list[str]:
         return _listed(self.template)
 
@@ -83,7 +97,7 @@ class Options:
     @property
     def wanted(self) -> list[Column]:
         """Every column that was asked for."""
-        return self.columns + _listed(self.id_column)
+        return self.columns + _listed(self.id_column) + self.attributes
 
 
 def flag(option: str) -> str:

@@ -33,6 +33,7 @@ _TABLES = ("text", "csv", "tsv")
 _APPLIES_TO = {
     "header": _TABLES,
     "delimiter": _TABLES,
+    "decimal": _TABLES,
     "encoding": (*_TABLES, "json", "jsonl"),
     "transpose": ("npy", "pt", "safetensors"),
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 
+from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.hits import Finish
 from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
@@ -20,6 +21,7 @@ from gen_plugins.hf.model_inputs import as_bytes
 from gen_plugins.hf.padding import is_padded_on, padded, unpadded
 from gen_plugins.hf.prompts import Prompts
 from gen_plugins.hf.whole_rows import WholeRows
+from gen_plugins.trie.bonuses import Boost
 from gen_plugins.trie.trie import Trie
 
 
@@ -37,9 +39,13 @@ class TrieBeamSearch:
         score_eos: bool = True,
         renormalize: Renormalize = False,
         seed: int | Sequence[int] | None = None,
+        boost: Boost | Sequence[Boost | None] | None = None,
+        max_per_prefix: tuple[int, int] | None = None,
     ) -> None:
-        self._tries, self._seed = as_tries(trie), seed
-        self._options = SearchOptions(num_beams=1, score_eos=score_eos, renormalize=renormalize)
+        self._tries, self._seed, self._boost = as_tries(trie), seed, boost
+        self._options = SearchOptions(
+            num_beams=1, score_eos=score_eos, renormalize=renormalize, max_per_prefix=max_per_prefix
+        )
 
     def __call__(
         self,
@@ -106,7 +112,7 @@ class TrieBeamSearch:
                 for own, row in zip(each, rows, strict=True)
             ]
         tries = per_prompt(self._tries, len(prompts))
-        return driver.with_torch_seeds(list(map(Query, tries, each)))
+        return driver.with_torch_seeds(boosted(list(map(Query, tries, each)), self._boost))
 
 
 def _with_encoder_padded_on_the_right(model: Any, prompts: Prompts, inputs: Any) -> Prompts:

@@ -55,10 +55,10 @@ def _refuse_sharded(model: Any) -> None:
 def with_torch_seeds(queries: Sequence[Query]) -> list[Query]:
     """Where there is no seed, one comes from torch, so that `set_seed` holds."""
     return [
-        Query(trie, replace(options, seed=int(torch.randint(2**62, ()))))
-        if options.do_sample and options.seed is None
-        else Query(trie, options)
-        for trie, options in queries
+        query._replace(options=replace(query.options, seed=int(torch.randint(2**62, ()))))
+        if query.options.do_sample and query.options.seed is None
+        else query
+        for query in queries
     ]
 
 

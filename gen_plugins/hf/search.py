@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from transformers import GenerationMixin
 
+from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.hits import Hit
 from gen_plugins.beam.options import Renormalize, SearchOptions, check_count
 from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
@@ -16,6 +17,7 @@ from gen_plugins.hf.common import as_tries, check_generates, per_prompt
 from gen_plugins.hf.model_inputs import ModelInputs
 from gen_plugins.hf.prompts import Prompts
 from gen_plugins.progress import progress_bar
+from gen_plugins.trie.bonuses import Boost
 from gen_plugins.trie.trie import Trie
 
 Result = TypeVar("Result")
@@ -48,6 +50,8 @@ def search(
     do_sample: bool = False,
     temperature: float = 1.0,
     seed: int | Sequence[int] | None = None,
+    boost: Boost | Sequence[Boost | None] | None = None,
+    max_per_prefix: tuple[int, int] | None = None,
     batch_size: int | None = None,
     progress: bool = False,
     **model_inputs: Any,
@@ -56,6 +60,8 @@ def search(
 
     input_ids: [prompts, length], padded on either side, or lists of any lengths.
     model_inputs: the model's other inputs, such as `input_features` or `pixel_values`.
+    boost: `{item id: bonus}` or the name of a numeric attribute; or a list, one for each prompt.
+    max_per_prefix: `(depth, count)`. At most `count` hits share their first `depth` tokens.
     batch_size: how many prompts run at once. By default, as many as fit a bounded memory.
     Scores are the model's own: of its generation config, only the special tokens are read.
     """
@@ -67,6 +73,7 @@ def search(
         score_eos=score_eos,
         do_sample=do_sample,
         temperature=temperature,
+        max_per_prefix=max_per_prefix,
     )
     if batch_size is not None:
         check_count("batch_size", batch_size)
@@ -74,6 +81,7 @@ def search(
     driver.check_searchable(model)
     inputs = ModelInputs(model, input_ids, attention_mask, model_inputs)
     queries = _queries(inputs, per_prompt(as_tries(trie), len(inputs)), options, seed)
+    queries = boosted(queries, boost)
     if not queries:
         return []
     warn_if_nothing_fits(queries)

@@ -36,9 +36,9 @@ class DeviceNodes:
 
     def reach_of(self, nodes: Tensor) -> Tensor:
         """The fewest further tokens that complete an item, with any filter applied."""
-        inner = len(self.reach)
-        stored = self.reach[nodes.clip(max=inner - 1)].long() & 0xFFFF
-        reach = torch.where(nodes < inner, stored, 0)
+        count = len(self.reach)
+        stored = self.reach[nodes.clip(max=count - 1)].long() & 0xFFFF
+        reach = torch.where(nodes < count, stored, 0)
         if len(self.changed):
             at = torch.searchsorted(self.changed, nodes).clip(max=len(self.changed) - 1)
             reach = torch.where(self.changed[at] == nodes, self.changed_reach[at], reach)
@@ -46,7 +46,7 @@ class DeviceNodes:
 
     def children(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
         """The first child of each node, and the number of its children: none for node -1."""
-        at = nodes.clip(0, len(self.reach) - 1)
+        at = nodes.clip(0, len(self.offsets) - 2)
         first = self.offsets[at].long()
         return first, torch.where(at == nodes, self.offsets[at + 1] - first, 0)
 
@@ -76,12 +76,14 @@ def on_device(nodes: Nodes, device: torch.device) -> DeviceNodes:
         if device not in copies:
             changes = np.array([nodes.changed, nodes.changed_reach], np.int64)
             changed, changed_reach = upload(changes, device)
-            if nodes.unfiltered is None:
+            if nodes.base is None:
                 arrays = nodes.tokens, nodes.offsets, nodes.reach.view(np.int16)
                 tokens, offsets, reach = (upload(array, device) for array in arrays)
                 copies[device] = DeviceNodes(tokens, offsets, reach, changed, changed_reach)
             else:
-                shared = on_device(nodes.unfiltered, device)
+                shared = on_device(nodes.base, device)
+                if nodes.reach is not nodes.base.reach:
+                    shared = replace(shared, reach=upload(nodes.reach.view(np.int16), device))
                 copies[device] = replace(shared, changed=changed, changed_reach=changed_reach)
         return copies[device]
 

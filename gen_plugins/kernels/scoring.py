@@ -51,7 +51,7 @@ class Scorer:
         self._catalogs: list[Array] = []
         numbers: dict[int, int] = {}
         kinds = []
-        for trie, options in search.queries:
+        for trie, options, _ in search.queries:
             if options.renormalize != "catalog":
                 kinds.append(_ALLOWED if options.renormalize else _VOCABULARY)
                 continue

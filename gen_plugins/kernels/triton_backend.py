@@ -65,7 +65,7 @@ def trie_launches(
     arguments = (
         *_shared_arguments(logits, bitmask, rows),
         *(tokens, tokens.stride(0), tokens.shape[1], lengths.contiguous()),
-        *(trie.tokens, trie.offsets, trie.reach, len(trie.reach)),
+        *(trie.tokens, trie.offsets, len(trie.offsets) - 1, trie.reach, len(trie.reach)),
         *(trie.changed, trie.changed_reach, len(trie.changed)),
         *(trie.eos(eos_token_ids), len(eos_token_ids), LANES),
     )

@@ -54,10 +54,15 @@ def _children(offsets: tl.tensor, inner: tl.tensor, node: tl.tensor) -> tl.tuple
 
 
 @triton.jit
-def _changed_reach(
-    changed: tl.tensor, changed_reach: tl.tensor, changes: tl.tensor, nodes: tl.tensor
+def _reach(
+    reach: tl.tensor,
+    reaches: tl.tensor,
+    changed: tl.tensor,
+    changed_reach: tl.tensor,
+    changes: tl.tensor,
+    nodes: tl.tensor,
 ) -> tl.tensor:
-    """The reach that a filter gives each node, or -1."""
+    """The reach of each node, with any filter applied. Off the trie and at a leaf, it is 0."""
     at = nodes * 0
     left = changes
     while left > 0:
@@ -65,7 +70,10 @@ def _changed_reach(
         at += tl.where(tl.load(changed + at + half - 1) < nodes, half, 0)
         left -= half
     is_changed = tl.load(changed + at, mask=at < changes, other=-2) == nodes
-    return tl.load(changed_reach + at, mask=is_changed, other=-1)
+    stored = tl.load(reach + nodes, mask=(nodes >= 0) & (nodes < reaches), other=0).to(tl.int64)
+    return tl.where(
+        is_changed, tl.load(changed_reach + at, mask=is_changed, other=0), stored & 0xFFFF
+    )
 
 
 @triton.jit
@@ -89,7 +97,7 @@ def _allow(
 
 _VARYING = (
     "row_count minus_infinity rows bitmask words tokens token_stride token_columns lengths "
-    "labels offsets reach inner changed changed_reach changes eos eos_count"
+    "labels offsets inner reach reaches changed changed_reach changes eos eos_count"
 )
 
 
@@ -109,8 +117,9 @@ def fill_bitmask(
     lengths: tl.tensor,  # [entries]
     labels: tl.tensor,  # From here on, the trie's arrays.
     offsets: tl.tensor,
-    reach: tl.tensor,
     inner: tl.tensor,
+    reach: tl.tensor,
+    reaches: tl.tensor,
     changed: tl.tensor,
     changed_reach: tl.tensor,
     changes: tl.tensor,
@@ -144,10 +153,8 @@ def fill_bitmask(
             node = tl.max(tl.where(matches, low + lane, -1))
             depth += 1
 
-        # Off the trie and at a leaf, this load leaves reach 0: only EOS may follow.
-        stored = tl.load(reach + node, mask=(node >= 0) & (node < inner), other=0)
-        filtered = _changed_reach(changed, changed_reach, changes, node)
-        ends = tl.where(filtered < 0, stored == 0, (filtered == 0) | (filtered == CLOSED))
+        left = _reach(reach, reaches, changed, changed_reach, changes, node)
+        ends = (left == 0) | (left == CLOSED)
         first, last = _children(offsets, inner, node)
         values = logits + row * logit_stride
         tl.debug_barrier()  # No bit is set before its word has been cleared.
@@ -160,7 +167,9 @@ def fill_bitmask(
             while at < last:
                 chosen = at + lane < last
                 label = tl.load(labels + at + lane, mask=chosen, other=0)
-                chosen &= _changed_reach(changed, changed_reach, changes, at + lane) != CLOSED
+                chosen &= (
+                    _reach(reach, reaches, changed, changed_reach, changes, at + lane) != CLOSED
+                )
                 chosen &= label < columns
                 alive |= _allow(values, bits, label, chosen, minus_infinity, passes == 1)
                 at += LANES

@@ -7,25 +7,18 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import xxhash
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens
+from gen_plugins.rows.fingerprint import Fingerprint, merged
 from gen_plugins.rows.sequences import Place, as_sequences, row_number
 from gen_plugins.text.loading import load_tokenizer
 
 # A batch's encodings are large objects, so memory follows the batch and not the catalog.
 BATCH_ITEMS = 4096
-
-
-class Fingerprint(NamedTuple):
-    """Identifies a tokenizer by how it spells some tokens."""
-
-    digest: str
-    tokens: Array
 
 
 class Encoder:
@@ -142,8 +135,10 @@ class Encoder:
         self._seen = np.concatenate([self._seen, unseen])
 
     def fingerprint(self, tokens: Array) -> Fingerprint:
-        spellings = json.dumps([self._spell(token) for token in tokens.tolist()])
-        return Fingerprint(xxhash.xxh3_128_hexdigest(spellings.encode()), tokens)
+        return Fingerprint.of(tokens, self._spell)
+
+    def merged(self, *fingerprints: Fingerprint | None) -> Fingerprint | None:
+        return merged(*fingerprints, spell=self._spell)
 
 
 def _first_row_with(sequences: Ragged, token: int | None) -> int | None:

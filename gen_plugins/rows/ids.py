@@ -13,7 +13,7 @@ from gen_plugins.rows.arrays import Array, Ragged, starts_of
 
 ItemId = int | str
 
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # As Python prints one: "007" is text.
+INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # As Python prints one: "007" is text.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Ids:
         if self.integers is None:
             return list(texts)
         return [
-            int(text) if integer and _INTEGER.fullmatch(text) else text
+            int(text) if integer and INTEGER.fullmatch(text) else text
             for text, integer in zip(texts, self.integers[items], strict=True)
         ]
 
@@ -55,7 +55,7 @@ class Ids:
         if self.text is None:
             return self.keys if unsigned == self.unsigned else self.keys[self.keys >= 0]
         names = map(str, self.tolist(np.arange(len(self))))
-        numbers = [int(name) for name in names if _INTEGER.fullmatch(name)]
+        numbers = [int(name) for name in names if INTEGER.fullmatch(name)]
         low, dtype = (0, np.uint64) if unsigned else (-(2**63), np.int64)
         return np.array([n for n in numbers if low <= n < low + 2**64], dtype).view(np.int64)
 

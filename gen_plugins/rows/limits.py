@@ -1,4 +1,4 @@
-"""The limits of a trie. Each follows from the width of a stored number."""
+"""The limits of a trie. Most follow from the width of a stored number."""
 
 from gen_plugins.errors import InputError
 
@@ -6,6 +6,8 @@ MAX_TOKEN_ID = 2**31 - 1
 MAX_ITEMS = 2**31 - 1
 MAX_NODES = 2**31 - 1
 MAX_ITEM_TOKENS = 65_000
+MAX_ATTRIBUTES = 256
+MAX_ATTRIBUTE_NAME = 128
 
 
 def check_item_count(count: int) -> None:

@@ -19,6 +19,7 @@ class Constraint:
     recipe: Recipe
     snapshot: Snapshot | None = None  # The served trie, if it is no choice.
     outline: SharedFile | None = None
+    matching: Trie | None = None  # What the `where` of a filter keeps, before its lists.
 
     def __deepcopy__(self, _: Any) -> "Constraint":
         return self

@@ -15,6 +15,7 @@ from gen_plugins.serving.shared_files import SharedFile
 from gen_plugins.serving.snapshots import Snapshot, version_of
 from gen_plugins.trie.outline import from_outline
 from gen_plugins.trie.trie import Trie
+from gen_plugins.trie.where import from_json
 
 # An engine copies a request for each sample and prompt. So a larger outline goes in a file.
 MAX_INLINE_BYTES = 8 << 10
@@ -29,7 +30,8 @@ class Recipe:
     name: str = ""
     version: str = ""
     path: str = ""
-    # What a filter or a choice has made. With a digest alone, the outline is in a shared file.
+    where: str = ""  # As JSON. Each process works it out for itself, once.
+    # What lists or a choice have made. With a digest alone, the outline is in a shared file.
     digest: str = ""
     outline: bytes = b""
 
@@ -46,7 +48,17 @@ class Recipe:
 
     def served(self) -> "Recipe":
         """Without its filter."""
-        return Recipe(self.name, self.version, self.path) if self.digest else self
+        return Recipe(self.name, self.version, self.path) if self.digest or self.where else self
+
+    def matching(self, served: Trie) -> Trie:
+        """The items that its `where` keeps."""
+        return served.filter(where=from_json(self.where)) if self.where else served
+
+    @property
+    def key(self) -> str:
+        """The same for recipes that make the same trie."""
+        where = self.where and hashlib.sha256(self.where.encode()).hexdigest()
+        return f"{self.version} {where} {self.digest}"
 
     @property
     def file_name(self) -> str:
@@ -57,23 +69,25 @@ class RecipeBook:
     """Makes the trie of a recipe, and keeps it while it is in use."""
 
     def __init__(self) -> None:
-        self._made = TTLCache[tuple[str, str], Trie](8192, _IDLE_SECONDS)
+        self._made = TTLCache[str, Trie](8192, _IDLE_SECONDS)
         self._versions = TTLCache[str, Snapshot](64, _IDLE_SECONDS)
         self._latest: dict[str, Snapshot] = {}  # So that a lull costs no new upload.
         self._lock = threading.Lock()
 
     def is_quick(self, recipe: Recipe) -> bool:
-        """False if `get` has a served trie to find first, and perhaps to copy."""
+        """False if `get` has a served trie to find first, and perhaps to copy or to filter."""
+        if recipe.where:
+            with self._lock:
+                return recipe.key in self._made
         return not recipe.version or self._known(recipe) is not None
 
     def get(self, recipe: Recipe) -> Trie:
-        key = recipe.version, recipe.digest
         with self._lock:
-            trie = self._made.get(key)
+            trie = self._made.get(recipe.key)
         if trie is None:
-            trie = from_outline(_outline(recipe), self._served(recipe))
+            trie = from_outline(_outline(recipe), self.matching(recipe) if recipe.version else None)
         with self._lock:
-            self._made[key] = trie
+            self._made[recipe.key] = trie
         return trie
 
     def _known(self, recipe: Recipe) -> Snapshot | None:
@@ -81,13 +95,12 @@ class RecipeBook:
             snapshot = self._versions.get(recipe.version) or self._latest.get(recipe.name)
         return snapshot if snapshot and snapshot.version == recipe.version else None
 
-    def _served(self, recipe: Recipe) -> Trie | None:
-        if not recipe.version:
-            return None
+    def matching(self, recipe: Recipe) -> Trie:
+        """The served trie after the recipe's `where`, with its items and their attributes."""
         snapshot = self._known(recipe) or _find(recipe)
         with self._lock:
             self._versions[recipe.version] = self._latest[recipe.name] = snapshot
-        return snapshot.trie
+        return recipe.matching(snapshot.trie)
 
 
 def _outline(recipe: Recipe) -> Any:

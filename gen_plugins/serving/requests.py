@@ -1,16 +1,20 @@
 """What a request asks of a trie, and the rules for what it may ask."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.serving.limits import MAX_FILTER_IDS
+from gen_plugins.serving.limits import MAX_FILTER_IDS, MAX_WHERE_CHARS
+from gen_plugins.trie.where import from_json
 
-ARGUMENTS = ("trie", "trie_include", "trie_exclude")
-_LOOKS_LIKE_OURS = re.compile(r"(guided.)?trie($|[\W_]|include|exclude|name|path)", re.IGNORECASE)
+ARGUMENTS = ("trie", "trie_include", "trie_exclude", "trie_where")
+_LOOKS_LIKE_OURS = re.compile(
+    r"(guided.)?trie($|[\W_]|include|exclude|where|name|path)", re.IGNORECASE
+)
 _CONTRADICTING = (
     "min_tokens",
     "ignore_eos",
@@ -39,6 +43,8 @@ class TrieRequest:
     name: str | None = None
     include: Any = None
     exclude: Any = None
+    where: str = ""  # As JSON.
+    strict: bool = False
     choice: Any = None
     has_other_constraint: bool = False  # Such as a schema or a regex.
     takes_default: bool = False
@@ -46,7 +52,7 @@ class TrieRequest:
 
     @property
     def is_filtered(self) -> bool:
-        return self.include is not None or self.exclude is not None
+        return self.include is not None or self.exclude is not None or bool(self.where)
 
     @staticmethod
     def of(arguments: Mapping[str, Any], **rest: Any) -> "TrieRequest":
@@ -59,8 +65,10 @@ class TrieRequest:
                 )
         if not isinstance(name := arguments.get("trie"), str | None):
             raise InputTypeError(f"trie must be the name of a trie, not {name!r:.60}")
-        include, exclude = (id_list(key, arguments.get(key)) for key in ARGUMENTS[1:])
-        return TrieRequest(name, include, exclude, **rest)
+        include, exclude = (id_list(key, arguments.get(key)) for key in ARGUMENTS[1:3])
+        return TrieRequest(
+            name, include, exclude, where_text("trie_where", arguments.get("trie_where")), **rest
+        )
 
 
 def meant_argument(key: object) -> str | None:
@@ -80,6 +88,29 @@ def id_list(key: str, ids: Any) -> Any:
     if len(ids) > MAX_FILTER_IDS:
         raise InputError(f"{key} has {len(ids):,} ids, and the limit is {MAX_FILTER_IDS:,}")
     return ids
+
+
+def where_text(key: str, where: Any) -> str:
+    """A filter as JSON, which is how it travels. It may be given so, or as a mapping."""
+    if where is None:
+        return ""
+    if not isinstance(where, str | Mapping) or where == "":
+        raise InputTypeError(f"{key} must be a filter in JSON, not {where!r:.60}")
+    try:
+        text = where if isinstance(where, str) else json.dumps(where, default=_as_json)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise InputTypeError(f"{key} cannot be written as JSON: {error!s:.200}") from None
+    if len(text) > MAX_WHERE_CHARS:
+        raise InputError(
+            f"{key} has {len(text):,} characters, and the limit is {MAX_WHERE_CHARS:,}"
+        )
+    return text if text.isascii() else json.dumps(from_json(text))  # It may hold half a pair.
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else list(value)
 
 
 def stops_of(options: Any) -> Stops:

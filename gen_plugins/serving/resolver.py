@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -24,7 +25,7 @@ from gen_plugins.serving.store import TrieStore
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.fit import check_model, check_tokenizer
 from gen_plugins.trie.outline import outline_of
-from gen_plugins.trie.trie import Trie
+from gen_plugins.trie.trie import Trie, view_of
 
 CHOICE_CACHE_BYTES = 256 << 20
 # Up to here, work takes about a millisecond, and is done on the event loop.
@@ -68,7 +69,7 @@ class Resolver:
         self._stops, self._lock = StopCheck(model.spell), threading.Lock()
         self._built = LRUCache[bytes, Constraint | None](CHOICE_CACHE_BYTES, _size)
         self._building: dict[bytes, Future[Constraint | None]] = {}
-        self._filtered = WeakValueDictionary[tuple[str, str, bytes], Constraint]()
+        self._filtered = WeakValueDictionary[tuple[str, str, str, bytes], Constraint]()
         # Long work has threads of its own, so that nothing short ever waits for a thread.
         self._slow = ThreadPoolExecutor(2, "trie-build")
 
@@ -89,10 +90,12 @@ class Resolver:
         constraint: Constraint | None = None
         if (name := self._name(request)) is not None:
             ids = sum(len(each) for each in (request.include, request.exclude) if each is not None)
-            constraint = await _run(self._served, name, request, inline=ids <= _FEW_IDS)
+            constraint = await run_aside(
+                self._served, name, request, inline=ids <= _FEW_IDS and not request.where
+            )
         elif request.choice is not None:
             is_small = choices.has_at_most(request.choice, _FEW_CHARACTERS)
-            key = await _run(choices.digest, request.choice, inline=is_small)
+            key = await run_aside(choices.digest, request.choice, inline=is_small)
             building = self._choice(key, request.choice, inline=is_small)
             # Shielded: one client that goes away must not cancel a build that others wait for.
             constraint = await asyncio.shield(asyncio.wrap_future(building))
@@ -124,7 +127,7 @@ class Resolver:
         if name is None and wants_one and DEFAULT in self._store.current:
             return DEFAULT
         if name in (None, NONE) and request.is_filtered:
-            raise InputError("trie_include and trie_exclude need a trie to filter")
+            raise InputError("trie_include, trie_exclude and trie_where need a trie to filter")
         return None if name == NONE else name
 
     def _served(self, name: str, request: TrieRequest) -> Constraint:
@@ -136,19 +139,30 @@ class Resolver:
             None if ids is None else as_ids(ids, key)
             for key, ids in (("include", request.include), ("exclude", request.exclude))
         )
-        key = name, snapshot.version, _digest(include, exclude)
+        for listed, ids in (("include", include), ("exclude", exclude)):
+            if request.strict and ids is not None:
+                view_of(snapshot.trie).check_known(ids, listed)
+        key = name, snapshot.version, request.where, _digest(include, exclude)
         if (constraint := self._filtered.get(key)) is None:
-            trie = snapshot.trie.filter(include=include, exclude=exclude)  # type: ignore[arg-type]
-            constraint = self._filtered[key] = self._constraint(trie, recipe, snapshot)
+            recipe = replace(recipe, where=request.where)
+            matching = recipe.matching(snapshot.trie)
+            trie = matching.filter(include=include, exclude=exclude)  # type: ignore[arg-type]
+            constraint = self._filtered[key] = self._constraint(trie, recipe, snapshot, matching)
         return constraint
 
-    def _constraint(self, trie: Trie, recipe: Recipe, snapshot: Snapshot | None) -> Constraint:
-        outline = outline_of(trie, None if snapshot is None else snapshot.trie)
+    def _constraint(
+        self,
+        trie: Trie,
+        recipe: Recipe,
+        snapshot: Snapshot | None = None,
+        matching: Trie | None = None,
+    ) -> Constraint:
+        outline = outline_of(trie, matching)
         try:
             recipe, file = recipe.with_outline(outline, one_machine=self._one_machine)
         except OSError:  # With no room for a file, the request carries it.
             recipe, file = recipe.with_outline(outline, one_machine=False)
-        return Constraint(trie, recipe, snapshot, file)
+        return Constraint(trie, recipe, snapshot, file, matching)
 
     def _choice(
         self, key: bytes, strings: list[str], *, inline: bool = True
@@ -171,7 +185,7 @@ class Resolver:
     def _build(self, key: bytes, strings: list[str], future: Future[Constraint | None]) -> None:
         try:
             trie = self._choices.build(strings)
-            made = None if trie is None else self._constraint(trie, Recipe(), None)
+            made = None if trie is None else self._constraint(trie, Recipe())
             if _size(made) <= CHOICE_CACHE_BYTES:
                 with self._lock:
                     self._built[key] = made
@@ -183,7 +197,7 @@ class Resolver:
                 del self._building[key]
 
 
-async def _run(function: Callable[..., Result], *args: Any, inline: bool) -> Result:
+async def run_aside(function: Callable[..., Result], *args: Any, inline: bool) -> Result:
     return function(*args) if inline else await asyncio.to_thread(function, *args)
 
 

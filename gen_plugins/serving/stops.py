@@ -24,7 +24,7 @@ class StopCheck:
     def __init__(self, spell: Callable[[int, bool], bytes]) -> None:
         """`spell(token, hides_special_tokens)` gives the bytes that a token adds to a text."""
         self._spell, self._lock = spell, threading.Lock()
-        self._cuts = LRUCache[tuple[str, str, _Stop], bool](4096)
+        self._cuts = LRUCache[tuple[str, _Stop], bool](4096)
         self._spellings = WeakKeyDictionary[object, dict[bool, list[bytes]]]()
 
     def is_known(self, constraint: Constraint, stops: Stops) -> bool:
@@ -40,11 +40,11 @@ class StopCheck:
             raise InputError(f"stop contradicts the trie: {stop[0]!r:.60} would cut an item")
 
     def _cached(self, constraint: Constraint, stop: _Stop) -> bool | None:
-        version, digest = constraint.recipe.version, constraint.recipe.digest
+        recipe = constraint.recipe
         with self._lock:
-            if self._cuts.get((version, "", stop)) is False:  # Then no filter of it is cut.
+            if self._cuts.get((recipe.served().key, stop)) is False:  # Nor is a filter of it cut.
                 return False
-            return self._cuts.get((version, digest, stop))
+            return self._cuts.get((recipe.key, stop))
 
     def _can_cut(self, constraint: Constraint, stop: _Stop) -> bool:
         if (cuts := self._cached(constraint, stop)) is not None:
@@ -55,13 +55,13 @@ class StopCheck:
         else:
             table = _transitions(stop[0], self._spelled(constraint, hides=stop[1]))
         # The served trie first, since its answer mostly serves all of its filters.
-        tries = {"": constraint.snapshot.trie} if constraint.snapshot else {}
-        for digest, trie in (tries | {recipe.digest: constraint.trie}).items():
+        tries = {recipe.served().key: constraint.snapshot.trie} if constraint.snapshot else {}
+        for key, trie in (tries | {recipe.key: constraint.trie}).items():
             with self._lock:
-                cuts = self._cuts.get((recipe.version, digest, stop))
+                cuts = self._cuts.get((key, stop))
             cuts = _some_item_matches(trie, tokens, table) if cuts is None else cuts
             with self._lock:
-                self._cuts[recipe.version, digest, stop] = cuts
+                self._cuts[key, stop] = cuts
             if not cuts:
                 return False
         return True

@@ -15,6 +15,7 @@ from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.serving.names import DEFAULT, NAME, NONE
 from gen_plugins.serving.recipes import Recipe
 from gen_plugins.serving.snapshots import Snapshot
+from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.installed import named_trie
 from gen_plugins.trie.trie import Trie
 
@@ -131,9 +132,28 @@ class TrieStore:
             )
             self._observer.reloaded(name, "failed")
         else:
+            self._warn_of_changes(name, snapshot.trie)
             self.current[name], file.served, file.differs_since = snapshot, file.seen, None
             self._announce(name)
             self._observer.reloaded(name, "ok")
+
+    def _warn_of_changes(self, name: str, new: Trie) -> None:
+        """Of those that break a client: 5 is not "5", and a filter needs its attribute."""
+        before, after = schema_of(self.current[name].trie), schema_of(new)
+        if before["id_type"] != after["id_type"]:
+            self._observer.logger.warning(
+                "The ids of the trie %r change from %s to %s. Build it with --id-type to hold them",
+                *(name, before["id_type"], after["id_type"]),
+            )
+        for attribute, kind in before["attributes"].items():
+            if (now := after["attributes"].get(attribute, "nothing")) != kind:
+                self._observer.logger.warning(
+                    "The attribute %r of the trie %r changes from %s to %s",
+                    attribute,
+                    name,
+                    kind,
+                    now,
+                )
 
     def _add(self, name: str, source: Trie | Path) -> None:
         if isinstance(source, Path):

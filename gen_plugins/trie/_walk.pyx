@@ -23,19 +23,6 @@ ctypedef fused key_t:
     int64_t
 
 
-cdef inline Py_ssize_t lower_bound(
-    const int32_t* values, Py_ssize_t low, Py_ssize_t high, int64_t wanted
-) noexcept nogil:
-    cdef Py_ssize_t middle
-    while low < high:
-        middle = (low + high) >> 1
-        if values[middle] < wanted:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
 @cython.final
 @cython.auto_pickle(False)
 cdef class Walker:
@@ -45,6 +32,8 @@ cdef class Walker:
                   changed_reach not None):
         self.tokens, self.offsets, self.reach = tokens, offsets, reach
         self.changed, self.changed_reach = changed, changed_reach
+        self.inner = self.offsets.shape[0] - 1
+        self.is_filtered = self.changed.shape[0] > 0 or self.reach.shape[0] > self.inner
 
     cdef int reach_of(self, Py_ssize_t node) noexcept nogil:
         cdef Py_ssize_t count = self.changed.shape[0], at
@@ -67,7 +56,7 @@ cdef class Walker:
         return nearest
 
     cdef Py_ssize_t fan_out(self, Py_ssize_t node) noexcept nogil:
-        if 0 <= node < self.reach.shape[0]:
+        if 0 <= node < self.inner:
             return self.offsets[node + 1] - self.offsets[node]
         return 0
 
@@ -78,7 +67,7 @@ cdef class Walker:
         cdef Py_ssize_t child = lower_bound(&self.tokens[0], self.offsets[node], high, token)
         if child == high or self.tokens[child] != token:
             return -1
-        return -1 if self.changed.shape[0] and self.reach_of(child) == NO_END else child
+        return -1 if self.is_filtered and self.reach_of(child) == NO_END else child
 
     cdef bint may_end(self, Py_ssize_t node) noexcept nogil:
         return node < 0 or self.reach_of(node) == 0
@@ -97,6 +86,8 @@ cdef class Walker:
                 change += 1
                 if self.changed_reach[change - 1] == NO_END:
                     continue
+            elif self.reach.shape[0] > self.inner and self.reach[child] == NO_END:
+                continue
             out[count] = self.tokens[child]
             count += 1
         return count
@@ -182,17 +173,33 @@ cdef class Walker:
         cdef uint32_t* words = <uint32_t*>&bitmask[row, 0]
         cdef int64_t columns = 32 * bitmask.shape[1], token
         cdef Py_ssize_t child
-        cdef bint filtered = self.changed.shape[0] > 0
         memset(words, 0, 4 * bitmask.shape[1])
         if self.fan_out(node):
             for child in range(self.offsets[node], self.offsets[node + 1]):
                 token = self.tokens[child]
-                if token < columns and not (filtered and self.reach_of(child) == NO_END):
+                if token < columns and not (self.is_filtered and self.reach_of(child) == NO_END):
                     words[token >> 5] |= 1U << (token & 31)
         if self.may_end(node):
             for token in eos_token_ids:
                 if 0 <= token < columns:
                     words[token >> 5] |= 1U << (token & 31)
+
+    def reach_at(self, const int64_t[::1] nodes not None):
+        """The reach of each node, with any filter applied."""
+        result = np.empty(nodes.shape[0], np.int32)
+        cdef int32_t[::1] reach = result
+        cdef Py_ssize_t i
+        for i in range(nodes.shape[0]):
+            self.check(nodes[i])
+            reach[i] = self.reach_of(nodes[i]) if nodes[i] >= 0 else NO_END
+        return result
+
+    def all_reach(self):
+        """The same for every node."""
+        reach = np.zeros(self.tokens.shape[0], np.uint16)
+        reach[: self.reach.shape[0]] = self.reach
+        reach[np.asarray(self.changed)] = self.changed_reach
+        return reach
 
     def reach_by_children(self, const int64_t[::1] nodes not None):
         """The reach that each node would have if no item ended on it."""
@@ -214,7 +221,7 @@ def search_sorted(const key_t[::1] keys not None, const int32_t[::1] order,
     result = np.zeros(wanted.shape[0], np.int64)
     cdef int64_t[::1] found = result
     cdef bint direct = order is None
-    cdef Py_ssize_t left = keys.shape[0], half, i, at
+    cdef Py_ssize_t left = keys.shape[0] if direct else order.shape[0], half, i, at
     cdef int64_t key
     with nogil:
         while left:

@@ -8,6 +8,7 @@ import numpy as np
 from gen_plugins.errors import InputError
 from gen_plugins.rows._rows import length_range
 from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens
+from gen_plugins.rows.attributes import Attributes
 from gen_plugins.rows.ids import Ids
 from gen_plugins.rows.limits import MAX_NODES, check_item_count
 from gen_plugins.trie._build import (
@@ -30,7 +31,7 @@ class _Field(NamedTuple):
     low: int
 
 
-def build(sequences: Ragged, ids: Ids | None) -> tuple[Nodes, Items]:
+def build(sequences: Ragged, ids: Ids | None, attributes: Attributes) -> tuple[Nodes, Items]:
     if not len(sequences):
         raise InputError("the catalog is empty: a trie needs at least one item")
     check_item_count(len(sequences))
@@ -38,7 +39,7 @@ def build(sequences: Ragged, ids: Ids | None) -> tuple[Nodes, Items]:
         raise InputError(f"there are {len(ids):,} item ids for {len(sequences):,} items")
     item_nodes, by_node = np.empty(len(sequences), np.int32), np.empty(len(sequences), np.int32)
     nodes = _build_nodes(sequences, item_nodes, by_node)
-    return nodes, index_items(item_nodes, by_node, ids)
+    return nodes, index_items(item_nodes, by_node, ids, attributes)
 
 
 def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:

@@ -9,6 +9,13 @@ from gen_plugins.trie import container
 from gen_plugins.trie.trie import Trie, contents_of
 
 
+def schema_of(trie: Trie) -> dict[str, Any]:
+    """The type of the ids, and of each attribute."""
+    items = contents_of(trie).items
+    kinds = {name: column.kind for name, column in items.attributes.items()}
+    return {"id_type": items.id_type, "attributes": kinds}
+
+
 def describe(path: Path) -> dict[str, Any]:
     trie = Trie.load(path)
     nodes, items, fingerprint = contents_of(trie)
@@ -25,6 +32,7 @@ def describe(path: Path) -> dict[str, Any]:
         "walked_bytes": nodes.tokens.nbytes + nodes.offsets.nbytes + nodes.reach.nbytes,
         "version": header.metadata["checksum"],
         "tokenizer_fingerprint": fingerprint and fingerprint.digest,
+        **schema_of(trie),
         "levels": [
             {"nodes": counts[n], "mean_fan_out": counts[n + 1] / counts[n], "max_fan_out": most}
             for n, most in enumerate(nodes.fan_outs)

@@ -9,10 +9,10 @@ import numpy as np
 
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, Ragged
-from gen_plugins.rows.encoder import Fingerprint
+from gen_plugins.rows.fingerprint import Fingerprint
 from gen_plugins.rows.ids import Ids
 from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_ITEMS
-from gen_plugins.trie import _check, container
+from gen_plugins.trie import _check, attribute_arrays, container
 from gen_plugins.trie.items import Items
 from gen_plugins.trie.nodes import Nodes
 
@@ -42,18 +42,21 @@ def write_trie(path: Path, contents: Contents) -> None:
         if ids.integers is not None:
             arrays["id_integers"] = ids.integers
     if fingerprint is not None:
-        metadata["fingerprint"], arrays["fingerprint_tokens"] = fingerprint
-    container.write(path, arrays, metadata)
+        metadata["fingerprint"], arrays["fingerprint_tokens"], spellings = fingerprint
+        if spellings:
+            arrays["fingerprint_spellings"] = np.frombuffer(spellings, np.uint8)
+    columns, listed = attribute_arrays.arrays_of(items.attributes)
+    container.write(path, arrays | columns, metadata | listed)
 
 
 def read_trie(path: Path, *, mapped: bool, trusted: bool = False) -> Contents:
     """With `trusted`, no check reads a whole array: see `container.read`."""
     arrays, metadata = container.read(path, mapped=mapped, trusted=trusted)
-    return _Reader(path, arrays, metadata, trusted).contents()
+    return Reader(path, arrays, metadata, trusted).contents()
 
 
 @dataclass
-class _Reader:
+class Reader:
     """Checks all that compiled code relies on, so that no file can lead it out of bounds."""
 
     path: Path
@@ -75,12 +78,22 @@ class _Reader:
         self.need(length in (None, len(array)), f"{name} has the wrong size")
         return array
 
+    def starts(self, name: str, total: int, count: int | None = None) -> Array:
+        """Where each of `count` runs begins among `total` values, then `total`."""
+        starts = self.array(name, np.int64, None if count is None else count + 1)
+        whole = len(starts) and starts[0] == 0 and starts[-1] == total
+        self.scan(lambda: whole and (starts[:-1] <= starts[1:]).all(), f"the {name} are wrong")
+        return starts
+
     def contents(self) -> Contents:
         nodes, fingerprint = self.nodes(), None
         if "fingerprint" in self.metadata:
             tokens = self.array("fingerprint_tokens", np.int32)
             self.need(len(tokens) and tokens.min() >= 0, "the fingerprint has no valid tokens")
-            fingerprint = Fingerprint(self.metadata["fingerprint"], tokens)
+            spellings = b""
+            if "fingerprint_spellings" in self.arrays:
+                spellings = self.array("fingerprint_spellings", np.uint8).tobytes()
+            fingerprint = Fingerprint(self.metadata["fingerprint"], tokens, spellings)
         return Contents(nodes, self.items(nodes), fingerprint)
 
     def nodes(self) -> Nodes:
@@ -117,20 +130,17 @@ class _Reader:
         by_node = self.index("items_by_node", len(ends))
         kind = self.metadata.get("ids")
         self.need(kind in ("rows", "int64", "uint64", "text"), "the kind of ids is unknown")
+        attributes = attribute_arrays.read_attributes(self, len(ends))
         if kind == "rows":
-            return Items(ends, by_node)
+            return Items(ends, by_node, attributes=attributes)
         text = integers = None
         if kind == "text":
-            starts = self.array("id_starts", np.int64, len(ends) + 1)
-            text = Ragged(self.array("id_text", np.uint8), starts)
-            whole = starts[0] == 0 and starts[-1] == len(text.values)
-            self.scan(
-                lambda: whole and (starts[:-1] <= starts[1:]).all(), "the ids' starts are wrong"
-            )
+            values = self.array("id_text", np.uint8)
+            text = Ragged(values, self.starts("id_starts", len(values), len(ends)))
             if "id_integers" in self.arrays:
                 integers = self.array("id_integers", np.uint8, len(ends))
         ids = Ids(self.array("id_keys", np.int64, len(ends)), kind == "uint64", text, integers)
-        return Items(ends, by_node, ids, self.index("items_by_id", len(ends)))
+        return Items(ends, by_node, ids, self.index("items_by_id", len(ends)), attributes)
 
     def index(self, name: str, items: int) -> Array:
         order = self.array(name, np.int32, items)

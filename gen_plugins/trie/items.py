@@ -1,10 +1,12 @@
 """Which item ends at which node, searchable both ways."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, Ragged, distinct, spans, starts_of
+from gen_plugins.rows.attributes import Attributes
 from gen_plugins.rows.ids import Ids, ItemId
 from gen_plugins.trie._walk import search_sorted
 
@@ -29,6 +31,7 @@ class Items:
     by_node: Array  # int32 [items]: the items, sorted by node and then by number
     ids: Ids | None = None
     by_id: Array | None = None  # int32 [items]: the items, sorted by `ids.keys`
+    attributes: Attributes = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -55,27 +58,38 @@ class Items:
         return items.tolist() if self.ids is None else self.ids.tolist(items)
 
     def ids_of(self, items: Array) -> Ids:
-        return Ids(items.astype(np.int64)) if self.ids is None else self.ids.select(items)
+        """`items` are numbers, or a mask."""
+        if self.ids is not None:
+            return self.ids.select(items)
+        return Ids(np.flatnonzero(items) if items.dtype == bool else items.astype(np.int64))
+
+    @property
+    def id_type(self) -> str:
+        """What `lookup` returns."""
+        if self.ids is None or self.ids.text is None:
+            return "int"
+        return "text" if self.ids.integers is None else "int and text"
 
 
-def index_items(nodes: Array, by_node: Array, ids: Ids | None) -> Items:
+def index_items(nodes: Array, by_node: Array, ids: Ids | None, attributes: Attributes) -> Items:
     """Index the ids, and drop each row that repeats both the id and the sequence of another."""
     if ids is None:
-        return Items(nodes, by_node)
+        return Items(nodes, by_node, attributes=attributes)
     if ids.text is None and ids.keys[0] == 0 and np.array_equal(ids.keys, np.arange(len(ids))):
-        return Items(nodes, by_node)
+        return Items(nodes, by_node, attributes=attributes)
     by_id = np.argsort(ids.keys).astype(np.int32)
-    repeats = _repeats(nodes, ids, by_id)
+    repeats = _repeats(nodes, ids, by_id, attributes)
     if len(repeats):
         keep = np.ones(len(nodes), bool)
         keep[repeats] = False
         renumber = np.cumsum(keep, dtype=np.int32) - 1
         nodes, ids = nodes[keep], ids.select(keep)
         by_node, by_id = renumber[by_node[keep[by_node]]], renumber[by_id[keep[by_id]]]
-    return Items(nodes, by_node, ids, by_id)
+        attributes = {name: column.select(keep) for name, column in attributes.items()}
+    return Items(nodes, by_node, ids, by_id, attributes)
 
 
-def _repeats(nodes: Array, ids: Ids, by_id: Array) -> Array:
+def _repeats(nodes: Array, ids: Ids, by_id: Array, attributes: Attributes) -> Array:
     """Find the repeated rows, and put ties in `by_id` into one fixed order."""
     keys = ids.keys[by_id]
     tied = np.flatnonzero(keys[1:] == keys[:-1])
@@ -83,9 +97,18 @@ def _repeats(nodes: Array, ids: Ids, by_id: Array) -> Array:
     rows = by_id[places]
     by_id[places] = rows = rows[np.lexsort((rows, nodes[rows], keys[places]))]
     earlier, later = rows[:-1], rows[1:]
-    same = (ids.keys[earlier] == ids.keys[later]) & (nodes[earlier] == nodes[later])
+    same = (ids.keys[earlier] == ids.keys[later]) & (
+        bool(attributes) | (nodes[earlier] == nodes[later])
+    )
     earlier, later = earlier[same], later[same]
-    if ids.text is None:
-        return later
-    pairs = zip(ids.tolist(earlier), ids.tolist(later), strict=True)
-    return later[np.array([str(one) == str(other) for one, other in pairs], bool)]
+    if ids.text is not None:
+        pairs = zip(ids.tolist(earlier), ids.tolist(later), strict=True)
+        same = np.array([str(one) == str(other) for one, other in pairs], bool)
+        earlier, later = earlier[same], later[same]
+    for name, column in attributes.items():
+        if len(torn := later[column.differs(earlier, later)]):
+            raise InputError(
+                f"the rows of item {ids.tolist(torn[:1])[0]!r:.80} differ in the attribute "
+                f"{name!r}. An attribute belongs to the id: make it a list, or use two ids"
+            )
+    return later[nodes[earlier] == nodes[later]]

@@ -27,13 +27,24 @@ class Nodes:
     offsets: Array  # int32 [inner + 1]
     reach: Array  # uint16 [inner]: the fewest tokens to an item's end; 0 where one ends
     vocabulary: Array  # int32: the distinct tokens, sorted
-    # A filter shares the arrays of `unfiltered`, and overrides the reach of a few sorted nodes.
+    # A filter shares the arrays of its `base`. It either overrides the reach of a few sorted nodes,
+    # or brings a `reach` of its own, which then covers the deepest level too.
     changed: Array = field(default_factory=_nothing)
     changed_reach: Array = field(default_factory=_nothing)  # CLOSED where no item is left
-    unfiltered: "Nodes | None" = None
+    base: "Nodes | None" = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Nodes, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+    @property
+    def whole(self) -> "Nodes":
+        """Before any filter."""
+        return self if self.base is None else self.base.whole
+
+    @property
+    def unchanged(self) -> "Nodes":
+        """With the same `reach`, and no overrides."""
+        return self.base if self.base is not None and len(self.changed) else self
 
     @cached_property
     def walker(self) -> Walker:
@@ -47,8 +58,8 @@ class Nodes:
     @cached_property
     def levels(self) -> Array:
         """The first node of each level, then the number of nodes."""
-        if self.unfiltered is not None:
-            return self.unfiltered.levels
+        if self.base is not None:
+            return self.base.levels
         firsts = [0, 1]
         while firsts[-1] < len(self.tokens):
             firsts.append(int(self.offsets[firsts[-1]]))
@@ -57,26 +68,36 @@ class Nodes:
     @cached_property
     def depth(self) -> int:
         """The length of the longest item."""
+        return int(np.count_nonzero(self.open_counts)) - 1
+
+    @cached_property
+    def open_counts(self) -> Array:
+        """How many nodes of each level lead to an item."""
+        if self.base is None:
+            return np.diff(self.levels)
+        if not len(self.changed):
+            levels = np.split(self.reach, self.levels[1:-1])
+            return np.array([np.count_nonzero(level != CLOSED) for level in levels])
         closed = np.searchsorted(self.changed[self.changed_reach == CLOSED], self.levels)
-        return int(np.count_nonzero(np.diff(self.levels - closed))) - 1
+        return self.base.open_counts - np.diff(closed)
 
     @cached_property
     def end_count(self) -> int:
         """The number of distinct sequences."""
-        if self.unfiltered is None:
+        if self.unchanged is self:
             return len(self.tokens) - int(np.count_nonzero(self.reach))
         lost = np.count_nonzero(self.stored_reach(self.changed) == 0)
-        return self.unfiltered.end_count - int(lost)
+        return self.unchanged.end_count - int(lost)
 
     @cached_property
     def fan_outs(self) -> list[int]:
         """The most children that a node has, at each level but the deepest."""
-        if self.unfiltered is not None:
-            return self.unfiltered.fan_outs
+        if self.base is not None:
+            return self.base.fan_outs
         return np.maximum.reduceat(np.diff(self.offsets), self.levels[:-2]).tolist()
 
     def stored_reach(self, nodes: Array) -> Array:
-        """The reach of `nodes` before any filter."""
+        """The reach of `nodes` before any override."""
         return np.where(nodes < len(self.reach), self.reach.take(nodes, mode="clip"), 0)
 
     def parents(self, nodes: Array) -> Array:
@@ -98,7 +119,7 @@ class Nodes:
         if at == len(self.vocabulary) or self.vocabulary[at] != token:
             return None
         holders = np.flatnonzero(self.tokens[1:] == token) + 1
-        holders = np.setdiff1d(holders, self.changed[self.changed_reach == CLOSED])
+        holders = holders[self.walker.reach_at(holders) != CLOSED]
         if not len(holders):
             return None
         node = int(holders[0])

@@ -16,16 +16,18 @@ from gen_plugins.trie.trie import Trie, catalog_tokens, contents_of, from_conten
 
 _TYPES = dict.fromkeys(("changed", "changed_reach", "tokens", "offsets", "vocabulary"), "<i4")
 _TYPES["reach"] = "<u2"  # Last, so that all are aligned.
+_SHARED = ("tokens", "offsets", "vocabulary", "reach")  # Left out where the catalog has them.
 
 
 def outline_of(trie: Trie, catalog: Trie | None) -> bytes:
     """`catalog` is what `trie` was filtered from, which the other process has too."""
     if trie is catalog:
         return b""
-    nodes = contents_of(trie).nodes
-    shares_arrays = catalog is not None and nodes.unfiltered is contents_of(catalog).nodes
+    nodes, shared = contents_of(trie).nodes, catalog and contents_of(catalog).nodes
     arrays = [np.asarray(getattr(nodes, name), dtype) for name, dtype in _TYPES.items()]
-    arrays[2:] = [array[:0] for array in arrays[2:]] if shares_arrays else arrays[2:]
+    for at, name in enumerate(_TYPES):
+        if name in _SHARED and getattr(shared, name, None) is getattr(nodes, name):
+            arrays[at] = arrays[at][:0]
     sizes = np.array(list(map(len, arrays)), "<i8")
     return b"".join(array.data for array in (sizes, *arrays))
 
@@ -38,12 +40,17 @@ def from_outline(outline: Any, catalog: Trie | None) -> Trie:
     for name, size in zip(_TYPES, np.frombuffer(outline, "<i8", len(_TYPES)), strict=True):
         arrays[name] = np.frombuffer(outline, _TYPES[name], size, at)
         at += arrays[name].nbytes
+    changes = {name: arrays.pop(name) for name in ("changed", "changed_reach")}
     if catalog is None or len(arrays["tokens"]):
         nodes = Nodes(**arrays)  # type: ignore[arg-type]
+        if len(nodes.reach) >= len(nodes.offsets):  # It was a filter of arrays that we lack.
+            nodes = replace(nodes, base=replace(nodes, reach=nodes.reach[: len(nodes.offsets) - 1]))
     else:
-        whole = contents_of(catalog).nodes
-        changed, reach = arrays["changed"], arrays["changed_reach"]
-        nodes = replace(whole, changed=changed, changed_reach=reach, unfiltered=whole)
+        nodes = contents_of(catalog).nodes.unchanged
+        if len(arrays["reach"]):
+            nodes = replace(nodes.whole, reach=arrays["reach"], base=nodes.whole)
+    if len(changes["changed"]):
+        nodes = replace(nodes, **changes, base=nodes)
     no_items = Items(np.empty(0, np.int32), np.empty(0, np.int32))
     tokens = None if catalog is None else catalog_tokens(catalog)
-    return from_contents(Contents(nodes, no_items, None), None, tokens)
+    return from_contents(Contents(nodes, no_items, None), tokens)

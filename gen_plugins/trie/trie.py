@@ -1,23 +1,30 @@
 """The public face of a catalog."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gen_plugins.catalog.collect import Catalog, read_catalog
-from gen_plugins.catalog.options import Column, Kind, Options
+from gen_plugins.catalog.options import Column, IdType, Kind, Options
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.progress import Report, progress_bar
-from gen_plugins.rows.arrays import Array, Ragged, distinct
+from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.attributes import Attributes, as_attributes
 from gen_plugins.rows.encoder import Encoder
+from gen_plugins.rows.fingerprint import merged
 from gen_plugins.rows.ids import Ids, ItemId, as_ids
 from gen_plugins.rows.sequences import as_sequences
-from gen_plugins.trie import filters
 from gen_plugins.trie.build import build
 from gen_plugins.trie.file import Contents, read_trie, write_trie
+from gen_plugins.trie.merge import merge
+from gen_plugins.trie.view import View
+from gen_plugins.trie.where import parse
+
+_ITEMS_AT_ONCE = 4096
 
 
 class Trie:
@@ -26,29 +33,34 @@ class Trie:
     Make one with `from_sequences`, `from_strings`, `from_catalog` or `load`.
     """
 
-    __slots__ = ("_contents", "_excluded", "_vocabulary")
+    __slots__ = ("_view",)
 
-    _contents: Contents
-    _excluded: Array  # The sorted numbers of the items that a filter hides.
-    _vocabulary: Array  # The distinct tokens of the catalog before any filter, sorted.
+    _view: View
 
     def __init__(self) -> None:
         raise InputTypeError("make a Trie with from_sequences, from_strings, from_catalog or load")
 
     @classmethod
     def from_sequences(
-        cls, sequences: Any, *, item_ids: Iterable[ItemId] | None = None, tokenizer: Any = None
+        cls,
+        sequences: Any,
+        *,
+        item_ids: Iterable[ItemId] | None = None,
+        tokenizer: Any = None,
+        attributes: Mapping[str, Any] | None = None,
     ) -> "Trie":
         """From lists of token ids or a 2-D array, in any order and without EOS.
 
         Ids default to row numbers. With `tokenizer`, the tokens are checked against it, and the
-        trie remembers which tokenizer it is for.
+        trie remembers which tokenizer it is for. `attributes` maps each name to a column with
+        a value for each row, for `where` and `boost`.
         """
         rows = as_sequences(sequences)
         encoder = None if tokenizer is None else Encoder.of(tokenizer)
         if encoder is not None:
             encoder.check(rows)
-        return assemble(rows, None if item_ids is None else as_ids(item_ids), encoder)
+        ids = None if item_ids is None else as_ids(item_ids)
+        return assemble(rows, ids, encoder, as_attributes(attributes, len(rows)))
 
     @classmethod
     def from_strings(
@@ -59,6 +71,7 @@ class Trie:
         item_ids: Iterable[ItemId] | None = None,
         prefix: str = "",
         suffix: str = "",
+        attributes: Mapping[str, Any] | None = None,
     ) -> "Trie":
         """From the tokens of `prefix + string + suffix`. Ids default to the strings."""
         if isinstance(strings, Mapping):
@@ -70,7 +83,8 @@ class Trie:
         texts, encoder = list(strings), Encoder.of(tokenizer)
         rows = encoder.encode(texts, prefix=prefix, suffix=suffix)
         encoder.check(rows)
-        return assemble(rows, as_ids(texts if item_ids is None else item_ids), encoder)
+        ids = as_ids(texts if item_ids is None else item_ids)
+        return assemble(rows, ids, encoder, as_attributes(attributes, len(rows)))
 
     @classmethod
     def from_catalog(
@@ -81,6 +95,9 @@ class Trie:
         format: str | None = None,
         column: Column | Sequence[Column] = (),
         id_column: Column | None = None,
+        id_type: IdType | None = None,
+        attribute: Column | Sequence[Column] = (),
+        decimal: str | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
@@ -103,6 +120,9 @@ class Trie:
             format: The reader, where the extension does not name it.
             column: The items' column, by name or by number from 1. A list has one for each level.
             id_column: The column of ids. They default to an item's text, or else its row number.
+            id_type: "int" or "text", so that one new id cannot change the type of all.
+            attribute: The columns to keep as attributes, for `where` and `boost`.
+            decimal: "." or ",": the decimal mark of a table's numbers.
             header: Whether a table has a header.
             delimiter: What separates a table's cells.
             encoding: For text that is not UTF-8 or UTF-16.
@@ -119,6 +139,9 @@ class Trie:
             format=format,
             column=column,
             id_column=id_column,
+            id_type=id_type,
+            attribute=attribute,
+            decimal=decimal,
             header=header,
             delimiter=delimiter,
             encoding=encoding,
@@ -145,68 +168,90 @@ class Trie:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trie. Until the new file is whole, `path` keeps the old one."""
-        write_trie(as_path(path), self._rebuilt(None) if len(self._excluded) else self._contents)
+        write_trie(as_path(path), self._view.compact())
 
     def __len__(self) -> int:
         """The number of distinct sequences."""
-        return self._contents.nodes.end_count
+        return self._view.contents.nodes.end_count
 
     def __contains__(self, tokens: Iterable[int]) -> bool:
-        return self._contents.nodes.walker.is_end(self._walk(tokens))
+        return self._view.contents.nodes.walker.is_end(self._walk(tokens))
 
     def __repr__(self) -> str:
         return f"<Trie of {len(self):,} sequences, up to {self.max_length} tokens long>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_contents, (self._contents, self._excluded, self._vocabulary)
+        return from_view, (self._view,)
 
     @property
     def max_length(self) -> int:
         """The number of tokens in the longest item, without EOS."""
-        return self._contents.nodes.depth
+        return self._view.contents.nodes.depth
 
     def next_tokens(self, prefix: Iterable[int]) -> list[int]:
         """The tokens that may follow `prefix`: sorted, never EOS, and none off the trie."""
-        return self._contents.nodes.walker.next_tokens(self._walk(prefix)).tolist()
+        return self._view.contents.nodes.walker.next_tokens(self._walk(prefix)).tolist()
 
     def lookup(self, tokens: Iterable[int]) -> list[ItemId]:
         """The id of every item with this sequence, in catalog order."""
         return items_at(self, np.array([self._walk(tokens)]))[0]
 
-    def filter(
-        self, *, include: Iterable[ItemId] | None = None, exclude: Iterable[ItemId] | None = None
-    ) -> "Trie":
-        """The trie of the items in `include` (all, if None) that are not in `exclude`.
-
-        Unknown ids are ignored. The cost follows the lists, not the catalog.
-        """
-        nodes, items, _ = self._contents
-        excluded = self._excluded
-        if exclude is not None:
-            excluded = distinct(excluded, items.named(as_ids(exclude, "exclude")))
-        if include is not None:
-            kept = np.setdiff1d(items.named(as_ids(include, "include")), excluded, True)
-            if len(kept):
-                return from_contents(self._rebuilt(kept), None, self._vocabulary)
-        elif len(excluded) == len(self._excluded):
-            return self
-        elif len(excluded) < len(items):
-            narrowed = filters.without(nodes, items, excluded)
-            return from_contents(
-                self._contents._replace(nodes=narrowed), excluded, self._vocabulary
+    def items(self) -> Iterator[tuple[ItemId, list[int]]]:
+        """The id and the tokens of each item, in catalog order."""
+        nodes, items, _ = self._view.contents
+        for first in range(0, len(items), _ITEMS_AT_ONCE):
+            some = np.arange(first, min(first + _ITEMS_AT_ONCE, len(items)))
+            some = some[self._view.selection.shows(some)]
+            yield from zip(
+                items.id_list(some), _lists(nodes.sequences(items.nodes[some])), strict=True
             )
-        raise InputError("the filter leaves no item of the catalog")
 
-    def _rebuilt(self, kept: Array | None) -> Contents:
-        nodes, items, fingerprint = self._contents
-        if kept is None:
-            kept = np.delete(np.arange(len(items)), self._excluded)
-        return Contents(*filters.only(nodes, items, kept), fingerprint)
+    def sequences(self, item_id: ItemId) -> list[list[int]]:
+        """The tokens of every item with this id, in catalog order. An unknown id has none."""
+        nodes, items, _ = self._view.contents
+        return _lists(nodes.sequences(items.nodes[self._view.named(as_ids([item_id], "item_id"))]))
+
+    def filter(
+        self,
+        *,
+        include: Iterable[ItemId] | None = None,
+        exclude: Iterable[ItemId] | None = None,
+        where: Mapping[str, Any] | None = None,
+        strict: bool = False,
+    ) -> "Trie":
+        """The trie of the items that match `where`, are in `include` and are not in `exclude`.
+
+        Unknown ids are ignored, or with `strict` refused. A list costs in proportion to its length.
+        A `where` goes over the catalog once, and is then cached.
+        """
+        view, given = self._view, {"include": include, "exclude": exclude}
+        lists = {name: as_ids(ids, name) for name, ids in given.items() if ids is not None}
+        for name, ids in lists.items() if strict else ():
+            view.check_known(ids, name)
+        if where is not None and (parsed := parse(where, view.contents.items.attributes)):
+            view = view.where(parsed)
+        named = {name: view.named(ids) for name, ids in lists.items()}
+        if "include" in named:
+            view = view.only(np.setdiff1d(named["include"], named.get("exclude", ()), True))
+        elif "exclude" in named:
+            view = view.without(named["exclude"])
+        return self if view is self._view else from_view(view)
+
+    def merge(self, other: "Trie", *, tokenizer: Any = None) -> "Trie":
+        """A new trie of these items and then those of `other`, which replace any with their ids.
+
+        Two tries for different tokenizers are refused. `tokenizer` is needed only to compare a
+        file of release 0.1 with another.
+        """
+        new = view_of(other).compact()
+        join = merged if tokenizer is None else Encoder.of(tokenizer).merged
+        fingerprint = join(self._view.contents.fingerprint, new.fingerprint)
+        return from_contents(Contents(*merge(self._view, new.nodes, new.items), fingerprint))
 
     def _walk(self, tokens: Any) -> int:
         try:
             listed = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-            return self._contents.nodes.walker.walk(listed)
+            return self._view.contents.nodes.walker.walk(listed)
         except (AttributeError, TypeError):
             raise InputTypeError(f"expected a list of token ids, not {tokens!r:.60}") from None
 
@@ -214,26 +259,33 @@ class Trie:
 # The rest is for this package's own modules. As functions, they stay off the public class.
 
 
-def from_contents(
-    contents: Contents, excluded: Array | None = None, vocabulary: Array | None = None
-) -> Trie:
+def from_view(view: View) -> Trie:
     trie = object.__new__(Trie)
-    trie._contents = contents
-    trie._excluded = np.empty(0, np.int64) if excluded is None else excluded
-    trie._vocabulary = contents.nodes.vocabulary if vocabulary is None else vocabulary
+    trie._view = view
     return trie
 
 
-def assemble(sequences: Ragged, ids: Ids | None, encoder: Encoder | None) -> Trie:
+def from_contents(contents: Contents, vocabulary: Array | None = None) -> Trie:
+    return from_view(
+        View(contents, contents.nodes.vocabulary if vocabulary is None else vocabulary)
+    )
+
+
+def assemble(
+    sequences: Ragged,
+    ids: Ids | None,
+    encoder: Encoder | None,
+    attributes: Attributes | None = None,
+) -> Trie:
     """The trie of sequences that have passed `as_sequences` and `encoder.check`."""
-    nodes, items = build(sequences, ids)
+    nodes, items = build(sequences, ids, attributes or {})
     fingerprint = None if encoder is None else encoder.fingerprint(nodes.vocabulary)
     return from_contents(Contents(nodes, items, fingerprint))
 
 
 def build_trie(catalog: Catalog, report: Report) -> Trie:
     report(f"Building the trie of {len(catalog.sequences):,} items", None)
-    return assemble(catalog.sequences, catalog.ids, catalog.encoder)
+    return assemble(catalog.sequences, catalog.ids, catalog.encoder, catalog.attributes)
 
 
 def as_trie(given: object) -> Trie:
@@ -242,35 +294,44 @@ def as_trie(given: object) -> Trie:
     return given
 
 
+def view_of(trie: object) -> View:
+    return as_trie(trie)._view
+
+
 def contents_of(trie: object) -> Contents:
     """The arrays. They are for this package and the kernels: all others use a `Walk`."""
-    return as_trie(trie)._contents
+    return as_trie(trie)._view.contents
 
 
 def catalog_tokens(trie: Trie) -> Array:
     """The distinct tokens of the catalog before any filter, sorted."""
-    return trie._vocabulary
+    return trie._view.vocabulary
 
 
 def item_count(trie: Trie) -> int:
-    return len(trie._contents.items) - len(trie._excluded)
+    return trie._view.count
 
 
 def knows_its_tokenizer(trie: Trie) -> bool:
-    return trie._contents.fingerprint is not None
+    return trie._view.contents.fingerprint is not None
 
 
 def items_at(trie: Trie, nodes: Array) -> list[list[ItemId]]:
     """The ids of the items that end at each of `nodes`."""
-    items = trie._contents.items
+    items = trie._view.contents.items
     found = items.at(nodes)
     ids = items.id_list(found.values)
-    shown = np.isin(found.values, trie._excluded, invert=True).tolist()
+    shown = trie._view.selection.shows(found.values).tolist()
     starts = found.starts.tolist()
     return [
         [ids[at] for at in range(starts[row], starts[row + 1]) if shown[at]]
         for row in range(len(found))
     ]
+
+
+def _lists(rows: Ragged) -> list[list[int]]:
+    values = rows.values.tolist()
+    return [values[first:end] for first, end in pairwise(rows.starts.tolist())]
 
 
 def as_path(path: object) -> Path:

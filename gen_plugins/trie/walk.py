@@ -12,7 +12,9 @@ import numpy as np
 
 from gen_plugins.rows.arrays import Array, spans
 from gen_plugins.rows.ids import ItemId
+from gen_plugins.trie._bonuses import of_moves
 from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
+from gen_plugins.trie.bonuses import Bonuses
 from gen_plugins.trie.trie import Trie, contents_of, items_at
 
 __all__ = ["ENDED", "EOS", "FINISH", "ONWARD", "ROOT", "TOO_LONG", "TWIN", "Moves", "Walk"]
@@ -78,7 +80,7 @@ class Walk:
 
     def most_beams(self, width: int, depth: int) -> int:
         """The most nodes that `width` beams can stand on, over the levels from 1 to `depth`."""
-        sizes = np.diff(contents_of(self._trie).nodes.levels)[1 : depth + 1]
+        sizes = contents_of(self._trie).nodes.open_counts[1 : depth + 1]
         return int(sizes.clip(max=width).sum())
 
     def follow(self, node: int, tokens: Iterable[int]) -> list[int]:
@@ -102,6 +104,12 @@ class Walk:
         """The moves at each of `nodes` that lead to a whole item within its `tokens_left`."""
         eos = np.array(self._eos, np.int32)
         return Moves(*self._walker.moves(nodes, tokens_left, eos, with_too_long))
+
+    def bonuses(self, bonuses: Bonuses | None, targets: Array, onward: Array) -> Array:
+        """Of some moves: that of the item which each ends, or the largest that it can lead to."""
+        if bonuses is None:
+            return np.zeros(len(targets))
+        return of_moves(targets, onward.view(np.uint8), bool(self._eos), *bonuses, self._walker)
 
     def items(self, nodes: Array | list[int]) -> list[list[ItemId]]:
         """The ids of the items that end at each of `nodes`."""

@@ -19,6 +19,7 @@ import msgspec
 from gen_plugins.beam.hits import Finish
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
+from gen_plugins.serving.boosts import Packed
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.recipes import Recipe
 from gen_plugins.vllm import plugin
@@ -119,6 +120,7 @@ class Search(msgspec.Struct, frozen=True, tag=True, array_like=True):
     recipe: Recipe
     eos_token_ids: tuple[int, ...]
     options: SearchOptions
+    bonuses: Packed | None = None
 
 
 class BeamStep(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -79,7 +79,7 @@ def check_against_the_plain_search(data, **how):
         fitting = {tuple(tokens) for tokens in sequences if len(tokens) <= (limit or 9)}
         assert len(expected[-1]) == min(width, len(fitting))
     search, _ = run_batch(queries, models, eos, look_ahead=data.draw(LOOK_AHEADS), **how)
-    for prompt, (trie, _) in enumerate(queries):
+    for prompt, (trie, *_) in enumerate(queries):
         finishes = search.results(prompt)
         assert_hits([finish.hit for finish in finishes], expected[prompt])
         for hit, tokens, logprobs, *_ in finishes:

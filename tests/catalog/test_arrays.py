@@ -25,7 +25,7 @@ from tests.catalog.support import (
 )
 from tests.oracles import refused
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 MATRIX, ID_ARRAY = np.array(CODES), np.array(IDS, np.uint64)
 BY_ROW = items_of(Trie.from_sequences(CODES))
 BY_ID = items_of(Trie.from_sequences(CODES, item_ids=IDS))

@@ -98,7 +98,7 @@ def test_a_broken_reader_is_named_when_it_is_needed(third_party, read, name, mes
 
 @pytest.mark.engine
 def test_the_example_package_installs_and_works(tmp_path):
-    source = shutil.copytree(Path(__file__).parents[3] / "examples/extension", tmp_path / "source")
+    source = shutil.copytree(Path(__file__).parents[2] / "examples/extension", tmp_path / "source")
     install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", source]
     uv = shutil.which("uv", path=Path(sys.executable).parent)
     command = [uv, *install, "--python", sys.executable] if uv else [sys.executable, "-m", *install]

@@ -72,7 +72,7 @@ def test_codes_from_an_array():
 
 def test_the_command_and_the_method_take_the_same_options():
     shared = {field.name for field in fields(Options)} | {"tokenizer"}
-    assert set(inspect.signature(command).parameters) == shared | {"catalog", "output"}
+    assert set(inspect.signature(command).parameters) == shared | {"catalog", "output", "onto"}
     assert set(inspect.signature(Trie.from_catalog).parameters) == shared | {"path", "progress"}
 
 
@@ -114,3 +114,21 @@ def test_progress_goes_to_a_terminal_s_standard_error():
             shown += part
     assert b"Writing" in shown
     assert done.stdout.startswith("Wrote a.trie\n")
+
+
+def test_onto_updates_a_trie_as_it_was_built(folder):
+    (folder / "old.csv").write_text("id,code,size,stock\n1,1 2,XL,true\n2,3 4,42,true\n")
+    (folder / "new.csv").write_text("id,code,size,stock\n2,5 6,44,false\n3,7 8,46,true\n")
+    assert "size (string), stock (boolean)" in build(
+        "old.csv -o a.trie --id-column id --attribute size --attribute stock"
+    )
+    assert "2 items in, 1 out" in build("new.csv --onto a.trie --id-column id")
+    trie = Trie.load("a.trie")
+    assert list(trie.items()) == [(1, [1, 2]), (2, [5, 6]), (3, [7, 8])]
+    assert list(trie.filter(where={"size": "44", "stock": False}).items()) == [(2, [5, 6])]
+    (folder / "new.csv").write_text("id,code,size,stock\nNEW-1,9 9,1,true\n")
+    with refused("line 2: the ids are integers"):
+        build("new.csv --onto a.trie --id-column id")
+    with refused("has no ids"):
+        build("new.csv --onto a.trie --column code")
+    assert len(Trie.load("a.trie")) == 3

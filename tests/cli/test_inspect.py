@@ -86,3 +86,33 @@ def test_doctor_reports_hooks_kernels_entries_and_files(cities, monkeypatch):
         1,
         True,
     )
+
+
+@pytest.mark.engine
+def test_a_batch_keeps_its_good_lines_and_names_the_bad(tmp_path):
+    names, path = ["Paris", "Rome", "Oslo"], tmp_path / "a.trie"
+    Trie.from_strings(names, SMOL, attributes={"north": [False, False, True]}).save(path)
+    assert "north (boolean)" in command("info", path).stdout
+    lines = [
+        {"user": 1, "messages": [{"role": "user", "content": "Name the capital of France."}]},
+        {"user": 2, "prompt": "City:", "where": {"north": True}},
+        {"user": 3, "prompt": "City:", "boost": {"Rome": "high"}},
+        {"user": 4, "prompt": [10**9]},
+        {"user": 5, "prompt": "City:", "exclude": ["Paris"], "boost": {"Oslo": 99}},
+    ]
+    (source := tmp_path / "in.jsonl").write_text("\n".join([*map(json.dumps, lines), "", "{"]))
+    flags = "--input", source, "--output", tmp_path / "out.jsonl", "--device", "cpu"
+    result = command(
+        "search", SMOL, path, *flags, "--dtype", "float32", "--max-per-prefix", "1", "1"
+    )
+    written = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    assert [line.get("user") for line in written] == [1, 2, 3, 4, 5, None]
+    found = [[hit["text"] for hit in line.get("hits", [])] for line in written]
+    assert (sorted(found[0]), *found[1:]) == (sorted(names), ["Oslo"], [], [], ["Oslo", "Rome"], [])
+    assert result.returncode == 1
+    for cause in "line 3: boost", "line 4: ", "line 7: it is not valid JSON", "3 of the lines":
+        assert cause in result.stderr
+    assert (
+        "overwrite the input"
+        in command("search", SMOL, path, "--input", source, "-o", source).stderr
+    )

@@ -13,6 +13,7 @@ from gen_plugins.kernels.backends import Shape
 from gen_plugins.kernels.device import on_device
 from gen_plugins.kernels.device_ops import DeviceOps
 from gen_plugins.trie.trie import contents_of
+from tests.beam.test_rules import check_against_brute_force
 from tests.beam.test_search import check_against_the_plain_search, model, run
 from tests.kernels.conftest import DEVICE
 from tests.oracles import catalogs, refused
@@ -85,6 +86,7 @@ def test_a_trie_is_uploaded_once_and_a_filter_adds_only_its_nodes():
 @given(st.data())
 def test_the_search_in_torch_equals_the_plain_search(data):
     check_against_the_plain_search(data, ops=DeviceOps(DEVICE))
+    check_against_brute_force(data, ops=DeviceOps(DEVICE))
 
 
 @given(catalogs(), st.integers(0, 2**64 - 1))

@@ -13,7 +13,7 @@ from gen_plugins.kernels.backends import choose
 from gen_plugins.kernels.bits import as_bits
 from gen_plugins.trie.trie import contents_of
 from tests import oracles
-from tests.oracles import catalogs, refused
+from tests.oracles import FILTER_FORMS, catalogs, refused
 
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 LAYOUTS = st.sampled_from(["plain", "inset", "transposed"])
@@ -56,7 +56,10 @@ def test_mask_logits_equals_brute_force(backend, device, data, dtype, layout, co
     token = st.sampled_from([0, 1, 31, 32, columns - 1])
     sequences = data.draw(catalogs(token, longest=4))
     gone = data.draw(st.sets(st.integers(1, 30)))
-    trie = Trie.from_sequences(sequences).filter(exclude=list(gone))
+    with data.draw(FILTER_FORMS):  # In two steps, so that overrides may lie on a reach of its own.
+        trie = (
+            Trie.from_sequences(sequences).filter(exclude=list(gone)[1:]).filter(exclude=list(gone))
+        )
     on_trie = st.sampled_from(sorted(oracles.prefixes(sequences)))
     anything = st.lists(token | st.sampled_from([2, -1, 2**31 - 1]), max_size=6)
     histories = data.draw(st.lists(on_trie | on_trie | anything, min_size=1, max_size=4))

@@ -92,3 +92,13 @@ def test_entry_points_supply_tries_and_a_broken_one_is_skipped(tmp_path, monkeyp
     (tmp_path / "reinstalled").touch()
     with refused("entry 'default' failed"):
         TrieStore({})
+
+
+def test_a_reload_warns_when_the_ids_or_an_attribute_change_their_type(path, caplog):
+    Trie.from_sequences([[1]], item_ids=[5], attributes={"size": [1]}).save(path)
+    store = TrieStore({"a": path}, Notes())
+    Trie.from_sequences([[1]], item_ids=["5"], attributes={"size": ["XL"]}).save(path)
+    for now in range(2):
+        store.poll(now)
+    assert "change from int to text" in caplog.text
+    assert "'size' of the trie 'a' changes from integer to string" in caplog.text

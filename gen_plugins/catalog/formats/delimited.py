@@ -47,7 +47,7 @@ def read_table(path: Path, options: Options, usual: str) -> Iterator[Batch]:
         kept = list(_data_rows(path, part, layout))
         columns = {at: [cells[at].strip() for _, cells in kept] for at in choice.used}
         batch = choice.batch(columns.__getitem__, places(path, "line", [n for n, _ in kept]))
-        batch.ids_are_untyped, batch.done = True, text.done
+        batch.ids_are_untyped, batch.delimiter, batch.done = True, layout.delimiter, text.done
         batch.skipped, above = above + len(part) - len(kept), 0
         yield batch
 

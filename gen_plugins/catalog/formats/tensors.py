@@ -54,11 +54,17 @@ def read_pt(path: Path, options: Options) -> Iterator[Batch]:
             raise InputError(
                 f"{path} holds a {type(saved).__name__}, not a tensor or a dict of them"
             )
-        arrays = {
-            name: str(tensor.dtype) if tensor.is_floating_point() else tensor.numpy(force=True)
-            for name, tensor in tensors.items()
-        }
+        arrays = {name: _as_array(tensor) for name, tensor in tensors.items()}
         yield from _batches(path, arrays, options)
+
+
+def _as_array(tensor: Any) -> Array | str:
+    """Floats can only be an attribute."""
+    if not tensor.is_floating_point():
+        return tensor.numpy(force=True)
+    if tensor.ndim != 1:
+        return str(tensor.dtype)
+    return (tensor if tensor.element_size() >= 4 else tensor.float()).numpy(force=True)
 
 
 def read_safetensors(path: Path, options: Options) -> Iterator[Batch]:
@@ -75,7 +81,12 @@ def _batches(path: Path, saved: Array | Mapping[str, Any], options: Options) -> 
     """Named arrays are the columns. One that cannot hold items is given as its type's name."""
     if isinstance(saved, Mapping) and list(saved) != [""]:
         choice, arrays = choose(path, list(saved), options), list(saved.values())
-        columns = {at: _checked(path, arrays[at], options) for at in choice.used}
+        numbers = [at for at in choice.attributes.values() if _is_numeric_column(arrays[at])]
+        numbers = [at for at in numbers if at not in (*choice.items, choice.ids)]
+        columns = {
+            at: arrays[at] if at in numbers else _checked(path, arrays[at], options)
+            for at in choice.used
+        }
     else:
         array = _checked(path, saved[""] if isinstance(saved, Mapping) else saved, options)
         choice, columns = Choice([0]), {0: array}
@@ -92,6 +103,10 @@ def _batches(path: Path, saved: Array | Mapping[str, Any], options: Options) -> 
         batch = choice.batch(part.__getitem__, places(path, "row", range(first, rows)))
         batch.done = min((first + ARRAY_ROWS) / rows, 1)
         yield batch
+
+
+def _is_numeric_column(array: Array | str) -> bool:
+    return not isinstance(array, str) and array.ndim == 1 and array.dtype.kind in "bf"
 
 
 def _checked(path: Path, array: Array | str, options: Options) -> Array:
@@ -111,6 +126,6 @@ def _checked(path: Path, array: Array | str, options: Options) -> Array:
 
 
 def _cells(array: Array) -> Cells:
-    if array.dtype.kind in "iu":
+    if array.dtype.kind in "iubf":
         return np.ascontiguousarray(array)
     return (np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()

@@ -15,6 +15,7 @@ from gen_plugins.vllm import wire
 class BeamSteps:
     def __init__(self, query: Query, eos_token_ids: tuple[int, ...], vocab_size: int) -> None:
         self._search, self._options = BeamSearch([query], eos_token_ids), query.options
+        self._has_rules = query.bonuses is not None or query.options.max_per_prefix is not None
         self._tails: dict[int, list[int]] = {ROOT: []}  # The tokens of each live node.
         self._catalog = b""
         if query.options.renormalize == "catalog":
@@ -31,9 +32,9 @@ class BeamSteps:
             for flags in (moves.kinds == EOS, moves.onward)
         )
         # Only a beam's best `num_beams` children can survive, unless all enter each one's score,
-        # or some end an item while others go on.
+        # some end an item while others go on, or a boost or a cap changes their order.
         is_mixed = (onward > 0) & (ends + onward < moves.counts)
-        needs_all = is_mixed | options.over_allowed | options.do_sample
+        needs_all = is_mixed | options.over_allowed | options.do_sample | self._has_rules
         keep = np.where(needs_all, moves.counts, np.minimum(moves.counts, ends + options.num_beams))
         self._moves, self._keep = moves, keep
         rows = self._tails.values(), pairwise(starts.tolist()), ends.tolist(), keep.tolist()

@@ -18,7 +18,9 @@ from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.beam.search import Query
 from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.serving.boosts import packed
 from gen_plugins.serving.limits import MAX_BEAM_WIDTH
+from gen_plugins.trie.bonuses import bonuses_of
 from gen_plugins.trie.walk import Walk
 from gen_plugins.vllm import obstacles, wire
 from gen_plugins.vllm.frontend import metrics
@@ -44,6 +46,7 @@ class Beams:
         constrained: wire.Constrained,
         prompt: Any,
         options: SearchOptions,
+        boost: Any = None,
     ) -> None:
         check_searchable(front_end, options.num_beams)
         if prompt["type"] == "embeds":
@@ -59,7 +62,10 @@ class Beams:
         forced = front_end.generation_config.get("forced_bos_token_id")
         if prompt["type"] == "enc_dec" and len(self.prompt_ids) == 1 and forced is not None:
             self.prompt_ids.append(forced)
-        self.query = Query(self._constraint.trie, self._own(options))
+        trie, options = self._constraint.trie, self._own(options)
+        bonuses = bonuses_of(trie, boost, options.max_new_tokens)
+        self.query = Query(trie, options, bonuses)
+        self._bonuses = None if bonuses is None else packed(bonuses, boost, self._constraint)
         self.finishes: list[Finish] = []
         self.done = self.query.no_item_fits() is not None
         self._steps: BeamSteps | None = None
@@ -69,6 +75,8 @@ class Beams:
             self._take_steps("the workers do not run searches")
         elif self.cost > (most := front_end.settings.search_tokens):
             self._take_steps(f"it may run {self.cost:,} tokens, and search_tokens is {most:,}")
+        elif bonuses is not None and self._bonuses is None:
+            self._take_steps("its bonuses are too large to send")
         metrics.REQUESTS.labels(self._constraint.name, "beam").inc()
 
     def _own(self, options: SearchOptions) -> SearchOptions:
@@ -105,7 +113,9 @@ class Beams:
         if self._steps is not None:
             return [self._request(tail, step) for tail, step in self._steps.plan()]
         eos, options = self._front_end.eos_token_ids, self.query.options
-        return [self._request([], wire.Search(self._constraint.recipe, eos, options))]
+        return [
+            self._request([], wire.Search(self._constraint.recipe, eos, options, self._bonuses))
+        ]
 
     def _request(
         self, tail: list[int], ours: wire.Search | wire.BeamStep

@@ -36,4 +36,4 @@ def is_on_device(
         return False
     # The device takes two launches for each distinct trie in a batch. That beats the bitmask for
     # the few that are served, and loses to it once each request has a filter of its own.
-    return settings.route == "device" or not constraint.recipe.digest
+    return settings.route == "device" or constraint.recipe.served() is constraint.recipe

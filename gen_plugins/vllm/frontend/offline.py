@@ -14,6 +14,7 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.beam.search import warn_if_nothing_fits
 from gen_plugins.errors import InputError
+from gen_plugins.serving.boosts import checked_boosts
 from gen_plugins.serving.requests import TrieRequest, check_options
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend import arguments
@@ -95,10 +96,11 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
 
 def search(
     llm: Any,
-    trie_arguments: dict[str, Any],
+    asked: TrieRequest,
     prompts: Any,
     options: SearchOptions,
     seed: Any,
+    boost: Any,
     lora_request: Any,
     batch_size: int | None,
 ) -> list[list[Hit]]:
@@ -108,15 +110,15 @@ def search(
             'this LLM has no tries. Give it additional_config={"gen_plugins": {"tries": '
             '{"default": "catalog.trie"}}}, and leave the gen_plugins_trie plugin on'
         )
-    asked = TrieRequest.of(trie_arguments)
     if (constraint := front_end.resolver.resolve(asked)) is None:
         raise InputError(f"trie must be the name of a trie, not {asked.name!r}")
     rendered, constrained = (
         llm._preprocess_cmpl(prompt_to_seq(prompts)),
         wire.Constrained(constraint),
     )
-    each = zip(rendered, with_seeds(options, seed, len(rendered)), strict=True)
-    searches = [Beams(front_end, constrained, prompt, own) for prompt, own in each]
+    boosts = checked_boosts(boost, len(rendered), constraint, strict=asked.strict)
+    each = zip(rendered, with_seeds(options, seed, len(rendered)), boosts, strict=True)
+    searches = [Beams(front_end, constrained, *own) for own in each]
     loras = _per_prompt("LoRA requests", lora_request, len(searches))
     _run(llm, searches, loras, [0] * len(searches), batch_size)
     return [[finish.hit for finish in beams.finishes] for beams in searches]

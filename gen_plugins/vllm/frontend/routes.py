@@ -2,6 +2,7 @@
 
 import sys
 import uuid
+from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
 
@@ -15,9 +16,12 @@ from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError
+from gen_plugins.serving.boosts import checked_boosts
 from gen_plugins.serving.limits import MAX_PROMPTS
 from gen_plugins.serving.names import DEFAULT
-from gen_plugins.serving.requests import TrieRequest, id_list
+from gen_plugins.serving.requests import TrieRequest, id_list, where_text
+from gen_plugins.serving.resolver import run_aside
+from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import item_count
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend.beams import Beams, Interrupted, check_searchable
@@ -50,6 +54,10 @@ class SearchRequest(BaseModel):
     # Their entries are checked off the event loop.
     include: list[Any] | None = None
     exclude: list[Any] | None = None
+    where: dict[str, Any] | None = None
+    strict: bool = False
+    boost: Any = None
+    max_per_prefix: tuple[StrictInt, StrictInt] | None = None
     num_beams: int = 10
     max_new_tokens: int | None = SearchOptions.max_new_tokens
     length_penalty: float = SearchOptions.length_penalty
@@ -81,6 +89,7 @@ async def list_tries(raw_request: Request) -> JSONResponse:
             "items": item_count(snapshot.trie),
             "sequences": len(snapshot.trie),
             "max_length": snapshot.trie.max_length,
+            **schema_of(snapshot.trie),
         }
         for name, snapshot in sorted(front_end.store.current.items() if front_end else ())
     ]
@@ -119,10 +128,15 @@ async def _search(
     serving, inner = _as_vllm_requests(request, raw_request.app.state)
     each = with_seeds(options, request.seed, len(inner))
     filters = id_list("include", request.include), id_list("exclude", request.exclude)
-    constraint = await front_end.resolver.resolve_async(TrieRequest(request.trie, *filters))
+    asked = TrieRequest(request.trie, *filters, where_text("where", request.where), request.strict)
+    constraint = await front_end.resolver.resolve_async(asked)
     assert constraint is not None
+    # Working a boost out can take long, and other requests must go on.
+    is_plain = request.boost is None
+    check = partial(checked_boosts, request.boost, len(inner), constraint, strict=request.strict)
+    boosts = await run_aside(check, inline=is_plain)
     searches = []
-    for own, own_options in zip(inner, each, strict=True):
+    for own, *rules in zip(inner, each, boosts, strict=True):
         if request.messages is None:
             rendered, chat = await serving.render_completion_request(own), None
         else:
@@ -131,7 +145,10 @@ async def _search(
         if hasattr(rendered, "error"):
             return JSONResponse(rendered.model_dump(), rendered.error.code)
         (prompt,) = rendered if request.messages is None else rendered[1]
-        searches.append(Beams(front_end, wire.Constrained(constraint, chat), prompt, own_options))
+        constrained = wire.Constrained(constraint, chat)
+        searches.append(
+            await run_aside(Beams, front_end, constrained, prompt, *rules, inline=is_plain)
+        )
         refuse_if_nothing_fits(searches[-1])
     passed_on = {
         "lora_request": serving._maybe_get_adapters(inner[0]),

@@ -118,7 +118,9 @@ class Searches:
     def _prepare(self, prompt: Prompt, search: wire.Search) -> _Job | str:
         """The job, or why it must run as steps."""
         try:
-            query = Query(RECIPES.get(search.recipe), search.options)
+            recipe, limit = search.recipe, search.options.max_new_tokens
+            bonuses = search.bonuses and search.bonuses.unpacked(RECIPES, recipe, limit)
+            query = Query(RECIPES.get(recipe), search.options, bonuses or None)
             nodes = query.most_nodes(search.eos_token_ids)
         except Exception as error:
             return f"the worker does not have its trie: {error}"

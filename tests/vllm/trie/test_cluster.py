@@ -63,7 +63,15 @@ def mapped_tries(server):
     return [{m.path for m in p.memory_maps() if ".trie" in m.path} for p in family(server)]
 
 
-@pytest.mark.parametrize("xargs", [{}, {"trie": "million"}, {"trie_exclude": CITIES[:2]}])
+@pytest.mark.parametrize(
+    "xargs",
+    [
+        {},
+        {"trie": "million"},
+        {"trie_exclude": CITIES[:2]},
+        {"trie": "million", "trie_where": '{"price": {"$lt": 0.1}}', "trie_exclude": [1, 2, 3]},
+    ],
+)
 def test_the_device_route_gives_the_tokens_of_the_host_route(server, xargs):
     def routes():
         return [

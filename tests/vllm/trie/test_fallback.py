@@ -12,7 +12,14 @@ from http.client import HTTPConnection
 import pytest
 
 from tests.rig import serve
-from tests.vllm.trie.world import PROMPT, complete, metric, wait_until_idle
+from tests.vllm.trie.world import (
+    PROMPT,
+    RULES,
+    assert_rules_are_kept,
+    complete,
+    metric,
+    wait_until_idle,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -53,6 +60,11 @@ def test_steps_give_the_hits_of_transformers_and_stay_on_one_rank(server, world)
     assert metric(server, "gen_plugins_trie_stepped_searches_total") == 3
 
 
+@pytest.mark.parametrize("rules", RULES)
+def test_business_rules_hold_in_steps(server, world, rules):
+    assert_rules_are_kept(server, world, rules)
+
+
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/trie/search"])
 def test_a_client_that_disconnects_aborts_its_beams(server, path):
     body = {"use_beam_search": True, "n": 1024, "vllm_xargs": {"trie": "wide"}}
@@ -62,7 +74,9 @@ def test_a_client_that_disconnects_aborts_its_beams(server, path):
     with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
         headers = {"Content-Type": "application/json"}
         connection.request("POST", path, json.dumps(body | {"prompt": PROMPT}), headers)
+        deadline = time.monotonic() + 60
         while metric(server, "vllm:num_requests_waiting") < 512:  # The step of 1,024 has begun.
+            assert time.monotonic() < deadline
             time.sleep(0.02)
     at_disconnect = metric(server, "vllm:request_success_total", finished_reason="length")
     time.sleep(1)

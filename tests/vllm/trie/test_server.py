@@ -13,7 +13,17 @@ import pytest
 from gen_plugins import Trie
 from tests.rig import serve
 from tests.rig.site.faults import HELD, held_build
-from tests.vllm.trie.world import CITIES, PROMPT, call, complete, metric, wait_until_idle
+from tests.vllm.trie.world import (
+    CHEAP,
+    CITIES,
+    PROMPT,
+    RULES,
+    assert_rules_are_kept,
+    call,
+    complete,
+    metric,
+    wait_until_idle,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -164,6 +174,36 @@ def test_the_search_route_gives_items_text_and_scores(server, world):
     )
 
 
+@pytest.mark.parametrize("rules", RULES)
+def test_business_rules_hold_in_the_worker(server, world, rules):
+    before = metric(server, "gen_plugins_trie_stepped_searches_total")
+    assert_rules_are_kept(server, world, rules)
+    assert metric(server, "gen_plugins_trie_stepped_searches_total") == before
+
+
+def test_where_holds_for_sampling_and_for_beams(server, world):
+    assert call(server, "/v1/tries")[1]["data"][0]["attributes"] == {"size": "integer"}
+    xargs = {"trie_where": '{"size": {"$lte": 5}}', "trie_exclude": ["Nice"]}
+    for body in {"temperature": 2.0, "seed": 0, "n": 32}, {"use_beam_search": True, "n": 6}:
+        assert {c.text for c in complete(server, vllm_xargs=xargs, **body)} == {
+            "Paris",
+            "Lyon",
+            "Lille",
+        }
+    cheap = world.tries["million"].filter(where=CHEAP)
+    for choice in complete(
+        server, n=16, vllm_xargs={"trie": "million", "trie_where": json.dumps(CHEAP)}
+    ):
+        assert world.tokenizer.encode(choice.text) in cheap
+    for text, cause in (
+        ("{", "not valid JSON"),
+        ("[" * 10**5, "nested"),
+        ('{"é": 1}', "unknown attr"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=cause):
+            complete(server, vllm_xargs={"trie_where": text})
+
+
 def test_the_api_key_guards_both_routes(server):
     assert call(server, "/v1/tries", key="wrong")[0] == 401
     assert call(server, "/v1/trie/search", {"prompt": PROMPT}, key="wrong")[0] == 401
@@ -177,6 +217,11 @@ def test_the_api_key_guards_both_routes(server):
         ({"prompt": PROMPT, "num_beams": 1025}, "width must be from 1 to 1,024"),
         ({"prompt": PROMPT, "include": [1.5]}, "include"),
         ({"prompt": PROMPT, "include": [True]}, "an int or a string"),
+        ({"prompt": PROMPT, "where": {"size": "big"}}, "size holds numbers"),
+        ({"prompt": PROMPT, "exclude": ["Oslo"], "strict": True}, "no item 'Oslo'"),
+        ({"prompt": PROMPT, "boost": {"Oslo": 1}, "strict": True}, "boost: the trie has no item"),
+        ({"prompt": PROMPT, "boost": [{}, {}]}, "2 boosts for 1 prompts"),
+        ({"prompt": PROMPT, "max_per_prefix": [0, 1]}, "depth of max_per_prefix"),
         ({"prompt": PROMPT, "max_new_tokens": 2}, "no item of the trie fits"),
         ({"prompt": PROMPT, "prompts": [PROMPT]}, "either prompt or messages"),
         ({"prompts": [PROMPT] * 1025}, "at most 1024"),

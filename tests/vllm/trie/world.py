@@ -46,8 +46,13 @@ class World:
         rng, first = np.random.default_rng(0), self.tokenizer.convert_tokens_to_ids("<c0>")
         wide = np.stack(np.meshgrid(np.arange(3), np.arange(8192)), -1).reshape(-1, 2)
         self.tries = {
-            "default": Trie.from_strings(CITIES, self.tokenizer),
-            "million": Trie.from_sequences(first + rng.integers(0, 256, (1_000_000, 4))),
+            "default": Trie.from_strings(
+                CITIES, self.tokenizer, attributes={"size": list(map(len, CITIES))}
+            ),
+            "million": Trie.from_sequences(
+                first + rng.integers(0, 256, (1_000_000, 4)),
+                attributes={"price": rng.random(1_000_000)},
+            ),
             "wide": Trie.from_sequences(first + wide, tokenizer=self.tokenizer),
             "long": Trie.from_strings(["x" * 18], self.tokenizer),
         }
@@ -113,3 +118,26 @@ def wait_until_idle(server):
             return metric(server, "vllm:request_success_total", finished_reason="length")
         time.sleep(0.1)
     raise TimeoutError("the engine still has requests")
+
+
+CHEAP = {"price": {"$lt": 0.5}}
+RULES = [
+    {"where": CHEAP, "boost": dict.fromkeys(map(str, range(40)), 30), "max_per_prefix": [1, 1]},
+    {"where": CHEAP, "exclude": list(range(200)), "boost": "price", "max_per_prefix": [2, 1]},
+    {"where": {"price": {"$lt": 0.001}}, "exclude": list(range(9000)), "boost": "price"},
+    {"include": list(range(300)), "boost": "price", "do_sample": True, "seed": 3},
+]
+
+
+def assert_rules_are_kept(server, world, rules):
+    """The search route gives what transformers does."""
+    body = {"prompt": PROMPT, "trie": "million", "num_beams": 6}
+    status, reply = call(server, "/v1/trie/search", body | rules)
+    options = dict(rules)
+    filters = {key: options.pop(key, None) for key in ("where", "include", "exclude")}
+    expected = world.expected(world.tries["million"].filter(**filters), num_beams=6, **options)
+    assert status == 200, reply
+    assert [hit["items"] for hit in reply["hits"]] == [hit.items for hit in expected]
+    assert np.allclose(
+        [hit["score"] for hit in reply["hits"]], [h.score for h in expected], atol=1e-3
+    )

@@ -1,0 +1,116 @@
+"""Reads attributes from a table in which every cell is text.
+
+A column's type is decided from all of its cells, so one odd cell never changes some of the others.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.errors import InputError
+from gen_plugins.rows.attributes import Attribute, as_attribute
+
+# Among numbers, booleans or lists. In a column of text, "NA" is text.
+_NULLS = {"na", "n/a", "nan", "null", "none", "#n/a", "<na>", "\\n", "-"}
+_TRUE = "true t wahr vrai verdadero verdadeiro vero waar".split()
+_FALSE = "false f falsch faux falso onwaar".split()
+_SPACES = "' \u00a0\u202f"
+_AROUND = re.compile(
+    rf"([-+\u2212]?)[$€£¥₹]?\s?([-+\u2212]?)([0-9.,{_SPACES}]+?(?:[eE][-+]?[0-9]+)?|inf)\s?([$€£¥₹%]?)"
+)
+
+
+def typed(name: str, column: Attribute, decimal: str | None, delimiter: str | None) -> Attribute:
+    """`column` holds the cells as strings, with the empty ones null."""
+    if column.words is None:
+        return column
+    words = [word.decode() for word in column.words.tolist()]
+    filled = [word for word in words if word.lower() not in _NULLS]
+    for read in (_booleans, lambda cells: _numbers(name, cells, decimal, delimiter), _lists):
+        if filled and (values := read(filled)) is not None:
+            known = dict(zip(filled, values, strict=True))
+            by_word = as_attribute(name, [*map(known.get, words), None])
+            nulls = False if column.nulls is None else column.nulls
+            result = by_word.select(np.where(nulls, len(words), column.values))
+            has_nulls = result.nulls is not None and result.nulls.any()
+            return result if has_nulls else replace(result, nulls=None)
+    return column
+
+
+def _booleans(cells: list[str]) -> list[bool] | None:
+    # PostgreSQL writes t and f. In capitals, they are more likely sizes or sexes.
+    names = [cell if len(cell) == 1 else cell.lower() for cell in cells]
+    return [name in _TRUE for name in names] if set(names) <= {*_TRUE, *_FALSE} else None
+
+
+def _numbers(
+    name: str, cells: list[str], decimal: str | None, delimiter: str | None
+) -> list[Any] | None:
+    readings = {mark: _all(cells, _reader(mark)) for mark in decimal or ".,"}
+    point, comma = readings.get("."), readings.get(",")
+    if point is None or comma is None or point == comma:
+        return comma if point is None else point
+    doubtful = next(cell for cell, a, b in zip(cells, point, comma, strict=True) if a != b)
+    if "," not in doubtful and delimiter != ";":  # Only there does a point part thousands.
+        return point
+    raise InputError(
+        f"the attribute {name!r}: is the mark in {doubtful} a decimal one, or for thousands? "
+        "Name the decimal mark with --decimal"
+    )
+
+
+def _reader(decimal: str) -> Callable[[str], Any]:
+    group = f"[{',' if decimal == '.' else '.'}{_SPACES}]"
+    whole = rf"0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+"  # "007" is text.
+    number = re.compile(rf"({whole}|(?=\{decimal}[0-9]))(?:\{decimal}([0-9]*))?([eE][-+]?[0-9]+)?")
+
+    def read(cell: str) -> Any:
+        is_debit = cell[0] + cell[-1] == "()"  # As accountants write a minus.
+        if not (parts := _AROUND.fullmatch(cell[1:-1] if is_debit else cell)):
+            return None
+        signs, digits, unit = parts[1] + parts[2], parts[3].strip(), parts[4]
+        if len(signs) + is_debit > 1:
+            return None
+        sign = -1 if is_debit or signs not in ("", "+") else 1
+        if digits == "inf":
+            return sign * np.inf
+        if not (found := number.fullmatch(digits)):
+            return None
+        integer = re.sub("[^0-9]", "", found[1])
+        if found[2] is None and not found[3] and unit != "%":
+            return sign * int(integer) if len(integer) < 19 else None  # A longer one is a code.
+        value = sign * float(f"{integer}.{found[2] or 0}{found[3] or ''}")
+        return float(f"{value / 100:.15g}") if unit == "%" else value
+
+    return read
+
+
+def _lists(cells: list[str]) -> list[Any] | None:
+    """As JSON and pandas write them: `["a", "b"]`, `['a', 'b']`, or for an array `['a' 'b']`."""
+    quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+    whole = re.compile(rf"\[\s*+(?:(?:{quoted})\s*+,?\s*+)*+\]")
+
+    def read(cell: str) -> Any:
+        if not whole.fullmatch(cell):
+            return None
+        try:
+            entries = re.findall(quoted, cell)
+            return [json.loads(e) if e[0] == '"' else ast.literal_eval(e) for e in entries]
+        except (SyntaxError, ValueError):
+            return None
+
+    return _all(cells, read)
+
+
+def _all(cells: list[str], read: Callable[[str], Any]) -> list[Any] | None:
+    values = []
+    for cell in cells:
+        if (value := read(cell)) is None:
+            return None
+        values.append(value)
+    return values

@@ -1,0 +1,290 @@
+"""Attributes: a value for each item, in flat arrays."""
+
+import datetime
+import decimal
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows.arrays import Array, Ragged, spans, starts_of
+from gen_plugins.rows.limits import MAX_ATTRIBUTE_NAME, MAX_ATTRIBUTES
+
+Kind = Literal["null", "boolean", "integer", "number", "string", "strings"]
+DTYPES: dict[str, Any] = {"null": bool, "boolean": bool, "integer": np.int64, "number": np.float64}
+DTYPES |= {"string": np.int32, "strings": np.int32}
+DESCRIPTIONS = {"boolean": "true or false", "integer": "numbers", "number": "numbers"}
+DESCRIPTIONS |= {"string": "strings", "strings": "strings", "null": "nulls"}
+_KINDS: dict[Any, Kind] = {
+    bool | np.bool_: "boolean",
+    int | np.integer: "integer",
+    float | np.floating | decimal.Decimal: "number",
+    str | datetime.date: "string",  # Dates are kept in ISO 8601, which sorts as they do.
+    list | tuple | set | frozenset | np.ndarray: "strings",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Words:
+    """Distinct strings in UTF-8, sorted. A string is stored as its place here."""
+
+    text: Ragged
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    def __getitem__(self, place: int) -> bytes:
+        return self.text.row(place).tobytes()
+
+    def tolist(self) -> list[bytes]:
+        return list(map(self.__getitem__, range(len(self))))
+
+    def around(self, word: bytes) -> tuple[int, int]:
+        """How many are below `word`, and how many are not above it."""
+        return bisect_left(self, word), bisect_right(self, word)
+
+    @staticmethod
+    def of(words: Sequence[bytes]) -> "Words":
+        starts = starts_of(np.fromiter(map(len, words), np.int64, len(words)))
+        return Words(Ragged(np.frombuffer(b"".join(words), np.uint8), starts))
+
+    def merged(self, other: "Words") -> tuple["Words", Array, Array]:
+        """All of both, and the new place of each of these and each of the other's."""
+        words = other.tolist()
+        below, through = np.array(list(map(self.around, words)), np.int64).reshape(-1, 2).T
+        is_new = below == through
+        own = np.arange(len(self))
+        own += np.searchsorted(below[is_new], own, "right")
+        others = below + is_new.cumsum() - is_new
+        both = Ragged.join([self.text, other.text])
+        order = np.empty(len(self) + np.count_nonzero(is_new), np.int64)
+        order[others], order[own] = len(self) + np.arange(len(other)), np.arange(len(self))
+        return Words(both.take(order)), own.astype(np.int32), others.astype(np.int32)
+
+
+@dataclass(frozen=True, eq=False)
+class Attribute:
+    """One column. Where an item has none, `values` holds 0, or nothing for lists."""
+
+    kind: Kind
+    values: Array
+    nulls: Array | None = None  # bool [items]
+    words: Words | None = None  # For strings and lists of them.
+    starts: Array | None = None  # For lists: int64 [items + 1], into `values`.
+
+    def __len__(self) -> int:
+        return len(self.values) if self.starts is None else len(self.starts) - 1
+
+    def select(self, items: Array) -> "Attribute":
+        """The values of some items, given as their numbers or as a mask."""
+        nulls = None if self.nulls is None else self.nulls[items]
+        if self.starts is None:
+            return replace(self, values=self.values[items], nulls=nulls)
+        lists = Ragged(self.values, self.starts)
+        lists = lists.keep(items) if items.dtype == bool else lists.take(items)
+        return replace(self, values=lists.values, starts=lists.starts, nulls=nulls)
+
+    def differs(self, items: Array, others: Array) -> Array:
+        """Whether each of `items` has another value than its counterpart."""
+        one, other = self.select(items), self.select(others)
+        differs = one._nulls() != other._nulls()
+        if one.starts is None or other.starts is None:
+            return differs | (one.values != other.values)
+        lengths = np.diff(one.starts)
+        differs |= lengths != np.diff(other.starts)
+        lengths[differs] = 0
+        entries = (
+            each.values[spans(at[:-1], lengths)]
+            for each, at in ((one, one.starts), (other, other.starts))
+        )
+        differs[np.repeat(np.arange(len(items)), lengths)[np.not_equal(*entries)]] = True
+        return differs
+
+    def _nulls(self) -> Array:
+        return np.zeros(len(self), bool) if self.nulls is None else self.nulls
+
+    def _as(self, kind: Kind) -> "Attribute":
+        """Nulls as any kind, integers as numbers, or strings as lists of one."""
+        if kind == self.kind:
+            return self
+        words = self.words or (Words.of([]) if kind in ("string", "strings") else None)
+        values = self.values.astype(DTYPES[kind])
+        if kind != "strings":
+            return Attribute(kind, values, self.nulls, words)
+        filled = ~self._nulls()
+        return Attribute(kind, values[filled], self.nulls, words, starts_of(filled))
+
+    @staticmethod
+    def of_nulls(count: int) -> "Attribute":
+        return Attribute("null", np.zeros(count, bool), np.ones(count, bool))
+
+    @staticmethod
+    def join(name: str, parts: Sequence["Attribute"]) -> "Attribute":
+        """The first part may be much the largest."""
+        kind = _common_kind(name, {part.kind for part in parts})
+        parts = [part._as(kind) for part in parts]
+        nulls = None
+        if any(part.nulls is not None for part in parts):
+            nulls = np.concatenate([part._nulls() for part in parts])
+        if (words := parts[0].words) is None:
+            return Attribute(kind, np.concatenate([part.values for part in parts]), nulls)
+        listed = [part.words.tolist() if part.words else [] for part in parts[1:]]
+        later = sorted({word for own in listed for word in own})
+        words, first, places = words.merged(Words.of(later))
+        known = dict(zip(later, places.tolist(), strict=True))
+        tables = [first, *(np.array([known[word] for word in own], np.int32) for own in listed)]
+        values = [t[p.values] if len(t) else p.values for t, p in zip(tables, parts, strict=True)]
+        lengths = [np.diff(part.starts) for part in parts if part.starts is not None]
+        starts = starts_of(np.concatenate(lengths)) if lengths else None
+        joined = np.concatenate(values)
+        if nulls is not None and starts is None:
+            joined[nulls] = 0
+        return Attribute(kind, joined, nulls, words, starts)
+
+
+Attributes = Mapping[str, Attribute]
+
+
+def _common_kind(name: str, kinds: set[Kind]) -> Kind:
+    kinds = kinds - {"null"}
+    for narrow, wide in ("integer", "number"), ("string", "strings"):
+        kinds -= {narrow} if wide in kinds else set()
+    if len(kinds) > 1:
+        held = " and ".join(sorted(DESCRIPTIONS[kind] for kind in kinds))
+        raise InputTypeError(f"the attribute {name!r} mixes {held}")
+    return kinds.pop() if kinds else "null"
+
+
+def check_names(names: Iterable[Any]) -> None:
+    names = list(names)
+    if len(names) > MAX_ATTRIBUTES:
+        raise InputError(f"{len(names):,} attributes are over the limit of {MAX_ATTRIBUTES}")
+    for name in names:
+        if not isinstance(name, str):
+            raise InputTypeError(f"an attribute's name is a string, not {name!r:.60}")
+        if not 0 < len(name) <= MAX_ATTRIBUTE_NAME or name[0] == "$" or not name.isprintable():
+            raise InputError(
+                f"{name!r:.60} cannot name an attribute: it takes 1 to {MAX_ATTRIBUTE_NAME} "
+                "printable characters, and no $ first"
+            )
+
+
+def as_attributes(given: Any, rows: int) -> dict[str, Attribute]:
+    """From a mapping of columns, or a data frame."""
+    if given is None:
+        return {}
+    if not hasattr(given, "keys"):
+        raise InputTypeError(f"attributes must map names to columns, not {given!r:.60}")
+    check_names(given.keys())
+    columns = {name: as_attribute(name, given[name]) for name in given.keys()}  # noqa: SIM118
+    for name, column in columns.items():
+        if len(column) != rows:
+            raise InputError(
+                f"the attribute {name!r} has {len(column):,} values for {rows:,} items"
+            )
+    return columns
+
+
+def as_attribute(name: str, given: Any, place: Callable[[int], str] = "row {}".format) -> Attribute:
+    """Checks and packs one column. None and NaN are null."""
+    if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
+        raise InputTypeError(f"the attribute {name!r} must be a list of values, not {given!r:.60}")
+    if hasattr(given, "to_pylist"):  # Arrow
+        given = given.to_pylist()
+    elif hasattr(given, "__array__"):
+        array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+        if array.ndim == 1 and array.dtype.kind in "biuf" and not np.ma.is_masked(given):
+            return _of_numbers(name, array)
+        is_time = array.dtype.kind == "M"
+        given = (
+            array.astype("M8[us]" if array.dtype != "M8[D]" else "M8[D]")
+            if is_time
+            else np.ma.asarray(given, object)
+        ).tolist()
+    values = [None if _is_missing(value) else value for value in given]
+    kinds = {kind: _kind_of(kind) for kind in set(map(type, values)) - {type(None)}}
+    for row, value in enumerate(values if None in kinds.values() else ()):
+        if value is not None and kinds[type(value)] is None:
+            raise _wrong(name, place(row), value)
+    try:
+        kind = _common_kind(name, {each for each in kinds.values() if each})
+    except InputTypeError as error:
+        first, *rest = (n for n, value in enumerate(values) if value is not None)
+        family = DESCRIPTIONS[kinds[type(values[first])] or "null"]
+        row = next(n for n in rest if DESCRIPTIONS[kinds[type(values[n])] or "null"] != family)
+        raise InputTypeError(f"{place(row)}: {error}, such as {values[row]!r:.60}") from None
+    flags = np.fromiter((value is None for value in values), bool, len(values))
+    nulls = flags if flags.any() else None
+    if kind in ("string", "strings"):
+        return _of_strings(name, kind, values, nulls, place)
+    try:
+        return Attribute(kind, np.array([value or 0 for value in values], DTYPES[kind]), nulls)
+    except OverflowError:
+        raise _too_large(name) from None
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.floating | decimal.Decimal):
+        return value != value
+    return type(value).__name__ in ("NAType", "NaTType")  # Of pandas.
+
+
+def _kind_of(kind: type) -> Kind | None:
+    return next((name for types, name in _KINDS.items() if issubclass(kind, types)), None)
+
+
+def _of_numbers(name: str, array: Array) -> Attribute:
+    if array.dtype.kind != "f":
+        if array.dtype == np.uint64 and len(array) and array.max() >= 2**63:
+            raise _too_large(name)
+        kind: Kind = "boolean" if array.dtype == bool else "integer"
+        return Attribute(kind, array.astype(DTYPES[kind]))
+    values = array.astype(np.float64)
+    if array.dtype.itemsize < 8:  # So that a float32 of 19.99 equals 19.99.
+        distinct, places = np.unique(array, return_inverse=True)
+        values = distinct.astype(str).astype(np.float64)[places]
+    if not (nulls := np.isnan(values)).any():
+        return Attribute("number", values)
+    values[nulls] = 0
+    return Attribute("number", values, nulls)
+
+
+def _of_strings(
+    name: str, kind: Kind, values: list[Any], nulls: Array | None, place: Callable[[int], str]
+) -> Attribute:
+    starts, flat = None, values
+    if kind == "strings":
+        lists = [() if v is None else (v,) if _kind_of(type(v)) == "string" else v for v in values]
+        starts = starts_of(np.fromiter(map(len, lists), np.int64, len(lists)))
+        flat = [entry for own in lists for entry in own]
+        for at, entry in enumerate(flat):
+            if not isinstance(entry, str | datetime.date):
+                row = int(np.searchsorted(starts, at, "right")) - 1
+                raise _wrong(name, place(row), values[row])
+    try:
+        texts = {
+            v: (v if isinstance(v, str) else v.isoformat()).encode() for v in set(flat) - {None}
+        }
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the attribute {name!r}: {error.object!r:.60} is not valid Unicode"
+        ) from None
+    words = sorted(set(texts.values()))
+    places = {word: at for at, word in enumerate(words)}
+    codes = {None: 0} | {value: places[text] for value, text in texts.items()}
+    packed = np.fromiter(map(codes.__getitem__, flat), np.int32, len(flat))
+    return Attribute(kind, packed, nulls, Words.of(words), starts)
+
+
+def _wrong(name: str, place: str, value: Any) -> InputTypeError:
+    return InputTypeError(
+        f"{place}: the attribute {name!r} is {value!r:.60}, not a string, a number, a boolean, "
+        "a list of strings or null"
+    )
+
+
+def _too_large(name: str) -> InputError:
+    return InputError(f"the attribute {name!r} has an integer of over 63 bits; give it as a string")

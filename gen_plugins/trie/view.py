@@ -1,0 +1,120 @@
+"""What a `Trie` holds: a catalog's arrays, and which of its items a filter shows."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gen_plugins.errors import InputError
+from gen_plugins.rows.arrays import Array, distinct
+from gen_plugins.rows.ids import Ids
+from gen_plugins.trie import filters
+from gen_plugins.trie.cache import Cache
+from gen_plugins.trie.file import Contents
+from gen_plugins.trie.filters import Selection
+from gen_plugins.trie.where import Where, evaluate
+
+_NOTHING_LEFT = "the filter leaves no item of the catalog"
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    contents: Contents  # Its nodes are narrowed to the selection, and its items are not.
+    vocabulary: Array  # The distinct tokens of the catalog before any filter, sorted.
+    selection: Selection = field(default_factory=Selection)
+    before_exclusions: "View | None" = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return View, (self.contents, self.vocabulary, self.selection, self.before_exclusions)
+
+    @property
+    def wide(self) -> "View":
+        """Without the few exclusions of one request. Many requests may share it."""
+        return self.before_exclusions or self
+
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache(len(self.contents.items))
+
+    @cached_property
+    def count(self) -> int:
+        """The number of items shown."""
+        if self.before_exclusions is not None:
+            return self.before_exclusions.count - len(self.selection.excluded)
+        kept = self.selection.kept
+        return len(self.contents.items) if kept is None else int(np.count_nonzero(kept))
+
+    def mask(self) -> Array:
+        """A new bool [items]: whether each is shown."""
+        return self.selection.mask(len(self.contents.items))
+
+    def named(self, ids: Ids) -> Array:
+        """The shown items that have one of these ids, sorted."""
+        items = self.contents.items.named(ids)
+        return items if self.selection.is_everything else items[self.selection.shows(items)]
+
+    def check_known(self, ids: Ids, name: str) -> None:
+        known = set(map(str, self.contents.items.id_list(self.named(ids))))
+        if unknown := [each for each in ids.tolist(np.arange(len(ids))) if str(each) not in known]:
+            more = f", nor {len(unknown) - 1:,} more of the list" if len(unknown) > 1 else ""
+            raise InputError(f"{name}: the trie has no item {unknown[0]!r:.80}{more}")
+
+    def compact(self) -> Contents:
+        """Arrays that hold the shown items alone."""
+        if self.selection.is_everything:
+            return self.contents
+        return self._rebuilt(np.flatnonzero(self.mask())).contents
+
+    def only(self, items: Array) -> "View":
+        """`items` are sorted, and all shown."""
+        if filters.are_few(len(items), self.contents.items):
+            return self._rebuilt(items)
+        kept = np.zeros(len(self.contents.items), bool)
+        kept[items] = True
+        return self._masked(kept)
+
+    def without(self, dropped: Array) -> "View":
+        """`dropped` are sorted, and all shown."""
+        if not len(dropped):
+            return self
+        if len(dropped) == self.count:
+            raise InputError(_NOTHING_LEFT)
+        nodes, items, fingerprint = self.contents
+        shown = Selection(self.selection.kept, distinct(self.selection.excluded, dropped))
+        if not filters.are_few(len(shown.excluded), items):
+            return self._masked(shown.mask(len(items)))
+        narrowed = Contents(filters.without(nodes, items, shown, dropped), items, fingerprint)
+        return View(narrowed, self.vocabulary, shown, self.wide)
+
+    def where(self, where: Where) -> "View":
+        view = self.wide.cache.get(where, lambda: self.wide._evaluated(where))
+        if not len(self.selection.excluded):
+            return view
+        return view.without(view.named(self.contents.items.ids_of(self.selection.excluded)))
+
+    def _evaluated(self, where: Where) -> tuple["View", int]:
+        items = self.contents.items
+        kept = evaluate(where, items.attributes)
+        if self.selection.kept is not None:
+            kept &= self.selection.kept
+        count = int(np.count_nonzero(kept))
+        if filters.are_few(count, items):
+            view = self._rebuilt(np.flatnonzero(kept))
+            size = 10 * len(view.contents.nodes.tokens) + count * (20 + 8 * len(items.attributes))
+        else:
+            view = self._masked(kept)
+            size = kept.nbytes + view.contents.nodes.reach.nbytes
+        vars(view).update(count=count, cache=Cache(count, (self.cache, where)))
+        return view, size
+
+    def _rebuilt(self, kept: Array) -> "View":
+        if not len(kept):
+            raise InputError(_NOTHING_LEFT)
+        nodes, items, fingerprint = self.contents
+        return View(Contents(*filters.only(nodes, items, kept), fingerprint), self.vocabulary)
+
+    def _masked(self, kept: Array) -> "View":
+        nodes, items, fingerprint = self.contents
+        narrowed = Contents(filters.masked(nodes, items, kept), items, fingerprint)
+        return View(narrowed, self.vocabulary, Selection(kept))
