@@ -24,6 +24,7 @@ NAMES = (
     "masks",
     "vllm_trie",
     "trie",
+    "rules",
     "catalogs",
     "text_core",
     "text_engines",

@@ -1,7 +1,8 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """The loops that make one trie's arrays from another's: a wide filter, and a merge."""
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t
+from libc.string cimport memcpy
 
 import numpy as np
 
@@ -12,13 +13,18 @@ cdef enum:
     IN_FIRST = 1
     IN_SECOND = 2
 
+cdef uint16_t REACH_OF_BITS[256][8]  # For eight nodes: 0 where an item ends.
+for _bits in range(256):
+    for _place in range(8):
+        REACH_OF_BITS[_bits][_place] = 0 if _bits >> _place & 1 else CLOSED
+
 
 def reach_of_kept(const int32_t[::1] offsets, Py_ssize_t nodes, const int32_t[::1] item_nodes,
                   const uint8_t[::1] kept):
     """The reach of every node, leaves included, if only the kept items were there."""
     # Items are in no order of their nodes. A bit for each node keeps those writes in the cache.
-    cdef uint64_t[::1] ends = np.zeros(nodes // 64 + 1, np.uint64)
-    result = np.empty(nodes, np.uint16)
+    cdef uint8_t[::1] ends = np.zeros(nodes // 8 + 1, np.uint8)
+    result = np.empty(nodes + 7, np.uint16)
     cdef uint16_t[::1] reach = result
     cdef Py_ssize_t inner = offsets.shape[0] - 1, item, node, child
     cdef uint16_t nearest
@@ -27,9 +33,9 @@ def reach_of_kept(const int32_t[::1] offsets, Py_ssize_t nodes, const int32_t[::
     with nogil:
         for item in range(kept.shape[0]):
             node = item_nodes[item]
-            ends[node >> 6] |= <uint64_t>(kept[item] != 0) << (node & 63)
-        for node in range(nodes):
-            reach[node] = <uint16_t>(((ends[node >> 6] >> (node & 63)) & 1) - 1)
+            ends[node >> 3] |= (kept[item] != 0) << (node & 7)
+        for node in range(0, nodes, 8):
+            memcpy(&reach[node], REACH_OF_BITS[ends[node >> 3]], 16)
         for node in range(inner - 1, -1, -1):
             # Most nodes have one or two children, and a loop's exit would be mispredicted.
             child = offsets[node]
@@ -38,7 +44,7 @@ def reach_of_kept(const int32_t[::1] offsets, Py_ssize_t nodes, const int32_t[::
                 for child in range(child + 1, offsets[node + 1] - 1):
                     nearest = min(nearest, reach[child])
                 reach[node] &= nearest + (nearest != CLOSED)
-    return result
+    return result[:nodes]
 
 
 def merge_nodes(Walker first not None, Walker second not None):
