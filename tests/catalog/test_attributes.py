@@ -68,7 +68,7 @@ def read_cells(folder, cells, delimiter=",", **options):
     [
         (["TRUE", "false", "True", ""], [True, False, True, None]),
         (["WAHR", "FALSCH", "#N/A"], [True, False, None]),
-        (["1", "-2", "NaN", "+3"], [1, -2, None, 3]),
+        (["1", "-2", "NaN", "+3", "#DIV/0!"], [1, -2, None, 3, None]),
         (["1.0", "1e-05", "1.5E+03", ".5", "inf"], [1, 1e-5, 1500, 0.5, np.inf]),
         (["$1,299.00", "($5.00)", "12%", "-$2"], [1299, -5, 0.12, -2]),
         (["1.299,50 €", "0,5"], [1299.5, 0.5]),
