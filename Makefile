@@ -13,7 +13,7 @@ NEWEST := .venv-transformers
 BARE := .venv-tokenizers1
 OTHER := .venv-vllm-$(VLLM)
 CORE := $(shell find gen_plugins -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
-CORE_TESTS := tests/trie tests/catalog tests/beam tests/text tests/cli tests/test_fuzz.py
+CORE_TESTS := tests/trie tests/catalog tests/beam tests/patterns tests/text tests/cli tests/test_fuzz.py
 
 .PHONY: demo test quick lint test-main test-transformers test-tokenizers test-vllm test-gpu
 .PHONY: bench bench-gpu fuzz

@@ -25,6 +25,7 @@ NAMES = (
     "vllm_trie",
     "trie",
     "rules",
+    "patterns",
     "catalogs",
     "text_core",
     "text_engines",

@@ -36,7 +36,10 @@ def test_the_recommender_recommends_only_real_products():
     assert valid[128, False] < 100
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tries.md", "docs/transformers.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/tries.md", "docs/rules.md", "docs/patterns.md", "docs/transformers.md"],
+)
 def test_python_blocks_run_and_print_what_their_comments_say(page, capsys):
     for block in blocks(page, "python"):
         exec(block, {})

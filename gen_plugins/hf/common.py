@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.patterns.pattern import NOT_FOR_BEAMS, Pattern
 from gen_plugins.trie.trie import Trie, as_trie
 
 OVERRULED = (
@@ -17,6 +18,8 @@ def as_tries(given: Trie | Sequence[Trie]) -> list[Trie]:
     tries = list(given) if isinstance(given, list | tuple) else [given]
     if not tries:
         raise InputError("the list of tries is empty")
+    if any(isinstance(each, Pattern) for each in tries):
+        raise InputError(NOT_FOR_BEAMS)
     return list(map(as_trie, tries))
 
 

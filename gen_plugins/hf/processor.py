@@ -1,4 +1,4 @@
-"""A logits processor that keeps every row of `generate` on a trie."""
+"""A logits processor that keeps every row of `generate` on a trie or a pattern."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,31 +9,41 @@ from transformers import LogitsProcessor
 
 from gen_plugins.beam.options import check_count
 from gen_plugins.errors import InputError
-from gen_plugins.hf.common import OverruleWarning, as_tries, check_generates
+from gen_plugins.hf.common import OverruleWarning, check_generates
+from gen_plugins.hf.pattern_rows import PatternRows
 from gen_plugins.hf.prompt_tracker import PromptTracker
 from gen_plugins.kernels.api import mask_rows, on_trie
 from gen_plugins.kernels.bits import MINUS_INFINITY
+from gen_plugins.patterns.pattern import Pattern
 from gen_plugins.trie.fit import as_eos_ids, check_model
-from gen_plugins.trie.trie import Trie
+from gen_plugins.trie.trie import Trie, as_trie
 
 
 class TrieLogitsProcessor(LogitsProcessor):
     """Allows only the tokens that lead to an item, in any decoding mode.
 
-    `trie` may be a list, one per prompt. Without `prompt_length`, the first input is the prompt,
-    and so is any later input that cannot be a continuation.
+    `trie` may be a pattern, or a list with one per prompt. Without `prompt_length`, the first
+    input is the prompt, and so is any later input that cannot be a continuation.
     """
 
     def __init__(
         self,
-        trie: Trie | Sequence[Trie],
+        trie: Trie | Pattern | Sequence[Trie | Pattern],
         eos_token_id: int | Sequence[int],
         *,
         prompt_length: int | None = None,
     ) -> None:
-        self._tries, self._eos = as_tries(trie), as_eos_ids(eos_token_id)
+        given = list(trie) if isinstance(trie, list | tuple) else [trie]
+        if not given:
+            raise InputError("the list of tries is empty")
+        self._eos = as_eos_ids(eos_token_id)
+        self._tries = [
+            PatternRows(each, self._eos) if isinstance(each, Pattern) else as_trie(each)
+            for each in given
+        ]
         for each in self._tries:
-            check_model(each, self._eos, None)
+            if isinstance(each, Trie):
+                check_model(each, self._eos, None)
         if prompt_length is not None:
             check_count("prompt_length", prompt_length, 0)
         self._prompt_length = prompt_length
@@ -44,7 +54,11 @@ class TrieLogitsProcessor(LogitsProcessor):
 
     @classmethod
     def for_model(
-        cls, model: Any, trie: Trie | Sequence[Trie], *, prompt_length: int | None = None
+        cls,
+        model: Any,
+        trie: Trie | Pattern | Sequence[Trie | Pattern],
+        *,
+        prompt_length: int | None = None,
     ) -> "TrieLogitsProcessor":
         """Take the EOS ids and any forced BOS from the model's generation config."""
         check_generates(model)
@@ -77,7 +91,15 @@ class TrieLogitsProcessor(LogitsProcessor):
         dtype = scores.dtype if scores.dtype in MINUS_INFINITY else torch.float32
         masked = scores.to(dtype, copy=True)
         for trie, rows in self._groups(len(scores)):
-            if mask_rows(masked[rows], trie, *_generated(input_ids[rows], prompt, trie), self._eos):
+            if isinstance(trie, PatternRows):
+                overruled = trie.mask(masked[rows], input_ids[rows, int(prompt) :])
+            else:
+                overruled = bool(
+                    mask_rows(
+                        masked[rows], trie, *_generated(input_ids[rows], prompt, trie), self._eos
+                    )
+                )
+            if overruled:
                 self._warn()
         return masked.to(scores.dtype)
 
@@ -89,12 +111,14 @@ class TrieLogitsProcessor(LogitsProcessor):
         """
         if not scores.is_meta and len(open_ := (scores[0] > -torch.inf).nonzero()) == 1:
             token = int(open_)
-            begins_items = all(token in trie.next_tokens([]) for trie in self._tries)
+            begins_items = all(
+                isinstance(trie, Trie) and token in trie.next_tokens([]) for trie in self._tries
+            )
             if scores[0, token] == 0 and token not in self._eos:
                 return None if begins_items and self._forced_bos is None else token
         return self._forced_bos
 
-    def _groups(self, rows: int) -> Iterator[tuple[Trie, slice]]:
+    def _groups(self, rows: int) -> Iterator[tuple[Trie | PatternRows, slice]]:
         size = rows // len(self._tries)
         for index, trie in enumerate(self._tries):
             yield trie, slice(index * size, (index + 1) * size)
@@ -103,6 +127,10 @@ class TrieLogitsProcessor(LogitsProcessor):
         def any_on_trie(prompt: Tensor) -> Tensor:
             found = [
                 on_trie(trie, *_generated(input_ids[rows], prompt, trie))
+                if isinstance(trie, Trie)
+                else torch.tensor(
+                    [trie.any_fits(input_ids[rows, int(prompt) :])], device=prompt.device
+                )
                 for trie, rows in self._groups(len(input_ids))
             ]
             return torch.cat(found).any()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.serving.recipes import Recipe
 from gen_plugins.serving.shared_files import SharedFile
 from gen_plugins.serving.snapshots import Snapshot
@@ -20,6 +21,9 @@ class Constraint:
     snapshot: Snapshot | None = None  # The served trie, if it is no choice.
     outline: SharedFile | None = None
     matching: Trie | None = None  # What the `where` of a filter keeps, before its lists.
+    # A pattern has a constraint for each of its tries. The fields above are those of one of them.
+    matcher: Matcher | None = None
+    parts: tuple["Constraint", ...] = ()
 
     def __deepcopy__(self, _: Any) -> "Constraint":
         return self

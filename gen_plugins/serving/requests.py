@@ -8,10 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
+from gen_plugins.patterns.schemas import KEYWORD, LARGE_ENUM, as_text
 from gen_plugins.serving.limits import MAX_FILTER_IDS, MAX_WHERE_CHARS
 from gen_plugins.trie.where import from_json
 
-ARGUMENTS = ("trie", "trie_include", "trie_exclude", "trie_where")
+_OF_LISTS = ("trie_separator", "trie_min_items", "trie_max_items", "trie_distinct")
+_OF_SPANS = ("trie_start", "trie_end")
+ARGUMENTS = ("trie", "trie_include", "trie_exclude", "trie_where", *_OF_LISTS, *_OF_SPANS)
 _LOOKS_LIKE_OURS = re.compile(
     r"(guided.)?trie($|[\W_]|include|exclude|where|name|path)", re.IGNORECASE
 )
@@ -37,6 +41,29 @@ class Stops:
 
 
 @dataclass(frozen=True)
+class Schema:
+    """A JSON schema or a structural tag that may hold `x-trie` or a large enum."""
+
+    text: str
+    is_tag: bool = False
+
+    @staticmethod
+    def of(structured: Any) -> "Schema | None":
+        """Of vLLM's structured outputs. It is a quick look, which parses nothing."""
+        tag = getattr(structured, "structural_tag", None)
+        if not isinstance(given := tag or getattr(structured, "json", None), str | Mapping):
+            return None
+        text = as_text(given)
+        may_list = '"enum"' in text and text.count(",") >= LARGE_ENUM - 1
+        may_name = KEYWORD in text or "\\u00" in text  # An escape could hide the keyword.
+        return Schema(text, tag is not None) if may_list or may_name else None
+
+    @property
+    def names_a_trie(self) -> bool:
+        return f'"{KEYWORD}"' in self.text
+
+
+@dataclass(frozen=True)
 class TrieRequest:
     """The parts of a request that decide its constraint."""
 
@@ -47,6 +74,9 @@ class TrieRequest:
     strict: bool = False
     choice: Any = None
     has_other_constraint: bool = False  # Such as a schema or a regex.
+    schema: Schema | None = None
+    marks: Plan | None = None  # Of a list, or of spans.
+    is_contradicted: bool = False  # By an option such as `min_tokens`.
     takes_default: bool = False
     stops: Stops = field(default_factory=Stops)
 
@@ -67,8 +97,27 @@ class TrieRequest:
             raise InputTypeError(f"trie must be the name of a trie, not {name!r:.60}")
         include, exclude = (id_list(key, arguments.get(key)) for key in ARGUMENTS[1:3])
         return TrieRequest(
-            name, include, exclude, where_text("trie_where", arguments.get("trie_where")), **rest
+            name,
+            include,
+            exclude,
+            where_text("trie_where", arguments.get("trie_where")),
+            marks=_marks(arguments),
+            **rest,
         )
+
+
+def _marks(arguments: Mapping[str, Any]) -> Plan | None:
+    listed, marked = (
+        {
+            key.removeprefix("trie_"): arguments[key]
+            for key in keys
+            if arguments.get(key) is not None
+        }
+        for keys in (_OF_LISTS, _OF_SPANS)
+    )
+    if marked and (listed or "start" not in marked):
+        raise InputError("spans need trie_start, and cannot be combined with a list's arguments")
+    return list_plan(**listed) if listed else spans_plan(**marked) if marked else None
 
 
 def meant_argument(key: object) -> str | None:
@@ -123,8 +172,11 @@ def stops_of(options: Any) -> Stops:
     )
 
 
+def contradiction(options: Any) -> str | None:
+    """An option that would ban an item's tokens or its end."""
+    return next((name for name in _CONTRADICTING if getattr(options, name, None)), None)
+
+
 def check_options(options: Any) -> None:
-    """Refuse what would ban an item's tokens or its end."""
-    for name in _CONTRADICTING:
-        if getattr(options, name, None):
-            raise InputError(f"{name} contradicts the trie, which decides where an answer ends")
+    if name := contradiction(options):
+        raise InputError(f"{name} contradicts the trie, which decides where an answer ends")

@@ -17,6 +17,7 @@ from gen_plugins.rows.ids import Ids, as_ids
 from gen_plugins.serving import choices
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.names import DEFAULT, NONE
+from gen_plugins.serving.patterns import Grammars, Patterns
 from gen_plugins.serving.recipes import Recipe
 from gen_plugins.serving.requests import TrieRequest
 from gen_plugins.serving.snapshots import Snapshot
@@ -30,6 +31,8 @@ from gen_plugins.trie.trie import Trie, view_of
 CHOICE_CACHE_BYTES = 256 << 20
 # Up to here, work takes about a millisecond, and is done on the event loop.
 _FEW_IDS, _FEW_CHARACTERS = 1000, 2000
+
+_PLAIN_GRAMMARS = Grammars({}, lambda _: False, takes_enums=True)
 
 Result = TypeVar("Result")
 
@@ -63,7 +66,14 @@ class Model(NamedTuple):
 class Resolver:
     """`one_machine` says that the engines can read this process's temporary files."""
 
-    def __init__(self, store: TrieStore, model: Model, *, one_machine: bool) -> None:
+    def __init__(
+        self,
+        store: TrieStore,
+        model: Model,
+        *,
+        one_machine: bool,
+        grammars: Grammars = _PLAIN_GRAMMARS,
+    ) -> None:
         self._store, self._one_machine = store, one_machine
         self._choices = choices.ChoiceBuilder(*model)
         self._stops, self._lock = StopCheck(model.spell), threading.Lock()
@@ -72,21 +82,35 @@ class Resolver:
         self._filtered = WeakValueDictionary[tuple[str, str, str, bytes], Constraint]()
         # Long work has threads of its own, so that nothing short ever waits for a thread.
         self._slow = ThreadPoolExecutor(2, "trie-build")
+        self._patterns = Patterns(model.detokenizer, grammars, self._served, self._listed)
+        self._pattern_threads = ThreadPoolExecutor(16, "trie-pattern")  # Most wait for a build.
 
     def resolve(self, request: TrieRequest) -> Constraint | None:
         """None if the request is the engine's own to serve."""
-        if (name := self._name(request)) is not None:
-            constraint: Constraint | None = self._served(name, request)
+        constraint = None
+        if request.schema is not None and request.marks is None:
+            constraint = self._patterns.of_schema(request.schema, request)
+        if constraint is None and (name := self._name(request)) is not None:
+            constraint = self._served(name, request)
         elif request.choice is not None:
-            constraint = self._choice(choices.digest(request.choice), request.choice).result()
-        else:
-            return None
-        if constraint is not None:
-            self._ready(constraint, request)
+            constraint = self._listed(request.choice)
+        if request.marks is not None:
+            constraint = self._patterns.of_marks(request.marks, constraint)
+        for part in () if constraint is None else constraint.parts or (constraint,):
+            self._ready(part, request)
         return constraint
+
+    def _listed(self, strings: list[str]) -> Constraint | None:
+        return self._choice(choices.digest(strings), strings).result()
 
     async def resolve_async(self, request: TrieRequest) -> Constraint | None:
         """`resolve`, with any long work in a thread, so that other requests go on."""
+        if request.schema is not None or request.marks is not None:
+            made = await asyncio.wrap_future(self._pattern_threads.submit(self.resolve, request))
+            if made is not None and made.matcher is not None:
+                # The answer will be checked here. Its grammar is compiled while the engine works.
+                self._pattern_threads.submit(made.matcher.start)
+            return made
         constraint: Constraint | None = None
         if (name := self._name(request)) is not None:
             ids = sum(len(each) for each in (request.include, request.exclude) if each is not None)
@@ -120,10 +144,14 @@ class Resolver:
         """Of the served trie that the request gets."""
         name = request.name
         if request.choice is not None or request.has_other_constraint:
-            if name not in (None, NONE) or request.is_filtered:
-                raise InputError("a trie cannot be combined with another structured output")
+            has_marks = request.marks is not None and request.has_other_constraint
+            if name not in (None, NONE) or request.is_filtered or has_marks:
+                raise InputError(
+                    "a trie cannot be combined with another structured output. In a JSON schema, "
+                    "name it with x-trie"
+                )
             return None
-        wants_one = request.is_filtered or request.takes_default
+        wants_one = request.is_filtered or request.takes_default or request.marks is not None
         if name is None and wants_one and DEFAULT in self._store.current:
             return DEFAULT
         if name in (None, NONE) and request.is_filtered:

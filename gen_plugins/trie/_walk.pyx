@@ -184,6 +184,28 @@ cdef class Walker:
                 if 0 <= token < columns:
                     words[token >> 5] |= 1U << (token & 31)
 
+    def fill_spelled(self, int32_t[:, ::1] bitmask not None, Py_ssize_t row, Py_ssize_t node,
+                     const int32_t[::1] spelled not None, bint clear):
+        """Allow `spelled[token]` for each token that leads on from `node`."""
+        self.check(node)
+        if not 0 <= row < bitmask.shape[0]:
+            raise IndexError(f"no bitmask row {row}")
+        cdef uint32_t* words = <uint32_t*>&bitmask[row, 0]
+        cdef Py_ssize_t child = self.offsets[node] if self.fan_out(node) else 0
+        cdef int64_t token
+        if clear:
+            memset(words, 0, 4 * bitmask.shape[1])
+        for child in range(child, child + self.fan_out(node)):
+            token = spelled[self.tokens[child]] if self.tokens[child] < spelled.shape[0] else -1
+            if 0 <= token < 32 * bitmask.shape[1]:
+                if not (self.is_filtered and self.reach_of(child) == NO_END):
+                    words[token >> 5] |= 1U << (token & 31)
+
+    def goes_on(self, Py_ssize_t node):
+        """Whether a longer item lies below `node`."""
+        self.check(node)
+        return self.reach_below(node) != NO_END
+
     def reach_at(self, const int64_t[::1] nodes not None):
         """The reach of each node, with any filter applied."""
         result = np.empty(nodes.shape[0], np.int32)

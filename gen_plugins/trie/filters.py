@@ -70,7 +70,11 @@ def without(nodes: Nodes, items: Items, shown: Selection, dropped: Array) -> Nod
     ends = distinct(items.nodes[dropped].astype(np.int64))
     sharing = items.at(ends)
     survivors = np.repeat(np.arange(len(ends)), sharing.lengths)[shown.shows(sharing.values)]
-    ends = np.delete(ends, survivors)
+    return closing(nodes, np.delete(ends, survivors))
+
+
+def closing(nodes: Nodes, ends: Array) -> Nodes:
+    """The same arrays, as if no item ended at these sorted nodes."""
     cuts, old_cuts = (
         np.searchsorted(each, nodes.levels.astype(each.dtype)) for each in (ends, nodes.changed)
     )

@@ -15,7 +15,8 @@ from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie._bonuses import of_moves
 from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
 from gen_plugins.trie.bonuses import Bonuses
-from gen_plugins.trie.trie import Trie, contents_of, items_at
+from gen_plugins.trie.filters import closing
+from gen_plugins.trie.trie import Trie, catalog_tokens, contents_of, from_contents, items_at
 
 __all__ = ["ENDED", "EOS", "FINISH", "ONWARD", "ROOT", "TOO_LONG", "TWIN", "Moves", "Walk"]
 
@@ -67,6 +68,23 @@ class Walk:
 
     def __init__(self, trie: Trie, eos_token_ids: tuple[int, ...]) -> None:
         self._trie, self._eos, self._walker = trie, eos_token_ids, contents_of(trie).nodes.walker
+        # The compiled methods themselves, as patterns call them for every token.
+        self.step, self.is_end, self.goes_on = (
+            self._walker.step,
+            self._walker.is_end,
+            self._walker.goes_on,
+        )
+        self.next_tokens, self.fill_spelled = self._walker.next_tokens, self._walker.fill_spelled
+
+    def without(self, node: int) -> "Walk | None":
+        """Without the sequence that ends at `node`. None if that was the last."""
+        contents = contents_of(self._trie)
+        nodes = closing(contents.nodes, np.array([node]))
+        if not nodes.walker.goes_on(ROOT):
+            return None
+        return Walk(
+            from_contents(contents._replace(nodes=nodes), catalog_tokens(self._trie)), self._eos
+        )
 
     @cached_property
     def shortest(self) -> int:

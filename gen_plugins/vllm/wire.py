@@ -1,7 +1,7 @@
 """All that we attach to vLLM's objects, or send between its processes.
 
     config      Configured                                      launcher -> every process
-    request     Constrained, BeamStep or Search, as an object   handler -> input processor
+    request     Constrained, Deferred, BeamStep or Search       handler -> input processor
                 Mask, BeamStep or Search, as bytes              input processor -> engine, worker
     output      a BeamStep's scores, in its logprobs            worker -> front end
                 a SearchResult, in its prompt logprobs
@@ -19,6 +19,7 @@ import msgspec
 from gen_plugins.beam.hits import Finish
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
+from gen_plugins.patterns.plan import Plan
 from gen_plugins.serving.boosts import Packed
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.recipes import Recipe
@@ -106,12 +107,21 @@ class Constrained:
         return self
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """What a handler knows of a request whose schema vLLM's parsers may still make or change."""
+
+    chat_template_kwargs: dict[str, Any] | None
+    must_name_a_trie: bool = False  # The schema that the client sent does.
+
+
 class Mask(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """Keep a sampled answer on this trie."""
 
     recipe: Recipe
     eos_token_ids: tuple[int, ...]
     on_device: bool  # By the logits processor in the worker, and not the grammar in the engine.
+    pattern: tuple[Plan, tuple[Recipe, ...]] | None = None  # With the recipe of each of its tries.
 
 
 class Search(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -135,15 +145,15 @@ class BeamStep(msgspec.Struct, frozen=True, tag=True, array_like=True):
 Message = Mask | Search | BeamStep
 
 
-def attached(params: Any) -> Constrained | Search | BeamStep | None:
+def attached(params: Any) -> Constrained | Deferred | Search | BeamStep | None:
     """What a handler or a beam search has put on sampling parameters, within the front end."""
     ours = (getattr(params, "extra_args", None) or {}).get(KEY)
-    if not isinstance(ours, Constrained | Search | BeamStep | None):
+    if not isinstance(ours, Constrained | Deferred | Search | BeamStep | None):
         raise InputError(f"the argument {KEY!r} is internal, and a request cannot set it")
     return ours
 
 
-def attach(params: Any, ours: Constrained | Search | BeamStep) -> None:
+def attach(params: Any, ours: Constrained | Deferred | Search | BeamStep) -> None:
     params.extra_args = (params.extra_args or {}) | {KEY: ours}
 
 
@@ -181,7 +191,7 @@ GRAMMAR = "trie"
 
 # From a server's handler to the parameters that it makes. It is not kept on the request, since
 # vLLM copies those, and a copy would lose the default trie without a word.
-HANDLED: ContextVar[tuple[Constrained, Any] | None] = ContextVar("handled", default=None)
+HANDLED: ContextVar[tuple[Constrained | Deferred, Any] | None] = ContextVar("handled", default=None)
 
 
 # Outputs

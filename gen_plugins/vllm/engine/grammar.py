@@ -7,11 +7,15 @@ import torch
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from gen_plugins.errors import GenPluginsError
+from gen_plugins.patterns.lexicon import Lexicon
+from gen_plugins.patterns.pattern import matcher_for
 from gen_plugins.rows.arrays import Array
 from gen_plugins.serving.recipes import RecipeBook
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.engine.pattern_grammar import PatternGrammar
+from gen_plugins.vllm.text.detokenizers import detokenizer_for
 
 _recipes = RecipeBook()
 
@@ -56,10 +60,15 @@ def give(manager: Any, structured_request: Any, mask: wire.Mask) -> None:
         words = -(-config.model_config.get_vocab_size() // 32)
         manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32, device="cpu")
 
-    def make() -> TrieGrammar:
-        return TrieGrammar(_recipes.get(mask.recipe), mask.eos_token_ids)
+    def make() -> StructuredOutputGrammar:
+        if mask.pattern is None:
+            return TrieGrammar(_recipes.get(mask.recipe), mask.eos_token_ids)
+        (plan, recipes), detokenizer = mask.pattern, detokenizer_for(manager.tokenizer)
+        assert detokenizer is not None  # The front end has read the same tokenizer.
+        matcher = matcher_for(plan, list(map(_recipes.get, recipes)), Lexicon.of(detokenizer))
+        return PatternGrammar(matcher, mask.eos_token_ids)
 
-    if _recipes.is_quick(mask.recipe):
+    if mask.pattern is None and _recipes.is_quick(mask.recipe):
         with suppress(GenPluginsError):
             structured_request.grammar = make()
             return

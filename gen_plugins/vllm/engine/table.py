@@ -18,7 +18,7 @@ WITH_TRIES = (
     Reads(
         _GRAMMARS,
         "StructuredOutputManager",
-        "_grammar_bitmask _use_async_grammar_compilation executor vllm_config",
+        "_grammar_bitmask _use_async_grammar_compilation executor tokenizer vllm_config",
     ),
     Reads(f"{_GRAMMARS}.request", "StructuredOutputRequest", "grammar params"),
     Reads("vllm.sampling_params", "StructuredOutputsParams", "_backend"),

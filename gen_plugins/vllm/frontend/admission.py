@@ -8,6 +8,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError
+from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.requests import ARGUMENTS, check_options
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend import answers, arguments, mask_route, metrics
@@ -21,7 +22,9 @@ def constrained_copy(params: Any, constrained: wire.Constrained) -> Any:
     params.extra_args = {k: v for k, v in (params.extra_args or {}).items() if k not in ARGUMENTS}
     wire.attach(params, constrained)
     params.max_tokens = constrained.limit(params.max_tokens)
-    if getattr(params.structured_outputs, "choice", None) is not None:
+    matcher = constrained.constraint.matcher
+    is_ours = matcher is not None and matcher.plan.kind == "grammar"
+    if is_ours or getattr(params.structured_outputs, "choice", None) is not None:
         params.structured_outputs = None
     return params
 
@@ -38,12 +41,22 @@ async def add_request(
     """For vLLM's other routes: the input processor would build a choice on the event loop."""
     if (front_end := front_end_of(engine)) and isinstance(params, SamplingParams):
         with refusals():
-            is_new = wire.attached(params) is None
-            if is_new and (
-                own := await front_end.resolver.resolve_async(arguments.of_params(params))
-            ):
-                params = constrained_copy(params, wire.Constrained(own))
+            if isinstance(wire.attached(params), wire.Deferred | None):
+                params = _with(
+                    params, await front_end.resolver.resolve_async(arguments.of_params(params))
+                )
     return await original(engine, request_id, prompt, params, *args, **kwargs)
+
+
+def _with(params: Any, constraint: Constraint | None) -> Any:
+    """For parameters that no handler has settled."""
+    deferred = wire.attached(params)
+    chat = deferred.chat_template_kwargs if isinstance(deferred, wire.Deferred) else None
+    if constraint is not None:
+        return constrained_copy(params, wire.Constrained(constraint, chat))
+    if deferred is not None:
+        wire.send(params := copy.copy(params), None)
+    return params
 
 
 def process_inputs(
@@ -64,7 +77,7 @@ def process_inputs(
     if isinstance(ours := wire.attached(params), wire.Constrained):
         with refusals():
             _constrain(front_end, request, ours)
-    elif ours is not None:
+    elif isinstance(ours, wire.Search | wire.BeamStep):
         wire.send(request.sampling_params, ours)
         if isinstance(ours, wire.BeamStep):  # After validation, so only ours get past max_logprobs.
             request.sampling_params.logprobs = ours.keep
@@ -73,10 +86,8 @@ def process_inputs(
 
 def _checked(front_end: FrontEnd, params: Any) -> Any:
     # The default trie is only for completions and chat, whose handlers have attached it.
-    if wire.attached(params) is None and (
-        own := front_end.resolver.resolve(arguments.of_params(params))
-    ):
-        params = constrained_copy(params, wire.Constrained(own))
+    if isinstance(wire.attached(params), wire.Deferred | None):
+        params = _with(params, front_end.resolver.resolve(arguments.of_params(params)))
     if isinstance(wire.attached(params), wire.Constrained):
         check_options(params)
         if params.structured_outputs is not None:
@@ -96,9 +107,11 @@ def _constrain(front_end: FrontEnd, request: Any, constrained: wire.Constrained)
     on_device = mask_route.is_on_device(
         front_end.settings, front_end.config, params, constraint, reasons=is_closed is not None
     )
-    wire.send(params, wire.Mask(constraint.recipe, front_end.eos_token_ids, on_device))
+    recipes = tuple(part.recipe for part in constraint.parts)
+    pattern = None if constraint.matcher is None else (constraint.matcher.plan, recipes)
+    wire.send(params, wire.Mask(constraint.recipe, front_end.eos_token_ids, on_device, pattern))
     if not on_device:
         params.structured_outputs = StructuredOutputsParams(grammar=wire.GRAMMAR)
         params.structured_outputs._backend = wire.GRAMMAR
-    wire.EXPECTED.set(params, answers.Expected(constraint, is_closed))
+    wire.EXPECTED.set(params, answers.Expected(constraint, is_closed, front_end.eos_token_ids))
     metrics.REQUESTS.labels(constraint.name, "device" if on_device else "host").inc()

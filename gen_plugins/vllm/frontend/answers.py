@@ -1,22 +1,30 @@
 """The last line of defence: an answer that stops on anything but an item ends with `error`."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from vllm.v1.engine import FinishReason
 
+from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.reasoning import IsClosed
 from gen_plugins.vllm.log import logger
 
+_MOST_DRAFTED = 16  # The step that closes a reasoning block may bring more tokens.
+
 
 class Expected(NamedTuple):
     constraint: Constraint
     is_closed: IsClosed | None  # None unless the answer follows a reasoning block.
+    eos_token_ids: tuple[int, ...] = ()
 
     def is_met(self, tokens: list[int], finish_reason: Any) -> bool:
+        if self.constraint.matcher is not None:
+            is_over = finish_reason in (FinishReason.STOP, FinishReason.LENGTH)
+            return not is_over or self._fits(self.constraint.matcher, tokens, finish_reason)
         trie = self.constraint.trie
         if finish_reason == FinishReason.STOP:
             if self.is_closed is None:
@@ -26,6 +34,18 @@ class Expected(NamedTuple):
         if finish_reason == FinishReason.LENGTH and self.is_closed is None:
             return tokens in trie or bool(trie.next_tokens(tokens))  # It may be cut, not astray.
         return True
+
+    def _fits(self, matcher: Matcher, tokens: list[int], finish_reason: Any) -> bool:
+        """Every token must be allowed. An answer that ends with EOS is then whole."""
+        starts: Iterable[int] = [0]
+        if (is_closed := self.is_closed) is not None:
+            first = bisect_left(range(len(tokens) + 1), True, key=lambda n: is_closed(tokens[:n]))
+            if first > len(tokens):  # It never answered, which vLLM lets pass for its own schemas.
+                return finish_reason == FinishReason.LENGTH or self.constraint.snapshot is None
+            starts = range(first, max(min(first + _MOST_DRAFTED, len(tokens)), first + 1))
+        return any(
+            matcher.read(tokens[at:], self.eos_token_ids)[0] == len(tokens) - at for at in starts
+        )
 
 
 def track(

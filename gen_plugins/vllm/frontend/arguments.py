@@ -6,7 +6,14 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.serving.requests import ARGUMENTS, TrieRequest, meant_argument, stops_of
+from gen_plugins.serving.requests import (
+    ARGUMENTS,
+    Schema,
+    TrieRequest,
+    contradiction,
+    meant_argument,
+    stops_of,
+)
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.settings import KEY
 
@@ -35,6 +42,8 @@ def trie_request(
         arguments or {},
         choice=choice,
         has_other_constraint=structured is not None and choice is None,
+        schema=Schema.of(structured),
+        is_contradicted=contradiction(options) is not None,
         takes_default=takes_default,
         stops=stops_of(options),
     )
@@ -42,6 +51,8 @@ def trie_request(
 
 def of_params(params: Any, *, takes_default: bool = False) -> TrieRequest:
     arguments = getattr(params, "extra_args", None)
+    if arguments and isinstance(arguments.get(KEY), wire.Deferred):
+        arguments = {key: value for key, value in arguments.items() if key != KEY}
     return trie_request(params, arguments, params.structured_outputs, takes_default=takes_default)
 
 

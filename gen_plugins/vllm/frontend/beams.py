@@ -18,6 +18,7 @@ from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.beam.search import Query
 from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
 from gen_plugins.serving.boosts import packed
 from gen_plugins.serving.limits import MAX_BEAM_WIDTH
 from gen_plugins.trie.bonuses import bonuses_of
@@ -49,6 +50,8 @@ class Beams:
         boost: Any = None,
     ) -> None:
         check_searchable(front_end, options.num_beams)
+        if constrained.constraint.matcher is not None:
+            raise InputError(NOT_FOR_BEAMS)
         if prompt["type"] == "embeds":
             raise InputError("beam search cannot take prompt embeddings")
         self._front_end, self._constraint = front_end, constrained.constraint
@@ -190,5 +193,6 @@ def refuse_other_constraints(structured_outputs: Any) -> None:
     if structured_outputs.choice is not None:
         raise InputError("beam search cannot keep to these choices: the tokenizer alters one")
     raise InputError(
-        "beam search can keep to a trie or a choice, not to JSON, a regex or a grammar"
+        "beam search can keep to a trie or a choice, not to JSON, a regex or a grammar. "
+        "Sample instead"
     )

@@ -5,9 +5,11 @@ from itertools import cycle
 from typing import Any
 
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 
 from gen_plugins.errors import InputError
 from gen_plugins.serving.gate import Gate
+from gen_plugins.serving.patterns import Grammars
 from gen_plugins.serving.resolver import Model, Resolver
 from gen_plugins.serving.store import TrieStore
 from gen_plugins.trie.fit import as_eos_ids
@@ -36,7 +38,12 @@ class FrontEnd:
             self.eos_token_ids,
             config.model_config.get_vocab_size(),
         )
-        self.resolver = Resolver(store, model, one_machine=_is_one_machine(config.parallel_config))
+        self.resolver = Resolver(
+            store,
+            model,
+            one_machine=_is_one_machine(config.parallel_config),
+            grammars=_grammars(config),
+        )
         store.start(model.check, settings.reload_interval)
 
         obstacle = obstacles.to_search_in_worker(config)
@@ -54,6 +61,18 @@ class FrontEnd:
 def front_end_of(engine: Any) -> FrontEnd | None:
     """Of an `LLMEngine` or an `AsyncLLM`. One process may hold engines with and without tries."""
     return wire.FRONT_END.get(getattr(engine, "input_processor", None))
+
+
+def _grammars(config: Any) -> Grammars:
+    settings = config.structured_outputs_config
+    style = (
+        {"any_whitespace": False, "separators": (",", ":")}
+        if settings.disable_any_whitespace
+        else {}
+    )
+    return Grammars(
+        style, has_xgrammar_unsupported_json_features, settings.backend in ("auto", "xgrammar")
+    )
 
 
 def _is_one_machine(parallel: Any) -> bool:

@@ -1,14 +1,18 @@
 """The server's handlers of completions, chat and responses. Only they apply the default trie."""
 
+import copy
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from vllm.sampling_params import StructuredOutputsParams
 
 from gen_plugins.errors import InputError
-from gen_plugins.serving.requests import check_options
+from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
+from gen_plugins.patterns.schemas import as_text
+from gen_plugins.serving.requests import Schema, TrieRequest, check_options
 from gen_plugins.vllm import wire
-from gen_plugins.vllm.frontend import arguments
+from gen_plugins.vllm.frontend import arguments, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beams import check_searchable, refuse_other_constraints
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
@@ -31,7 +35,7 @@ async def handle(
         if front_end := front_end_of(serving.engine_client):
             with refusals():
                 constrained = await _resolve(front_end, serving, request, raw_request)
-            wire.HANDLED.set((constrained, request) if constrained else None)
+            wire.HANDLED.set((constrained, request))
         return await original(serving, request, raw_request, *args, **kwargs)
     except Refusal as refusal:
         return serving.create_error_response(str(refusal))
@@ -41,7 +45,7 @@ async def handle(
 
 async def _resolve(
     front_end: FrontEnd, serving: Any, request: Any, raw_request: Any
-) -> wire.Constrained | None:
+) -> wire.Constrained | wire.Deferred:
     arguments.adopt_unknown_fields(request)
     single, body = arguments.single(request), await _body(raw_request)
     is_response, is_chat = "max_output_tokens" in type(single).model_fields, _is_chat(single)
@@ -49,13 +53,26 @@ async def _resolve(
     takes_default = not is_response and not (is_chat and single.tools)
     extra = arguments.as_sent(single.vllm_xargs, body)
     asked = arguments.trie_request(single, extra, structured, takes_default=takes_default)
-    constraint = await front_end.resolver.resolve_async(asked)
+    chat = serving._effective_chat_template_kwargs(single) if is_chat else None
     wants_beams = not is_response and single.use_beam_search
-    if constraint is None:
+    in_tools = _schemas_of_tools(single)
+    if wants_beams and (in_tools or asked.marks):
+        raise InputError(NOT_FOR_BEAMS)
+    if in_tools and asked.marks is None:
+        for schema in in_tools:  # Only to refuse a bad one now.
+            name = asked.name if f'"{asked.name}"' in (text := as_text(schema)) else None
+            own = replace(asked, name=name) if name == asked.name else TrieRequest()
+            await front_end.resolver.resolve_async(replace(own, schema=Schema(text)))
+        check_options(single)
+        tools.make_strict(request.tools, request.tool_choice)
+        return wire.Deferred(chat)
+    constraint = await front_end.resolver.resolve_async(asked)
+    if constraint is not None:
+        check_options(single)
+    if constraint is None or asked.schema is not None:
         if wants_beams:
             refuse_other_constraints(structured)
-        return None
-    check_options(single)
+        return wire.Deferred(chat, constraint is not None and constraint.snapshot is not None)
     if wants_beams:
         check_searchable(front_end, single.n or 1)
     if is_chat and structured is None:
@@ -64,14 +81,16 @@ async def _resolve(
             request.text.format = None  # Plain text, which vLLM would count as a second constraint.
     # A parsed completion cannot tell an absent limit from 16.
     given = vars(single) if is_chat or body is None else body
+    if constraint.matcher or any(given.get(name) is not None for name in _LIMITS):
+        return wire.Constrained(constraint, chat)
     enough = constraint.trie.max_length + 1
-    return wire.Constrained(
-        constraint,
-        serving._effective_chat_template_kwargs(single) if is_chat else None,
-        None
-        if any(given.get(name) is not None for name in _LIMITS)
-        else min(enough, serving.override_max_tokens or enough),
-    )
+    return wire.Constrained(constraint, chat, min(enough, serving.override_max_tokens or enough))
+
+
+def _schemas_of_tools(request: Any) -> list[dict[str, Any]]:
+    if not _is_chat(request):
+        return []
+    return tools.schemas_with_tries(request.tools, request.tool_choice)
 
 
 def _is_chat(request: Any) -> bool:
@@ -91,8 +110,20 @@ def make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs
     params, handled = original(request, *args, **kwargs), wire.HANDLED.get()
     if handled is None:
         return params
-    constrained, _ = handled
-    if constrained.constraint.snapshot is None and _is_wrapped(request):
+    constrained, given = handled
+    with refusals():
+        schema = Schema.of(getattr(params, "structured_outputs", None))
+        tools.check_enforced(_schemas_of_tools(arguments.single(given)), schema)
+        if isinstance(constrained, wire.Deferred):
+            if constrained.must_name_a_trie and not (schema and schema.names_a_trie):
+                raise InputError(
+                    "vLLM has dropped the schema that has x-trie, as it does for a tool call"
+                )
+            if schema is not None:
+                wire.attach(params := copy.copy(params), constrained)
+            return params
+    constraint = constrained.constraint
+    if constraint.snapshot is None and constraint.matcher is None and _is_wrapped(request):
         return params  # A choice, which vLLM's own grammar now holds.
     refuse_wrapped_answer(request)
     return constrained_copy(params, constrained)

@@ -29,7 +29,7 @@ def add_processor(settings: Settings, config: Any) -> None:
 def is_on_device(
     settings: Settings, config: Any, params: Any, constraint: Constraint, *, reasons: bool
 ) -> bool:
-    if PROCESSOR not in (config.model_config.logits_processors or ()):
+    if constraint.matcher or PROCESSOR not in (config.model_config.logits_processors or ()):
         return False
     # Only the engine's mask comes before log-probabilities are taken, and waits for reasoning.
     if reasons or params.num_logprobs is not None or params.thinking_token_budget is not None:

@@ -17,7 +17,7 @@ from gen_plugins.errors import InputError
 from gen_plugins.serving.boosts import checked_boosts
 from gen_plugins.serving.requests import TrieRequest, check_options
 from gen_plugins.vllm import wire
-from gen_plugins.vllm.frontend import arguments
+from gen_plugins.vllm.frontend import arguments, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beam_text import logprobs_of
 from gen_plugins.vllm.frontend.beams import Beams, options_of, refuse_other_constraints
@@ -47,11 +47,12 @@ def _constrained(front_end: FrontEnd, params: Any, given: dict[str, Any]) -> Any
     if not isinstance(params, SamplingParams):
         return params
     asked = arguments.of_params(params, takes_default=not given.get("tools"))
+    tools.check_enforced(tools.schemas_with_tries(given.get("tools")), asked.schema)
     if (constraint := front_end.resolver.resolve(asked)) is None:
         return params
     chat = (given.get("chat_template_kwargs") or {}) if "messages" in given else None
     is_unset = params.max_tokens == SamplingParams().max_tokens  # Nothing tells it from a choice.
-    limit = constraint.trie.max_length + 1 if is_unset else None
+    limit = constraint.trie.max_length + 1 if is_unset and constraint.matcher is None else None
     return constrained_copy(params, wire.Constrained(constraint, chat, limit))
 
 

@@ -23,9 +23,9 @@ Result = TypeVar("Result")
 
 def beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs: Any) -> Any:
     handled, front_end = wire.HANDLED.get(), front_end_of(serving.engine_client)
-    if handled is None or front_end is None:
+    if handled is None or front_end is None or isinstance(handled[0], wire.Deferred):
         return original(serving, *args, **kwargs)
-    constrained, request = handled
+    constrained, request = handled[0], handled[1]
     refuse_wrapped_answer(request)
     given = inspect.signature(original).bind(serving, *args, **kwargs).arguments
     _, prompt, request_id, params = (

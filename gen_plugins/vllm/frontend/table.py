@@ -68,6 +68,13 @@ WITH_TRIES = (
     Wraps("vllm", "LLM.beam_search", "prompts params", by="frontend.offline:beam_search"),
     Calls("vllm", "LLM._preprocess_cmpl", "prompts"),
     Calls("vllm", "LLM._render_and_run_requests", "prompts params output_type"),
+    # Schemas
+    Calls(
+        "vllm.v1.structured_output.backend_xgrammar",
+        "has_xgrammar_unsupported_json_features",
+        "schema",
+    ),
+    Reads("vllm.sampling_params", "StructuredOutputsParams", "json structural_tag"),
     # Every request
     Wraps(
         "vllm.v1.engine.async_llm",

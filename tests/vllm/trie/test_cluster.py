@@ -14,6 +14,7 @@ import pytest
 from gen_plugins import Trie
 from tests.rig import serve
 from tests.vllm.trie.conftest import PLUGINS
+from tests.vllm.trie.patterns import TRIP, assert_is_trip, without_spaces
 from tests.vllm.trie.world import CITIES, PROMPT, call, complete, metric
 
 pytestmark = pytest.mark.engine
@@ -149,6 +150,44 @@ def test_a_required_tool_call_and_a_trie_are_refused_together(server, mode):
     assert "cannot be combined with a tool call" in reply["error"]["message"]
 
 
+def test_a_tool_holds_items_after_the_thinking_or_is_refused(server, world):
+    body = {"messages": [{"role": "user", "content": "Hi"}]} | without_spaces(world)
+    body["vllm_xargs"] = {"trie_include": ["Lyon", "Nice"]}
+    body["tools"] = [{"type": "function", "function": {"name": "go", "parameters": TRIP}}]
+    named = {"type": "function", "function": {"name": "go"}}
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 3}
+    body["logit_bias"] |= {str(token): 20 for token in world.tokenizer.encode("]")}  # Few calls.
+    body["logit_bias"] |= {str(world.tokenizer.eos_token_id): 5}
+    for more in (
+        {"tool_choice": "required"},
+        {"tool_choice": named},
+        {"tool_choice": named} | thinking,
+    ):
+        status, reply = call(
+            server,
+            "/v1/chat/completions",
+            body | more | {"temperature": 0, "parallel_tool_calls": False},
+        )
+        assert status == 200, reply
+        assert_is_trip(
+            reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"],
+            ["Lyon", "Nice"],
+        )
+    body["tools"][0]["function"]["strict"] = False
+    status, reply = call(
+        server, "/v1/chat/completions", body | {"tool_choice": "auto", "stream": True}
+    )
+    assert status == 400 and "would not constrain its call" in reply["error"]["message"]
+    assert (
+        call(
+            server,
+            "/v1/chat/completions",
+            body | {"tool_choice": "none", "vllm_xargs": {}, "max_tokens": 2},
+        )[0]
+        == 200
+    )
+
+
 def test_twenty_swaps_under_steady_requests(server, world, live):
     first, stop = world.tokenizer.convert_tokens_to_ids("<c0>"), threading.Event()
 
@@ -218,3 +257,13 @@ def test_the_old_trie_serves_on_after_a_cleaner_and_a_damaged_file(server, world
     for body in {}, {"logprobs": 0}, {"use_beam_search": True}:
         assert complete(server, vllm_xargs={"trie": "live"}, **body)[0].text.startswith("<c30>")
     wait_until(lambda: metric(server, "gen_plugins_trie_pending_seconds", trie="live") > 0.5)
+
+
+def test_a_schema_follows_a_swap(server, world, live):
+    body = {"structured_outputs": {"json": {"type": "string", "x-trie": "live"}}}
+    before = complete(server, **body)[0].text
+    version(world, 40).save(live)
+    deadline = time.monotonic() + 30
+    while not (text := complete(server, **body)[0].text).startswith('"<c40>'):
+        assert text.startswith(before[:5]) and time.monotonic() < deadline
+    assert text.endswith('<c40>"')

@@ -52,7 +52,7 @@ def test_every_wrapper_passes_an_unknown_keyword_on(world, tmp_path):
             ("/v1/chat/completions", {"messages": chat, "logprobs": True}),
             ("/v1/chat/completions/batch", {"messages": [chat]}),
             ("/v1/responses", response | {"include": ["message.output_text.logprobs"]}),
-            ("/inference/v1/generate", tokens),
+            ("/inference/v1/generate", tokens | {"output_mode": "text"}),
         ):
             assert call(server, path, body)[0] == 200, path
     targets = {each for part in LEDGER.values() for each in part if isinstance(each, Wraps)}

@@ -13,6 +13,13 @@ import pytest
 from gen_plugins import Trie
 from tests.rig import serve
 from tests.rig.site.faults import HELD, held_build
+from tests.vllm.trie.patterns import (
+    CITY,
+    TRIP,
+    assert_is_trip,
+    assert_patterns_hold,
+    without_spaces,
+)
 from tests.vllm.trie.world import (
     CHEAP,
     CITIES,
@@ -202,6 +209,66 @@ def test_where_holds_for_sampling_and_for_beams(server, world):
     ):
         with pytest.raises(openai.BadRequestError, match=cause):
             complete(server, vllm_xargs={"trie_where": text})
+
+
+def test_a_schema_and_a_list_hold_items(server, world):
+    assert_patterns_hold(server, world)
+
+
+def test_a_schema_streams_in_chat_with_the_filters_of_its_request(server, world):
+    body = {
+        "response_format": {"type": "json_schema", "json_schema": {"name": "trip", "schema": TRIP}}
+    }
+    body |= {"vllm_xargs": {"trie_where": '{"size": 4}'}, "stream": True} | without_spaces(world)
+    assert_is_trip(
+        "".join(c.choices[0].delta.content or "" for c in chat(server, **body)), ["Lyon", "Nice"]
+    )
+
+
+def test_a_structural_tag_and_spans_hold_items_in_free_text(server, world):
+    (mark,), body = (
+        world.tokenizer.encode("["),
+        without_spaces(world) | {"temperature": 0, "max_tokens": 26},
+    )
+    body["logit_bias"] |= {str(mark): 20}
+    tag = {"structures": [{"begin": "[", "schema": CITY, "end": "]"}], "triggers": ["["]}
+    for more, found in (
+        ({"structured_outputs": {"structural_tag": json.dumps(tag)}}, r'\["(.*?)"\]'),
+        ({"vllm_xargs": {"trie_start": "[", "trie_end": "]"}}, r"\[(.*?)\]"),
+    ):
+        for choice in complete(server, **body, **more):
+            assert choice.finish_reason in ("stop", "length")
+            assert set() < set(re.findall(found, choice.text)) <= set(CITIES)
+
+
+def test_a_large_enum_becomes_a_trie_unless_that_would_refuse_the_request(server, world):
+    names = [f'{n}" nail' for n in range(300)]
+    body = {"structured_outputs": {"json": {"enum": names}}} | {"max_tokens": 30, "n": 3}
+    for more, ours in ({}, 1), ({"min_tokens": 1}, 0):
+        before = metric(server, "gen_plugins_trie_requests_total", trie="(choice)")
+        assert {json.loads(c.text) for c in complete(server, **body, **more)} <= set(names)
+        assert metric(server, "gen_plugins_trie_requests_total", trie="(choice)") == before + ours
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"structured_outputs": {"json": CITY | {"x-trie": "towns"}}}, "unknown trie"),
+        ({"structured_outputs": {"json": CITY | {"type": "number"}}}, "must stand beside"),
+        ({"structured_outputs": {"json": CITY}, "use_beam_search": True}, "Sample instead"),
+        ({"structured_outputs": {"json": CITY}, "vllm_xargs": {"trie": "wide"}}, "no x-trie"),
+        ({"vllm_xargs": {"trie_min_items": 7}}, "7 distinct items cannot be made of 6"),
+        ({"vllm_xargs": {"trie_max_items": 2}, "use_beam_search": True}, "Sample instead"),
+        ({"vllm_xargs": {"trie_end": "]"}}, "spans need trie_start"),
+    ],
+)
+def test_a_bad_pattern_is_refused_before_any_stream(server, body, message):
+    status, reply = call(
+        server,
+        "/v1/completions",
+        {"prompt": PROMPT, "stream": "use_beam_search" not in body} | body,
+    )
+    assert status == 400 and message in reply["error"]["message"]
 
 
 def test_the_api_key_guards_both_routes(server):

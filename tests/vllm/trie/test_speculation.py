@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from tests.rig import serve
+from tests.vllm.trie.patterns import assert_patterns_hold
 from tests.vllm.trie.world import CITIES, complete, metric
 
 pytestmark = pytest.mark.engine
@@ -39,6 +40,12 @@ def test_drafts_are_accepted_and_rejected_along_the_trie(server, route):
     assert accepted > 10
     if not route:  # On the host, vLLM 0.33 cuts a draft to its valid part before it counts it.
         assert drafted > accepted
+
+
+def test_patterns_hold_while_drafts_are_rolled_back(server, world):
+    assert_patterns_hold(
+        server, world, '{"to":"Lyon","via":["Paris","Paris","Oslo"]} Nice, Nice, Lille'
+    )
 
 
 def test_beams_are_refused(server):

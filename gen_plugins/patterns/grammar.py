@@ -1,0 +1,170 @@
+"""The frame of a grammar. xgrammar keeps the syntax, and sees each item as one placeholder token.
+
+The placeholders follow the tokenizer's own tokens, from the next whole word of a bitmask: one that
+ends the answer, one that no grammar names, and one for each slot. Free text allows every token, so
+a slot is where its placeholder is allowed and the unnamed one is not.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gen_plugins.errors import InputError, require
+from gen_plugins.patterns._masks import Words
+from gen_plugins.patterns.lexicon import Lexicon
+from gen_plugins.patterns.plan import Plan
+from gen_plugins.rows.arrays import Array
+from gen_plugins.trie.trie import Trie
+from gen_plugins.trie.walk import Walk
+
+_END, _UNNAMED, _FIRST_SLOT, _PLACEHOLDERS = 0, 1, 2, 512
+MAX_SLOTS = _PLACEHOLDERS - _FIRST_SLOT
+_CACHE_BYTES = 256 << 20
+_serials = count(1)
+
+
+def placeholder(lexicon: Lexicon, slot: int) -> int:
+    return 32 * lexicon.words + _FIRST_SLOT + slot
+
+
+@contextmanager
+def xgrammar() -> Iterator[Any]:
+    """The module, with its errors as ours."""
+    module = require("xgrammar", "xgrammar")
+    try:
+        yield module
+    except (KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"xgrammar refuses the schema: {str(error).split(': ', 1)[-1]:.300}"
+        ) from None
+
+
+def _compiler(lexicon: Lexicon) -> Any:
+    own = 32 * lexicon.words
+    unused, placeholders = [b""] * (own - len(lexicon.pieces)), [b"\xff\xff"] * _PLACEHOLDERS
+    with xgrammar() as module:  # Those bytes are no UTF-8, so no JSON string takes them.
+        tokens = module.TokenizerInfo(
+            [*lexicon.pieces, *unused, *placeholders],
+            module.VocabType.RAW,
+            stop_token_ids=[own + _END],
+        )
+        return module.GrammarCompiler(tokens, cache_limit_bytes=_CACHE_BYTES)
+
+
+class _Cursor:
+    """One of xgrammar's matchers. It only moves forward."""
+
+    def __init__(self, matcher: Any, depth: int, scratch: "_Scratch") -> None:
+        self.matcher, self.depth, self.scratch = matcher, depth, scratch
+
+
+class _Scratch:
+    """Where one answer's masks are made. It holds that of the `point` which asked last."""
+
+    def __init__(self, words: Array, own: int) -> None:
+        # xgrammar, which needs torch anyway, takes a tensor sooner than an array.
+        self.tensor, self.point = require("torch", "xgrammar").from_numpy(words), 0
+        self.own, self.extra = Words(words[:own]), words[own:].data
+
+
+class _Point:
+    """The tokens so far. It hands its cursor on, and gets a copy if it needs one again."""
+
+    __slots__ = ("closed", "cursor", "depth", "extra", "may_open", "serial")
+
+    def __init__(self, cursor: _Cursor, may_open: bool) -> None:
+        self.cursor, self.depth, self.may_open = cursor, cursor.depth, may_open
+        self.serial = next(_serials)
+        self.extra = -1  # Once known, the placeholders that may follow, as bits.
+        self.closed: dict[int, _Point] = {}  # The point after an item, by its slot.
+
+    def matcher(self) -> Any:
+        if ahead := self.cursor.depth - self.depth:
+            self.cursor = _Cursor(self.cursor.matcher.fork(), self.depth, self.cursor.scratch)
+            self.cursor.matcher.rollback(ahead)
+        return self.cursor.matcher
+
+    def mask(self) -> Words:
+        """Good until another point of the answer is asked."""
+        scratch = self.cursor.scratch
+        if scratch.point != self.serial:
+            self.matcher().fill_next_token_bitmask(scratch.tensor)
+            scratch.point, self.extra = self.serial, int.from_bytes(scratch.extra, "little")
+        return scratch.own
+
+    def placeholders(self) -> int:
+        if self.extra < 0:
+            self.mask()
+        return self.extra
+
+    def then(self, token: int, may_open: bool) -> "_Point | None":
+        if not self.matcher().accept_token(token):
+            return None
+        self.cursor.depth += 1
+        return _Point(self.cursor, may_open)
+
+
+class Place(NamedTuple):
+    point: _Point
+    last: tuple[int, Walk, int] | None  # While an array of distinct items is open, its last item.
+
+
+class Grammar:
+    def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> None:
+        self._slots, self._lexicon = plan.slots, lexicon
+        self._walks = [Walk(tries[slot.trie], ()) for slot in plan.slots]
+        self._always_quoted = all(slot.escaped for slot in plan.slots)
+        self._text, self._compiled = plan.grammar, None
+
+    def first(self) -> Place:
+        """The first call compiles the grammar."""
+        with xgrammar() as module:
+            if self._compiled is None:
+                compiler = self._lexicon.kept("compiler", lambda: _compiler(self._lexicon))
+                self._compiled = compiler.compile_grammar(self._text)
+            words = np.empty(self._lexicon.words + _PLACEHOLDERS // 32, np.int32)
+            cursor = _Cursor(
+                module.GrammarMatcher(self._compiled), 0, _Scratch(words, self._lexicon.words)
+            )
+        return Place(_Point(cursor, True), None)
+
+    def _open_slots(self, point: _Point) -> int:
+        """As bits."""
+        if not point.may_open or point.placeholders() >> _UNNAMED & 1:
+            return 0
+        return point.extra >> _FIRST_SLOT
+
+    def openings(self, place: Place) -> Iterator[tuple[int, Walk]]:
+        slots = self._open_slots(place.point)
+        for slot in range(slots.bit_length()):
+            if slots >> slot & 1:
+                last = place.last
+                walk = last[1].without(last[2]) if last and last[0] == slot else self._walks[slot]
+                yield from [(slot, walk)] if walk else ()
+
+    def goes_on(self, place: Place) -> bool:
+        return not self._open_slots(place.point) or self.may_end(place) or self.mask(place).any()
+
+    def may_end(self, place: Place) -> bool:
+        return bool(place.point.placeholders() >> _END & 1)
+
+    def step(self, place: Place, token: int) -> Iterator[tuple[Place, None]]:
+        piece = self._lexicon.pieces[token]
+        if piece and (
+            point := place.point.then(token, piece[-1:] == b'"' or not self._always_quoted)
+        ):
+            # Only commas and spaces stand between the items of one array.
+            yield Place(point, None if b"]" in piece else place.last), None
+
+    def mask(self, place: Place) -> Words:
+        return place.point.mask()
+
+    def after(self, place: Place, slot: int, walk: Walk, node: int) -> Place:
+        if slot not in (closed := place.point.closed):
+            point = place.point.then(placeholder(self._lexicon, slot), not self._always_quoted)
+            assert point is not None
+            closed[slot] = point
+        return Place(closed[slot], (slot, walk, node) if self._slots[slot].distinct else None)

@@ -1,0 +1,123 @@
+"""A tokenizer's tokens as bytes, and how an item's tokens are written inside a pattern.
+
+Escaping is a matter of tokens, not of catalogs: a token that holds a quote is written as the tokens
+that spell its escaped bytes. So it is worked out once for a tokenizer, and serves every trie.
+"""
+
+import json
+import re
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from cachetools import LRUCache
+
+from gen_plugins.errors import InputError
+from gen_plugins.rows.arrays import Array
+from gen_plugins.text import Detokenizer
+from gen_plugins.text.detokenizer import decoder_of
+from gen_plugins.text.window import Window
+
+T = TypeVar("T")
+
+SILENT, UNWRITABLE = -1, -2
+_NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
+_MOST_KEPT = 24
+
+
+class Spelling(NamedTuple):
+    first: Array  # int32: the token that begins each token's spelling, or SILENT or UNWRITABLE.
+    # Of the tokens that are not written as themselves: by the first token of the spelling, the
+    # token and the rest of its spelling.
+    respelled: dict[int, list[tuple[int, tuple[int, ...]]]]
+    silent: list[int]
+    is_plain: bytes  # 1 for each token that is written as itself.
+
+
+class Lexicon:
+    def __init__(self, detokenizer: Detokenizer) -> None:
+        if isinstance(table := decoder_of(detokenizer), Window):
+            raise InputError(
+                "a pattern needs the bytes of each token, which this tokenizer does not give: "
+                f"{detokenizer.fallback_reason}"
+            )
+        vocabulary = table.vocabulary()
+        self.pieces, self.special = vocabulary.pieces, frozenset(vocabulary.special)
+        self.openers = vocabulary.openers or self.pieces
+        self.words = -(-len(self.pieces) // 32)  # Of a bitmask.
+        self._kept: Any = LRUCache(_MOST_KEPT)
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def of(detokenizer: Detokenizer) -> "Lexicon":
+        with _making:
+            if detokenizer not in _lexicons:
+                _lexicons[detokenizer] = Lexicon(detokenizer)
+            return _lexicons[detokenizer]
+
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What patterns have worked out for this tokenizer."""
+        with self._lock:
+            made = self._kept.get(key)
+        if made is None:
+            made = make()
+            with self._lock:
+                made = self._kept.setdefault(key, made)
+        return made
+
+    def spelling(self, *, escaped: bool, opens_text: bool) -> Spelling:
+        opens_text &= self.openers is not self.pieces
+        pieces = self.openers if opens_text else self.pieces
+        return self.kept(("spelling", escaped, opens_text), lambda: self._spelling(pieces, escaped))
+
+    def _spelling(self, pieces: list[bytes], escaped: bool) -> Spelling:
+        first, respelled = np.arange(len(pieces), dtype=np.int32), defaultdict(list)
+        is_plain = bytearray()
+        for token, (piece, own) in enumerate(zip(pieces, self.pieces, strict=True)):
+            wanted = _NEEDS_ESCAPE.sub(_escape, piece) if escaped else piece
+            is_plain.append(bool(own) and wanted == own)
+            if is_plain[-1]:
+                continue
+            if not own or (tokens := self.write(wanted)) is None:
+                first[token] = UNWRITABLE
+            elif not tokens:
+                first[token] = SILENT
+            else:
+                first[token] = tokens[0]
+                respelled[tokens[0]].append((token, tuple(tokens[1:])))
+        return Spelling(
+            first, dict(respelled), np.flatnonzero(first == SILENT).tolist(), bytes(is_plain)
+        )
+
+    def write(self, text: bytes) -> list[int] | None:
+        """Ordinary tokens that spell `text`, the longest first. None if it has a byte they lack."""
+        tokens = []
+        while text:
+            lengths = range(len(text), 0, -1)
+            if not (length := next((n for n in lengths if text[:n] in self._ordinary), 0)):
+                return None
+            tokens.append(self._ordinary[text[:length]])
+            text = text[length:]
+        return tokens
+
+    @cached_property
+    def _ordinary(self) -> dict[bytes, int]:
+        """Of two tokens with the same bytes, the later: the earlier is a fallback for a byte."""
+        return {piece: n for n, piece in enumerate(self.pieces) if n not in self.special}
+
+
+_lexicons: weakref.WeakKeyDictionary[Detokenizer, Lexicon] = weakref.WeakKeyDictionary()
+_making = threading.Lock()
+
+
+def _escape(found: re.Match[bytes]) -> bytes:
+    return json.dumps(found[0].decode())[1:-1].encode()
+
+
+def as_words(flags: Array) -> Array:
+    """A flag for each token, as a bitmask."""
+    return np.packbits(np.pad(flags, (0, -len(flags) % 32)), bitorder="little").view(np.int32)

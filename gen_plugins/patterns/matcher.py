@@ -1,0 +1,206 @@
+"""Follows an answer through a pattern, a token at a time. It knows no engine.
+
+Tokens can have several readings: a comma may end an item, or be part of a longer one. So a state is
+all the readings so far. States never change, so going back is keeping an old one.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from gen_plugins.errors import InputError
+from gen_plugins.patterns._masks import Words, fill_tokens
+from gen_plugins.patterns.lexicon import UNWRITABLE, Lexicon, Spelling
+from gen_plugins.patterns.plan import Plan, Slot
+from gen_plugins.rows.arrays import Array
+from gen_plugins.trie.trie import Trie, catalog_tokens
+from gen_plugins.trie.walk import ROOT, Walk
+
+# Each reading can be finished by itself, so dropping some never makes an answer wrong.
+MOST_READINGS = 64
+
+
+class Frame(Protocol):
+    """What stands around the items. A *place* in it is any hashable value."""
+
+    def first(self) -> Any: ...
+
+    def openings(self, place: Any) -> Iterable[tuple[int, Walk]]:
+        """The slots that begin here, each with the items that it may hold."""
+
+    def goes_on(self, place: Any) -> bool:
+        """Whether anything but an item may follow, EOS included."""
+
+    def may_end(self, place: Any) -> bool: ...
+
+    def step(self, place: Any, token: int) -> Iterable[tuple[Any, int | None]]:
+        """The next place, and the first token of an item if `token` runs on into one."""
+
+    def mask(self, place: Any) -> Words:
+        """The tokens that `step` takes."""
+
+    def after(self, place: Any, slot: int, walk: Walk, node: int) -> Any:
+        """The place after an item that began at `place`."""
+
+
+class Found(NamedTuple):
+    """The items so far, the last first."""
+
+    earlier: "Found | None"
+    slot: int
+    node: int
+
+
+class Reading(NamedTuple):
+    found: Found | None
+    place: Hashable
+    # Inside an item:
+    walk: Walk | None = None
+    slot: int = 0
+    node: int = ROOT
+    owed: tuple[int, ...] = ()  # The rest of the spelling of the token that led to the node.
+
+
+State = tuple[Reading, ...]
+ENDED: State = ()
+
+
+class Matcher:
+    def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon, frame: Frame) -> None:
+        self.plan, self.tries, self.lexicon, self._frame = plan, tries, lexicon, frame
+        # For each slot: of an item's later tokens, and of its first.
+        self._spellings = [
+            [
+                lexicon.spelling(escaped=slot.escaped, opens_text=opens)
+                for opens in (False, slot.opens_text)
+            ]
+            for slot in plan.slots
+        ]
+        for slot, spellings in zip(plan.slots, self._spellings, strict=True):
+            self._check_writable(slot, *spellings)
+
+    def _check_writable(self, slot: Slot, later: Spelling, opening: Spelling) -> None:
+        trie = self.tries[slot.trie]
+        if (highest := catalog_tokens(trie)[-1]) >= len(later.first):
+            raise InputError(f"the trie has token id {highest}, which the tokenizer lacks")
+        for spelling, tokens in (
+            (later, catalog_tokens(trie)),
+            (opening, Walk(trie, ()).next_tokens(ROOT)),
+        ):
+            if len(lost := tokens[spelling.first[tokens] == UNWRITABLE]):
+                raise InputError(
+                    f"the trie has token id {lost[0]}, {self.lexicon.pieces[lost[0]]!r:.60}, which "
+                    f"the tokenizer cannot write{' inside a JSON string' * slot.escaped}"
+                )
+
+    def start(self) -> State:
+        """Its followers are for one thread at a time."""
+        return _distinct(self._outside(None, self._frame.first()))
+
+    def accept(self, state: State, token: int, eos_token_ids: tuple[int, ...]) -> State | None:
+        """None if the token is not allowed."""
+        if token in eos_token_ids:
+            return ENDED if self.may_end(state) else None
+        if not 0 <= token < len(self.lexicon.pieces):
+            return None
+        return _distinct(after for each in state for after in self._stepped(each, token)) or None
+
+    def follow(
+        self, state: State, tokens: Iterable[int], eos_token_ids: tuple[int, ...]
+    ) -> Iterator[State]:
+        """The state after each token, until one is not allowed or EOS has come."""
+        for token in tokens:
+            if not state or (following := self.accept(state, token, eos_token_ids)) is None:
+                return
+            yield (state := following)
+
+    def read(self, tokens: Iterable[int], eos_token_ids: tuple[int, ...]) -> tuple[int, State]:
+        """How many of an answer's tokens are allowed, and the state after those."""
+        count, last = 0, self.start()
+        for state in self.follow(last, tokens, eos_token_ids):
+            count, last = count + 1, state
+        return count, last
+
+    def may_end(self, state: State) -> bool:
+        return not state or any(self._may_end(reading) for reading in state)
+
+    def fill_bitmask(
+        self, state: State, bitmask: Array, row: int, eos_token_ids: tuple[int, ...]
+    ) -> None:
+        """Overwrite one row of an xgrammar bitmask with what may follow."""
+        is_blank, ends = True, not state
+        for _, place, walk, slot, node, owed in state:
+            if walk is not None and not owed:
+                walk.fill_spelled(
+                    bitmask, row, node, self._spellings[slot][not node].first, is_blank
+                )
+            elif owed:
+                fill_tokens(bitmask, row, owed[:1], is_blank)
+            else:
+                self._frame.mask(place).fill(bitmask, row, eos_token_ids, is_blank)
+                ends = ends or self._frame.may_end(place)
+            is_blank = False
+        if ends:
+            fill_tokens(bitmask, row, eos_token_ids, is_blank)
+
+    def found(self, state: State) -> list[tuple[Trie, int]]:
+        """Where each finished item ends. Of several readings, the longest items win."""
+        reading = max(state, key=self._may_end)
+        last, found = reading.found, []
+        while last is not None:
+            found.append((self.tries[self.plan.slots[last.slot].trie], last.node))
+            last = last.earlier
+        return found[::-1]
+
+    def _may_end(self, reading: Reading) -> bool:
+        return reading.walk is None and self._frame.may_end(reading.place)
+
+    def _stepped(self, reading: Reading, token: int) -> Iterator[Reading]:
+        found, place, walk, slot, node, owed = reading
+        if walk is None:
+            for following, first in self._frame.step(place, token):
+                if first is None:
+                    yield from self._outside(found, following)
+                    continue
+                for slot, walk in self._frame.openings(following):
+                    yield from self._inside(
+                        Reading(found, following, walk, slot, walk.step(ROOT, first))
+                    )
+        elif owed:
+            if token == owed[0]:
+                yield from self._inside(reading._replace(owed=owed[1:]))
+        else:
+            spelling = self._spellings[slot][not node]
+            plain = [(token, ())] if spelling.is_plain[token] else []
+            for meant, rest in (*plain, *spelling.respelled.get(token, ())):
+                yield from self._inside(
+                    Reading(found, place, walk, slot, walk.step(node, meant), rest)
+                )
+
+    def _inside(self, reading: Reading) -> Iterator[Reading]:
+        found, place, walk, slot, node, owed = reading
+        if node < 0 or walk is None:
+            return
+        if owed or walk.goes_on(node):
+            yield reading
+        if not owed and walk.is_end(node):
+            yield from self._outside(
+                Found(found, slot, node), self._frame.after(place, slot, walk, node)
+            )
+
+    def _outside(self, found: Found | None, place: Any) -> Iterator[Reading]:
+        for slot, walk in self._frame.openings(place):
+            silent = self._spellings[slot][True].silent  # Such as a lone space, which is dropped.
+            for node in (ROOT, *(walk.step(ROOT, token) for token in silent)):
+                if node >= 0 and walk.goes_on(node):
+                    yield Reading(found, place, walk, slot, node)
+        if self._frame.goes_on(place):
+            yield Reading(found, place)
+
+
+def _distinct(readings: Iterable[Reading]) -> State:
+    kept: dict[Hashable, Reading] = {}
+    for reading in readings:
+        kept.setdefault(reading[1:], reading)
+        if len(kept) == MOST_READINGS:
+            break
+    return tuple(kept.values())

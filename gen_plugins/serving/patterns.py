@@ -1,0 +1,100 @@
+"""From a request's schema, list or spans to its constraint."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.patterns.lexicon import Lexicon
+from gen_plugins.patterns.pattern import matcher_for
+from gen_plugins.patterns.plan import Plan
+from gen_plugins.patterns.schemas import KEYWORD, Marked
+from gen_plugins.serving.constraint import Constraint
+from gen_plugins.serving.names import NONE
+from gen_plugins.serving.requests import Schema, TrieRequest
+from gen_plugins.text import Detokenizer
+from gen_plugins.trie.trie import Trie
+
+
+class Grammars(NamedTuple):
+    """How the engine treats a schema of its own."""
+
+    style: dict[str, Any]  # xgrammar's options for spacing.
+    is_unsupported: Callable[[Any], bool]  # Whether xgrammar would let an invalid answer through.
+    takes_enums: bool  # False if the engine would not use xgrammar, whose answers may differ.
+
+
+class Patterns:
+    """`served` gives the constraint of a name, and `listed` that of some strings."""
+
+    def __init__(
+        self,
+        detokenizer: Detokenizer | None,
+        grammars: Grammars,
+        served: Callable[[str, TrieRequest], Constraint],
+        listed: Callable[[list[str]], Constraint | None],
+    ) -> None:
+        self._detokenizer, self._grammars = detokenizer, grammars
+        self._served, self._listed = served, listed
+
+    def of_marks(self, plan: Plan, whole: Constraint | None) -> Constraint:
+        if whole is None:
+            raise InputError("a list or spans need a trie, or choices that the tokenizer can write")
+        slot = replace(plan.slots[0], opens_text=whole.snapshot is not None)
+        return self._constraint(replace(plan, slots=(slot,)), [whole])
+
+    def of_schema(self, schema: Schema, request: TrieRequest) -> Constraint | None:
+        """None if it is the engine's own to serve. A large enum never makes a request fail."""
+        named: dict[str, Constraint | None] = {}
+        try:
+            return self._of_schema(schema, request, named)
+        except GenPluginsError:
+            if named or schema.names_a_trie:
+                raise
+            return None
+
+    def _of_schema(
+        self, schema: Schema, request: TrieRequest, named: dict[str, Constraint | None]
+    ) -> Constraint | None:
+        parts: dict[int, Constraint] = {}
+
+        def kept(constraint: Constraint) -> Trie:
+            parts[id(constraint.trie)] = constraint
+            return constraint.trie
+
+        def served(name: str) -> Trie:
+            is_filtered = request.name in (None, NONE, name)
+            known = named.setdefault(name, None)
+            named[name] = known = known or self._served(
+                name, request if is_filtered else TrieRequest()
+            )
+            return kept(known)
+
+        def listed(strings: list[str]) -> Trie | None:
+            constraint = self._listed(strings) if self._grammars.takes_enums else None
+            return None if constraint is None else kept(constraint)
+
+        marked = Marked(schema.text, served, listed)
+        is_plain = request.name in (None, NONE) and not (request.is_filtered or request.stops)
+        if not named and not (marked.has_items and is_plain and not request.is_contradicted):
+            return None
+        if request.name not in (None, NONE, *named):
+            raise InputError(
+                f"trie names {request.name!r:.60}, which no {KEYWORD} of the schema does"
+            )
+        if not schema.is_tag and self._grammars.is_unsupported(marked.schema):
+            raise InputError(
+                f"the schema has a keyword that xgrammar lacks, so it cannot have {KEYWORD}"
+            )
+        plan, tries = marked.plan(self._lexicon(), is_tag=schema.is_tag, **self._grammars.style)
+        return self._constraint(plan, [parts[id(trie)] for trie in tries])
+
+    def _constraint(self, plan: Plan, parts: Sequence[Constraint]) -> Constraint:
+        matcher = matcher_for(plan, [part.trie for part in parts], self._lexicon())
+        first = min(parts, key=lambda part: part.snapshot is None)
+        return replace(first, matcher=matcher, parts=tuple(parts))
+
+    def _lexicon(self) -> Lexicon:
+        if self._detokenizer is None:
+            raise InputError("a pattern needs a tokenizer that gen-plugins can read")
+        return Lexicon.of(self._detokenizer)

@@ -1,0 +1,89 @@
+"""Lists and spans."""
+
+import re
+
+import pytest
+
+from gen_plugins import Pattern, Trie
+from tests.oracles import refused
+
+
+@pytest.mark.parametrize("separator", [", ", ""])
+def test_a_list_is_its_items_joined_and_reaches_them_all(case, separator):
+    pattern = Pattern.list(case.trie, case.tokenizer, separator=separator, min_items=2, max_items=4)
+    seen = set()
+    for text, items in case.answers(pattern, 40):
+        assert text == separator.join(items)
+        assert 2 <= len(items) == len(set(items)) <= 4
+        seen |= set(items)
+    assert seen == set(case.names)
+
+
+def test_a_distinct_list_may_use_up_the_catalog(case):
+    pattern = Pattern.list(case.trie, case.tokenizer, min_items=len(case.names))
+    for _, items in case.answers(pattern, 5):
+        assert sorted(items) == sorted(case.names)
+
+
+def test_a_list_may_repeat_or_be_empty_if_asked(gpt2):
+    pattern = Pattern.list(gpt2.trie, gpt2.tokenizer, distinct=False, min_items=0)
+    assert gpt2.takes(pattern, ["a", ",", " a", ",", " ", "a"]) and gpt2.takes(pattern, [])
+    pattern = Pattern.list(gpt2.trie, gpt2.tokenizer)
+    assert not gpt2.takes(pattern, ["a", ",", " a"]) and not gpt2.takes(pattern, ["a", ","])
+    assert pattern.items(gpt2.encode(["Paris", ",", " Texas"])) == [["Paris, Texas"]]
+    assert pattern.items(gpt2.encode(["a", ",", " ", "3"])) == [["a"]]
+    with refused("token 1 of the answer"):
+        pattern.items(gpt2.encode(["a", "b"]))
+
+
+@pytest.mark.parametrize(("start", "end"), [("[", "]"), ("<<", "<<"), ("a: ", None)])
+def test_whatever_follows_a_mark_is_an_item(case, start, end):
+    pattern, seen = Pattern.spans(case.trie, case.tokenizer, start=start, end=end), set()
+    for text, items in case.answers(pattern, 50, case.encode([*start, *start, *(end or "")])):
+        for item in items:
+            _, text = text.split(start, 1)
+            assert text.startswith(item + (end or ""))
+            text = text[len(item + (end or "")) :]
+        assert start not in text if end else (len(items), text) == (1, "")
+        seen |= set(items)
+    assert len(seen) > len(case.names) // 2
+
+
+def test_a_mark_counts_however_it_is_tokenized(gpt2):
+    pattern = Pattern.spans(gpt2.trie, gpt2.tokenizer)
+    for mark in "[", " [", "([":
+        assert gpt2.takes(pattern, ["In", mark, "Paris", "],", " and"])
+        assert not gpt2.takes(pattern, ["In", mark, "London", "]"])
+    assert gpt2.takes(pattern, ["[", "a", "][", "a", "]"])
+    assert not gpt2.takes(pattern, ["[]"]) and not gpt2.takes(pattern, ["[", "Paris"])
+    pattern = Pattern.spans(gpt2.trie, gpt2.tokenizer, start="Answer: ", end=None)
+    assert gpt2.takes(pattern, ["An", "Answer", ":", " Paris"])
+    assert gpt2.takes(pattern, ["An", "s", "wer", ":", " ", "Texas"])
+    assert not gpt2.takes(pattern, ["Answer", ":", " London"]) and not gpt2.takes(pattern, ["No"])
+
+
+def test_id_tokens_that_are_added_later_can_be_listed():
+    from tests.text import families
+
+    tokenizer = families.ready(families.rust(families.GPT2))
+    Pattern.list(Trie.from_strings(["a"], tokenizer), tokenizer)
+    if hasattr(tokenizer, "add_special_tokens"):  # tokenizers 1.0 cannot add any.
+        tokenizer.add_special_tokens(["<a_1>", "<b_2>"])
+    trie = Trie.from_strings(["<a_1><b_2>", "<b_2>"], tokenizer)
+    tokens = [token for _, own in trie.items() for token in own]
+    assert Pattern.list(trie, tokenizer, separator="").items(tokens) == [["<a_1><b_2>"], ["<b_2>"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_items": 11}, "a list of 11 distinct items cannot be made of 10"),
+        ({"min_items": 3, "max_items": 2}, "over max_items"),
+        ({"max_items": 1.5}, "must be an integer"),
+        ({"separator": "x" * 65}, "limit of 64 bytes"),
+        ({"separator": None}, "must be a string"),
+    ],
+)
+def test_a_bad_list_is_refused(gpt2, options, message):
+    with refused(re.escape(message), (ValueError, TypeError)):
+        Pattern.list(gpt2.trie, gpt2.tokenizer, **options)
