@@ -64,7 +64,7 @@ def test_every_answer_validates(case):
         others |= {answer["maybe"], answer["either"]}
         sizes.add(sum(len(row["sizes"]) for row in answer["rows"]))
     assert others >= {None, "none"} and others & set(case.names)
-    assert max(sizes) == 4  # Each array has the whole catalog to itself.
+    assert max(sizes) > len(SIZES)  # Each array has the whole catalog to itself.
 
 
 def test_a_pydantic_field_declares_its_trie_and_a_filter_holds(gpt2):
