@@ -26,7 +26,11 @@ def expected(model, name, start, items=MIXED, eos=(2,), **inputs):
     @torch.no_grad()
     def logprobs(prefix):
         ids = torch.tensor([[*start, *prefix]])
-        return model(**{name: ids}, **inputs).logits[0, -1].log_softmax(0).numpy()
+        own = {
+            key: value.expand_as(ids) if "token_type" in key else value
+            for key, value in inputs.items()
+        }
+        return model(**{name: ids}, **own).logits[0, -1].log_softmax(0).numpy()
 
     return oracles.beam_search(items, logprobs, eos, 2)
 
