@@ -82,20 +82,21 @@ class Resolver:
         self._filtered = WeakValueDictionary[tuple[str, str, str, bytes], Constraint]()
         # Long work has threads of its own, so that nothing short ever waits for a thread.
         self._slow = ThreadPoolExecutor(2, "trie-build")
-        self._patterns = Patterns(model.detokenizer, grammars, self._served, self._listed)
+        self._detokenizer, self._grammars = model.detokenizer, grammars
         self._pattern_threads = ThreadPoolExecutor(16, "trie-pattern")  # Most wait for a build.
 
     def resolve(self, request: TrieRequest) -> Constraint | None:
         """None if the request is the engine's own to serve."""
         constraint = None
+        patterns = Patterns(self._detokenizer, self._grammars, self._served, self._listed)
         if request.schema is not None and request.marks is None:
-            constraint = self._patterns.of_schema(request.schema, request)
+            constraint = patterns.of_schema(request.schema, request)
         if constraint is None and (name := self._name(request)) is not None:
             constraint = self._served(name, request)
         elif request.choice is not None:
             constraint = self._listed(request.choice)
         if request.marks is not None:
-            constraint = self._patterns.of_marks(request.marks, constraint)
+            constraint = patterns.of_marks(request.marks, constraint)
         for part in () if constraint is None else constraint.parts or (constraint,):
             self._ready(part, request)
         return constraint
