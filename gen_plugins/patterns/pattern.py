@@ -2,7 +2,8 @@
 
 import builtins
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
@@ -124,15 +125,12 @@ def _made(plan: Plan, tries: Sequence[Trie], tokenizer: Any, lexicon: Lexicon) -
 def _lexicon(tokenizer: Any) -> Lexicon:
     if isinstance(tokenizer, str | os.PathLike):
         return Lexicon(Detokenizer.from_pretrained(tokenizer))
-    size = (
-        len(tokenizer)
-        if isinstance(tokenizer, Sized)
-        else getattr(tokenizer, "get_vocab_size", int)()
-    )
-    try:
-        return _of_live_tokenizer(tokenizer, version=size)  # It grows as tokens are added.
-    except TypeError:  # It cannot be weakly referenced.
-        return Lexicon(Detokenizer.from_tokenizer(tokenizer))
+    # It grows as tokens are added. One that does not say its size is read again each time.
+    size = getattr(tokenizer, "__len__", None) or getattr(tokenizer, "get_vocab_size", None)
+    if size is not None:
+        with suppress(TypeError):  # It cannot be weakly referenced.
+            return _of_live_tokenizer(tokenizer, version=size())
+    return Lexicon(Detokenizer.from_tokenizer(tokenizer))
 
 
 @PerTokenizer

@@ -6,7 +6,7 @@ from tests.patterns.support import Case
 from tests.text import families
 
 TOKENIZERS = {
-    "byte-level": lambda: families.ready(families.rust(families.GPT2)),
+    "byte-level": lambda: families.rust(families.GPT2),
     "byte-fallback": families.llama_v1,
     "unigram": lambda: families.auto("FacebookAI/xlm-roberta-base"),
 }

@@ -6,6 +6,7 @@ import pytest
 
 from gen_plugins import Pattern, Trie
 from tests.oracles import refused
+from tests.text import families
 
 
 @pytest.mark.parametrize("separator", [", ", ""])
@@ -63,12 +64,9 @@ def test_a_mark_counts_however_it_is_tokenized(gpt2):
 
 
 def test_id_tokens_that_are_added_later_can_be_listed():
-    from tests.text import families
-
-    tokenizer = families.ready(families.rust(families.GPT2))
+    tokenizer = families.rust(families.GPT2)
     Pattern.list(Trie.from_strings(["a"], tokenizer), tokenizer)
-    if hasattr(tokenizer, "add_special_tokens"):  # tokenizers 1.0 cannot add any.
-        tokenizer.add_special_tokens(["<a_1>", "<b_2>"])
+    tokenizer.add_special_tokens(["<a_1>", "<b_2>"])
     trie = Trie.from_strings(["<a_1><b_2>", "<b_2>"], tokenizer)
     tokens = [token for _, own in trie.items() for token in own]
     assert Pattern.list(trie, tokenizer, separator="").items(tokens) == [["<a_1><b_2>"], ["<b_2>"]]
