@@ -11,7 +11,8 @@ import numpy as np
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.lexicon import Lexicon, as_words
 from gen_plugins.patterns.plan import Plan
-from gen_plugins.rows.arrays import Array, starts_of
+from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.attributes import Words
 
 AT_ITEM, BANNED = -1, -2
 
@@ -42,18 +43,26 @@ class Gap:
             table[state] = [_overlap(start[:state] + bytes([byte]), start) for byte in range(256)]
         for state, byte in enumerate(start + end):
             table[state, byte] = AT_ITEM if state + 1 == len(start) else (state + 1) % len(table)
-        self._lexicon, self._firsts = lexicon, defaultdict(list)
+        firsts = defaultdict(list)
         for token, piece in enumerate(
             lexicon.openers if plan.slots[0].opens_text else lexicon.pieces
         ):
-            self._firsts[piece].append(token)
-        self.steps = [self._step(table, state) for state in range(len(table))]
-        del self._lexicon, self._firsts
+            firsts[piece].append(token)
+        flat = Words.of(lexicon.pieces).text
+        self.steps = [
+            self._step(table, state, lexicon, flat, firsts) for state in range(len(table))
+        ]
 
-    def _step(self, table: Array, state: int) -> Step:
-        pieces = self._lexicon.pieces
-        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        text, starts = np.frombuffer(b"".join(pieces), np.uint8), starts_of(lengths)
+    def _step(
+        self,
+        table: Array,
+        state: int,
+        lexicon: Lexicon,
+        flat: Ragged,
+        by_bytes: dict[bytes, list[int]],
+    ) -> Step:
+        """`flat` holds each token's bytes, and `by_bytes` finds an item's first token."""
+        pieces, text, starts, lengths = lexicon.pieces, flat.values, flat.starts, flat.lengths
         following = np.where(lengths > 0, state, BANNED).astype(np.int16)
         tokens, read, pairs = np.flatnonzero(lengths), 0, list[tuple[int, int]]()
         while len(tokens):
@@ -61,11 +70,11 @@ class Gap:
             read += 1
             tokens = tokens[lengths[tokens] > read]
             for token in tokens[following[tokens] == AT_ITEM].tolist():
-                pairs += [(token, first) for first in self._firsts.get(pieces[token][read:], ())]
+                pairs += [(token, first) for first in by_bytes.get(pieces[token][read:], ())]
                 following[token] = BANNED
             tokens = tokens[following[tokens] >= 0]
         if 0 < state < self.free_states:  # A hidden token would join the halves of a mark.
-            hidden = np.fromiter(self._lexicon.special, np.int64)
+            hidden = np.fromiter(lexicon.special, np.int64)
             following[hidden[(following[hidden] >= 0) & (following[hidden] <= state)]] = BANNED
         straddling, firsts = np.array(sorted(pairs), np.int32).reshape(-1, 2).T
         return Step(following, as_words(following != BANNED), straddling.copy(), firsts.copy())
