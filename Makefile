@@ -73,7 +73,7 @@ define install
 endef
 
 $(MAIN)/.ready: pyproject.toml $(CORE) | $(UV)
-	$(call install,$(MAIN),--group lint --group test-engines -e '.[vllm]' vllm==0.35.0)
+	$(call install,$(MAIN),--group lint --group examples --group test-engines -e '.[vllm]' vllm==0.35.0)
 
 $(OTHER)/.ready: pyproject.toml $(CORE) | $(UV)
 	$(call install,$(OTHER),--group test-engines -e '.[vllm]' vllm==$(VLLM))

@@ -1,10 +1,6 @@
 """The tree search in transformers on the real workload: long prompts, wide beams, long items."""
 
-import multiprocessing
 import os
-import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -12,7 +8,7 @@ import transformers
 
 from benchmarks import workloads
 from benchmarks.search import contenders
-from benchmarks.timing import Table, Target, duration, race, show
+from benchmarks.timing import Table, Target, duration, peak_memory, race, show
 from benchmarks.waits import waits_by_pass
 from benchmarks.workloads import LEVELS, TOKENIZER, WIDE_VOCABULARY, prompt, semantic_ids
 from gen_plugins import Trie
@@ -63,26 +59,16 @@ def long_prompt_ways(model, trie, prompt_tokens=PROMPT_TOKENS, beams=BEAMS):
     return {ONE_PASS: one_pass, TREE: ours, PLAIN: without("tree", ours)}
 
 
-def _resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def _peak(way):
-    """In a fresh process: how far resident memory rises above the loaded model and trie."""
+def _way(name):
     torch.set_num_threads(1)
     model, trie = smollm(), Trie.from_sequences(semantic_ids(1_000_000))
     long_prompt_ways(model, trie, 4, 1)[ONE_PASS]()
-    function, before = long_prompt_ways(model, trie)[way], _resident("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of the loading.
-    function()
-    return _resident("VmHWM") - before
+    return long_prompt_ways(model, trie)[name]
 
 
 def long_prompt(model, trie):
-    ways, peaks = long_prompt_ways(model, trie), {}
-    for way in ways:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            peaks[way] = process.submit(_peak, way).result() / 1e6
+    ways = long_prompt_ways(model, trie)
+    peaks = {way: peak_memory(_way, way) / 1e6 for way in ways}
     found = {way: function() for way, function in ways.items()}
     assert found[TREE] == found[PLAIN]
     plain = {PLAIN: ways.pop(PLAIN)}

@@ -20,6 +20,7 @@ from benchmarks.timing import Table, Target, show
 NAMES = (
     "long_prompts",
     "search",
+    "scores",
     "vllm_search",
     "masks",
     "vllm_trie",

@@ -1,8 +1,12 @@
 """Timing and reporting that every benchmark shares."""
 
 import gc
+import multiprocessing
+import re
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 def race(contenders, *, rounds=7, calls=1, warm=False):
@@ -22,6 +26,23 @@ def race(contenders, *, rounds=7, calls=1, warm=False):
                 function()
             best[name] = min(best[name], (time.perf_counter() - start) / calls)
     return best
+
+
+def peak_memory(prepare, *arguments):
+    """In a fresh process: by how many bytes the function that `prepare` returns raises the peak."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_peak, prepare, arguments).result()
+
+
+def _peak(prepare, arguments):
+    function, before = prepare(*arguments), _resident("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of the preparation.
+    function()
+    return _resident("VmHWM") - before
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def duration(seconds):

@@ -36,9 +36,26 @@ def test_the_recommender_recommends_only_real_products():
     assert valid[128, False] < 100
 
 
+def test_grpo_samples_items_agrees_with_its_sampler_and_learns():
+    output = run_example("grpo.py")
+    items, rollouts = map(int, re.search(r"(\d+) of (\d+) rollouts are items", output).groups())
+    assert items == rollouts > 1000
+    allowed, whole = map(float, re.findall(r"from the sampler's by up to (\S+)", output))
+    assert allowed < 1e-4 and whole > 1
+    before, after = map(float, re.search(r"Reward: (\S+) at first, (\S+) at", output).groups())
+    assert before < 0.2 and after > 0.7
+
+
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/tries.md", "docs/rules.md", "docs/patterns.md", "docs/transformers.md"],
+    [
+        "README.md",
+        "docs/tries.md",
+        "docs/rules.md",
+        "docs/patterns.md",
+        "docs/transformers.md",
+        "docs/scores.md",
+    ],
 )
 def test_python_blocks_run_and_print_what_their_comments_say(page, capsys):
     for block in blocks(page, "python"):

@@ -7,6 +7,7 @@ require("transformers", "transformers")
 
 from gen_plugins.hf.beam_search import TrieBeamSearch  # noqa: E402
 from gen_plugins.hf.processor import TrieLogitsProcessor  # noqa: E402
+from gen_plugins.hf.score import score  # noqa: E402
 from gen_plugins.hf.search import search  # noqa: E402
 from gen_plugins.hf.streamers import TextIteratorStreamer, TextStreamer  # noqa: E402
 
@@ -15,5 +16,6 @@ __all__ = [
     "TextStreamer",
     "TrieBeamSearch",
     "TrieLogitsProcessor",
+    "score",
     "search",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gen_plugins.beam.passes import Pass
 from gen_plugins.beam.trial import TrialTree
+from gen_plugins.hf.checkpointing import checkpointing_obstacle
 from gen_plugins.hf.narrow_head import NarrowHead
 from gen_plugins.hf.plain_path import PlainPath
 from gen_plugins.hf.prompts import Prompts
@@ -83,6 +84,16 @@ def try_out(model: Any, prompts: Prompts) -> Abilities:
         _reason(trial.narrow_head),
         trial.expected.shape[1],
     )
+
+
+def training_obstacle(model: Any) -> str | None:
+    """What rules the tree out in training mode, for a model that otherwise takes it."""
+    if not model.training:
+        return None
+    configs = model.config, model.config.get_text_config(decoder=True)
+    if any(getattr(own, name, 0) for own in configs for name in ("layerdrop", "decoder_layerdrop")):
+        return "it drops layers at random"
+    return checkpointing_obstacle(model)
 
 
 def _padding_obstacle(model: Any, prompts: Prompts) -> str | None:

@@ -37,6 +37,11 @@ def check_generates(model: Any) -> None:
         )
 
 
+def unwrapped(model: Any) -> Any:
+    """The model inside a PEFT model, or else the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def check_room(model: Any, what: str, prompt_tokens: int, new_tokens: int) -> None:
     config = model.config.get_text_config(decoder=True)
     if (getattr(config, "rope_parameters", None) or {}).get("factor", 1) > 1:

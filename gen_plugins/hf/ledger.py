@@ -32,6 +32,8 @@ LEDGER = (
     Reads(_GENERATION, "GenerationMixin", "_pad_token_tensor _is_user_defined"),
     Reads("transformers.configuration_utils", "PreTrainedConfig", "_attn_implementation"),
     Reads("transformers.cache_utils", "DynamicLayer", "keys values is_sliding get_mask_sizes"),
+    Reads("transformers.cache_utils", "EncoderDecoderCache", "is_updated"),
+    Reads("transformers.modeling_layers", "GradientCheckpointingLayer", "gradient_checkpointing"),
     Reads("transformers.cache_utils", "DynamicSlidingWindowLayer", "sliding_window"),
 )
 

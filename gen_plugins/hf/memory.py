@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from gen_plugins.beam.search import Query
+from gen_plugins.hf.abilities import Abilities
 from gen_plugins.trie.walk import Walk
 
 WAVE_BYTES_ON_CPU = 1 << 30  # On CUDA, it is half of what is free.
@@ -29,7 +30,7 @@ def most_rows(device: torch.device, vocab_size: int) -> int:
 class Footprint:
     """The bytes that a prompt adds to a wave."""
 
-    def __init__(self, model: Any, vocab_size: int, *, as_tree: bool) -> None:
+    def __init__(self, model: Any, abilities: Abilities) -> None:
         config, size = model.config.get_text_config(decoder=True), model.dtype.itemsize
 
         def read(name: str, default: int) -> int:
@@ -43,12 +44,15 @@ class Footprint:
         # For each pair of tokens: a mask, or where scores or biases are spelled out, those.
         is_fused = model.config._attn_implementation != "eager"
         self._pair = size if is_fused and not model.config.is_encoder_decoder else 8 * heads
-        self._logits, self._as_tree = 8 * vocab_size, as_tree
+        self._logits, self._as_tree = 8 * (abilities.vocab_size or 0), not abilities.tree
 
     def of(self, prompt_tokens: int, query: Query) -> int:
         beams = min(query.options.num_beams, len(query.trie))
-        beam = query.limit((0,)) * self._cached + Walk(query.trie, ()).widest * _BYTES_OF_A_MOVE
-        if not self._as_tree:
-            beam += prompt_tokens * self._cached + self._working + self._logits
         token = self._cached + self._working + prompt_tokens * self._pair
-        return prompt_tokens * token + self._logits + beams * beam
+        return prompt_tokens * token + self._logits + beams * self.of_a_beam(prompt_tokens, query)
+
+    def of_a_beam(self, prompt_tokens: int, query: Query) -> int:
+        beam = query.limit((0,)) * self._cached + Walk(query.trie, ()).widest * _BYTES_OF_A_MOVE
+        if self._as_tree:
+            return beam
+        return beam + prompt_tokens * self._cached + self._working + self._logits

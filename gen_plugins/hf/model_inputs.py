@@ -1,4 +1,4 @@
-"""What a caller gives `search` for the model: checked once, and cut into waves."""
+"""What a caller gives `search` or `score` for the model: checked once, and cut into waves."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.hf.common import check_room
+from gen_plugins.hf.common import check_room, unwrapped
 from gen_plugins.hf.padding import PER_TOKEN, padded
 
 # The fields of a generation config that `search` takes from its caller. It reads no others.
@@ -26,17 +26,17 @@ _ENCODER_POSITIONS = 1024  # A guess, for memory alone, where an encoder is give
 
 class ModelInputs:
     def __init__(
-        self, model: Any, input_ids: Any, attention_mask: Any, others: dict[str, Any]
+        self, caller: str, model: Any, input_ids: Any, attention_mask: Any, others: dict[str, Any]
     ) -> None:
-        self._model = model
+        self._caller, self._model = caller, model
         others = {
             name: _as_tensor(name, value) for name, value in others.items() if value is not None
         }
-        _check_names(model, others)
+        _check_names(caller, unwrapped(model), others)
         # The inputs that have an entry for each token, without their padding.
         self._rows: dict[str, list[Tensor]] = {}
         if input_ids is not None:
-            self._rows["input_ids"] = _token_rows(input_ids, attention_mask)
+            self._rows["input_ids"] = _token_rows(caller, input_ids, attention_mask)
         if input_ids is not None or "inputs_embeds" in others:
             for name in others.keys() & set(PER_TOKEN):
                 self._rows[name] = _unpadded(name, others.pop(name), attention_mask)
@@ -112,7 +112,9 @@ class ModelInputs:
             return list(lengths.pop())
         main = self._others.get(self._model.main_input_name)
         if not isinstance(main, Tensor):
-            raise InputTypeError(f"search needs the model's input, {self._model.main_input_name}")
+            raise InputTypeError(
+                f"{self._caller} needs the model's input, {self._model.main_input_name}"
+            )
         return [getattr(self._model.config, "max_source_positions", _ENCODER_POSITIONS)] * len(main)
 
     def _is_per_prompt(self, name: str) -> bool:
@@ -153,26 +155,26 @@ def _as_tensor(name: str, value: Any) -> Any:
         raise InputError(f"{name} must be a tensor, with rows of one length: {error}") from None
 
 
-def _check_names(model: Any, others: dict[str, Any]) -> None:
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # Of PEFT.
-    methods = [inner.forward, inner.generate, inner.base_model.forward]
+def _check_names(caller: str, model: Any, others: dict[str, Any]) -> None:
+    methods = [model.forward, model.generate, model.base_model.forward]
     if model.config.is_encoder_decoder:
-        methods.append(inner.get_encoder().forward)
+        methods.append(model.get_encoder().forward)
     known = {name for method in methods for name in inspect.signature(method).parameters}
     for name in others.keys() - {*_SPECIAL_TOKENS, "task_ids"}:
         if name in _NOT_INPUTS or hasattr(GenerationConfig(), name):
-            raise InputTypeError(f"search does not take {name}: use generate with TrieBeamSearch")
+            advice = ": use generate with TrieBeamSearch" if caller == "search" else ""
+            raise InputTypeError(f"{caller} does not take {name}{advice}")
         if name not in known and name not in PER_TOKEN:
             raise InputTypeError(
-                f"{name} is neither an option of search nor an input of {type(inner).__name__}"
+                f"{name} is neither an option of {caller} nor an input of {type(model).__name__}"
             )
 
 
-def _token_rows(input_ids: Any, attention_mask: Any) -> list[Tensor]:
+def _token_rows(caller: str, input_ids: Any, attention_mask: Any) -> list[Tensor]:
     if isinstance(input_ids, Sequence | Mapping) and isinstance(next(iter(input_ids), 0), str):
         raise InputTypeError(
             "input_ids must be rows of token ids, not text or a mapping: "
-            'call search(model, trie, **tokenizer(prompts, padding=True, return_tensors="pt"))'
+            f'call {caller}(model, trie, **tokenizer(prompts, padding=True, return_tensors="pt"))'
         )
     rows = _unpadded("input_ids", _on_host(input_ids), attention_mask)
     if any(row.ndim != 1 for row in rows):

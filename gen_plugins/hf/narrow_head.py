@@ -43,7 +43,7 @@ class NarrowHead:
         for tensors in (copy._parameters, copy._buffers):
             for name, tensor in tensors.items():
                 if tensor is not None and tensor.shape[:1] == (self._vocab_size,):
-                    tensors[name] = tensor.detach().index_select(0, tokens.to(tensor.device))
+                    tensors[name] = tensor.index_select(0, tokens.to(tensor.device))
         for name, child in module._modules.items():
             copy._modules[name] = child if child is None else self._narrowed(child, tokens)
         return copy

@@ -21,13 +21,16 @@ class PlainPath:
     """A pass must hold the live beams and nothing else: this path cannot look ahead."""
 
     def __init__(self, prompts: Prompts) -> None:
-        self._rows = prompts
+        self._prompts = self._rows = prompts
         # A cache that the caller brought keeps its own layers.
         self._given_cache = getattr(prompts.cache, "_is_user_defined", False)
-        self._names: Array = np.repeat(np.arange(len(prompts)), prompts.copies) << 32
+        self._roots: Array = np.repeat(np.arange(len(prompts)), prompts.copies) << 32
+        self._names = self._roots
 
     def logits(self, model: Any, ran: Pass) -> Iterator[tuple[Pass, Tensor]]:
         places, device = ran.places, self._rows.input_ids.device
+        if not places.depths[0] and self._rows is not self._prompts:  # It starts again.
+            self._rows, self._names = self._prompts.with_new_cache(model), self._roots
         parents = send(np.searchsorted(self._names, places.parent_names()), device)
         if not places.depths[0]:
             logits, self._rows = self._rows.prefill(model)

@@ -11,6 +11,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from gen_plugins.hf.padding import PER_TOKEN, padded, unpadded
 from gen_plugins.rows.arrays import Array
+from gen_plugins.trie.fit import as_eos_ids
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -33,8 +34,7 @@ class Prompts:
     ) -> "Prompts":
         seq2seq, kwargs = bool(model.config.is_encoder_decoder), dict(kwargs)
         if _hides_its_state(model):  # Slower, but exact.
-            kwargs = {name: value for name, value in kwargs.items() if name not in _CACHE_NAMES}
-            kwargs["use_cache"] = False
+            kwargs = _without_cache(kwargs)
         if model.config.model_type == "whisper":  # It is over audio frames, and Whisper ignores it.
             kwargs.pop("attention_mask", None)
         if config.forced_bos_token_id is not None and input_ids.shape[1] == 1:
@@ -49,6 +49,10 @@ class Prompts:
 
     def __len__(self) -> int:
         return len(self.input_ids) // self.copies
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        return () if self.config.eos_token_id is None else as_eos_ids(self.config.eos_token_id)
 
     @property
     def cache_name(self) -> str | None:
@@ -150,6 +154,24 @@ class Prompts:
             cache = EncoderDecoderCache(cache, DynamicCache(config=config))
         return replace(self, kwargs=self.kwargs | {self.cache_name: cache})
 
+    def without_cache(self) -> "Prompts":
+        return replace(self, kwargs=_without_cache(self.kwargs))
+
+    def followed_by(self, model: Any, tokens: Tensor) -> "Prompts":
+        """tokens: [rows, count]."""
+        prompts = self
+        for _ in range(tokens.shape[1]):
+            prompts = prompts.after(model, {})
+        if "inputs_embeds" not in self.per_token:
+            return replace(prompts, input_ids=torch.cat([self.input_ids, tokens], 1))
+        embeds = torch.cat([self.kwargs["inputs_embeds"], model.get_input_embeddings()(tokens)], 1)
+        return replace(prompts, kwargs=prompts.kwargs | {"inputs_embeds": embeds})
+
+    def last_logits(self, model: Any, count: int) -> Tensor:
+        """Run the prompts. Returns [rows, count, vocabulary]."""
+        kept = {"logits_to_keep": count} if "logits_to_keep" in self.kwargs else {}
+        return model._prefill(self.input_ids, self.config, self.kwargs | kept).logits[:, -count:]
+
     def prefill(self, model: Any) -> tuple[Tensor, "Prompts"]:
         """Run the prompts. Returns the logits after each row, and the inputs for the next token."""
         outputs = model._prefill(self.input_ids, self.config, kwargs := dict(self.kwargs))
@@ -161,6 +183,10 @@ class Prompts:
         """With the cache of `outputs`, and the mask and positions of one more token."""
         kwargs = model._update_model_kwargs_for_generation(outputs, dict(self.kwargs), self.seq2seq)
         return replace(self, kwargs=kwargs)
+
+
+def _without_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in kwargs.items() if k not in _CACHE_NAMES} | {"use_cache": False}
 
 
 def _hides_its_state(model: Any) -> bool:

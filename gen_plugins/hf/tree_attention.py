@@ -7,7 +7,7 @@ look-up of its attention function finds ours, which knows the layer by that stan
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -97,24 +97,35 @@ class TreePass:
         if getattr(getattr(module, "config", None), "_attn_implementation", None) != "sdpa":
             layer = layer._replace(softcap=options.get("softcap"))
         layer = layer._replace(sinks=options.get("s_aux", options.get("sinks")))
+        layer = layer._replace(dropout=options.get("dropout") or 0.0)
         queries = query[:, :, 0] if query.stride(3) == 1 else query[:, :, 0].contiguous()
         out = queries.new_empty(*queries.shape[:2], layer.values.shape[3])
         attend(queries, layer, self._tree(kind, query.device), out)
         return out[:, None], None
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         token = _running.set(self)
         try:
             with _LOOK_UP.redirected():
                 yield
         finally:
             _running.reset(token)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.current():
+            yield
         if self._unread or not self.layers:
             raise NotATree("its attention is its own, not one of transformers' shared functions")
 
 
 _running: ContextVar[TreePass | None] = ContextVar("tree_pass", default=None)
+
+
+def as_now() -> Callable[[], AbstractContextManager[None]]:
+    """Returns the way back into the pass that is running, for the replay of a layer."""
+    return ran.current if (ran := _running.get()) else nullcontext
 
 
 class TreeLayer(DynamicLayer):
@@ -131,13 +142,9 @@ class TreeLayer(DynamicLayer):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         ran = _current()
-        for number, new in enumerate((keys, values)):
-            heads, held, size = (old := self._nodes[number]).shape
-            if held < ran.slot_count:
-                self._nodes[number] = old.new_empty(heads, max(ran.slot_count, held * 3 // 2), size)
-                self._nodes[number][:, :held] = old
-            by_head = new.squeeze(2).transpose(0, 1).to(old.dtype)
-            self._nodes[number].index_copy_(1, ran.slots(new.device), by_head)
+        self._nodes = [
+            _stored(old, new, ran) for old, new in zip(self._nodes, (keys, values), strict=True)
+        ]
         return ran.stand_in(self, keys, values)
 
     def inputs(self, prompt_length: int, scale: float) -> Layer:
@@ -157,6 +164,16 @@ class TreeLayer(DynamicLayer):
     def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
         """The model's mask is not read, so it is kept to one column."""
         return 1, self.get_seq_length()
+
+
+def _stored(slots: Tensor, new: Tensor, ran: TreePass) -> Tensor:
+    """With gradients, `slots` is left as it is: the backward pass may replay an earlier call."""
+    heads, held, size = (old := slots).shape
+    if held < ran.slot_count:
+        slots = old.new_empty(heads, max(ran.slot_count, held * 3 // 2), size)
+        slots[:, :held] = old
+    store = slots.index_copy if torch.is_grad_enabled() else slots.index_copy_
+    return store(1, ran.slots(new.device), new.squeeze(2).transpose(0, 1).to(old.dtype))
 
 
 def _current() -> TreePass:

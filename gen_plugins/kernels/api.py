@@ -1,7 +1,6 @@
 """Checks what callers pass, and hands it to a backend."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.kernels.backends import Backend, Shape, choose
 from gen_plugins.kernels.bits import MINUS_INFINITY
+from gen_plugins.kernels.in_place import writable
+from gen_plugins.kernels.logprobs import over_allowed
 from gen_plugins.kernels.torch_backend import walk
 from gen_plugins.trie.fit import as_eos_ids, check_model
 from gen_plugins.trie.trie import Trie, contents_of
@@ -38,7 +39,7 @@ def apply_bitmask(
         rows = _indices("rows", rows, logits, 1, below=len(logits)).long().contiguous()
     kernels = _choose(backend, "bitmask", logits, rows)
     if logits.numel() and (rows is None or len(rows)):
-        with _packed_rows(logits) as packed:
+        with writable(logits) as packed:
             kernels.apply_bitmask(packed, bitmask.contiguous(), rows)
 
 
@@ -67,6 +68,35 @@ def mask_logits(
     mask_rows(logits, trie, tokens, lengths, as_eos_ids(eos_token_ids), backend=backend)
 
 
+def token_logprobs(
+    logits: Tensor,
+    trie: Trie,
+    tokens: Tensor | Sequence[Sequence[int]],
+    lengths: Tensor | Sequence[int],
+    eos_token_ids: int | Sequence[int],
+) -> Tensor:
+    """The log-probability of each token, among those that the trie allows after the ones before.
+
+    logits: [rows, positions, vocabulary], where `logits[i, t]` predicts `tokens[i, t]`.
+    Returns [rows, positions], with gradients, and 0 from `lengths[i]` on. A token that the trie
+    does not allow is an error, or -inf if `tokens` is on a device, where checking would wait.
+    """
+    logits = _checked("logits", logits, logits, 3, (*MINUS_INFINITY, torch.float64))
+    tokens = _wherever("tokens", tokens, logits, 2)
+    lengths = _wherever("lengths", lengths, logits, 1, below=tokens.shape[1] + 1)
+    if tokens.device != lengths.device:
+        tokens, lengths = (each.to(logits.device, non_blocking=True) for each in (tokens, lengths))
+    if tokens.shape != logits.shape[:2] or len(lengths) != len(tokens):
+        shapes = (tuple(each.shape) for each in (logits, tokens, lengths))
+        raise InputError(
+            "logits, tokens and lengths must be [rows, positions, vocabulary], [rows, positions] "
+            "and [rows], not {}, {} and {}".format(*shapes)
+        )
+    eos = as_eos_ids(eos_token_ids)
+    check_model(trie, eos, logits.shape[2])
+    return over_allowed(logits, contents_of(trie).nodes, tokens, lengths, eos)
+
+
 def mask_rows(
     logits: Tensor,
     trie: Trie,
@@ -86,7 +116,7 @@ def mask_rows(
     kernels = _choose(backend, "trie", logits, rows)
     if not len(tokens):
         return 0
-    with _packed_rows(logits) as packed:
+    with writable(logits) as packed:
         nodes = contents_of(trie).nodes
         return kernels.mask_rows(packed, nodes, tokens, lengths, eos_token_ids, rows)
 
@@ -105,23 +135,12 @@ def _choose(backend: str, operation: str, logits: Tensor, rows: object) -> Backe
     return choose(backend, logits.device, shape)
 
 
-@contextmanager
-def _packed_rows(logits: Tensor) -> Iterator[Tensor]:
-    """The logits with adjacent columns, as the kernels need them."""
-    packed = (
-        logits if logits.stride(1) == 1 else logits.clone(memory_format=torch.contiguous_format)
-    )
-    yield packed
-    if packed is not logits:
-        logits.copy_(packed)
-
-
 def _as_batch(tensor: Any) -> Any:
     return tensor[None] if isinstance(tensor, Tensor) and tensor.ndim == 1 else tensor
 
 
 def _checked_logits(logits: Tensor) -> Tensor:
-    logits = _checked("logits", _as_batch(logits), logits, 2, tuple(MINUS_INFINITY)).detach()
+    logits = _checked("logits", _as_batch(logits), logits, 2, tuple(MINUS_INFINITY))
     (near, count), (far, rest) = sorted(zip(logits.stride(), logits.shape, strict=True))
     if (count > 1 and near == 0) or (rest > 1 and far < max(near * (count - 1) + 1, 1)):
         raise InputError("logits are changed in place, so their rows cannot share memory")
@@ -143,19 +162,25 @@ def _checked(
 
 
 def _indices(name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None) -> Tensor:
+    """A list, or a tensor beside the logits."""
+    if isinstance(given, Tensor):
+        _checked(name, given, logits, ndim, _INDEX_TYPES)
+    return _wherever(name, given, logits, ndim, below).to(logits.device)
+
+
+def _wherever(name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None) -> Tensor:
     """Values on the host are checked here. Those on a device are guarded by the kernels."""
-    listed = not isinstance(given, Tensor)
-    if listed:
+    if not isinstance(given, Tensor):
         try:
             given = torch.tensor(given, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputTypeError(f"{name} must be a tensor of integers: {error}") from None
         given = given if given.numel() else given.long()
-    _checked(name, given, given if listed else logits, ndim, _INDEX_TYPES)
+    _checked(name, given, given if given.is_cpu else logits, ndim, _INDEX_TYPES)
     if below is not None and given.is_cpu and given.numel():
         low, high = map(int, given.aminmax())
         if low < 0 or high >= below:
             raise InputError(
                 f"{name} must be from 0 to {below - 1}, not {low if low < 0 else high}"
             )
-    return given.to(logits.device)
+    return given

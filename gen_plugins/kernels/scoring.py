@@ -23,6 +23,8 @@ _VOCABULARY, _ALLOWED = -1, -2  # What a softmax is over. From 0 up, it is a cat
 
 def log_totals(logits: Tensor, columns: Tensor | None = None) -> Tensor:
     """float32 [rows]: the log-sum-exp of each row, or of its `columns`, a chunk at a time."""
+    if logits.requires_grad:  # The way below has a wrong gradient where rounding makes a tie.
+        return (logits if columns is None else logits.index_select(1, columns)).float().logsumexp(1)
     chunk = _CHUNK_ON_CPU if logits.is_cpu else _CHUNK_ON_DEVICE
     totals = []
     for part in logits.split(max(chunk // logits.shape[1], 1)):

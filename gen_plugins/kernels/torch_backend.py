@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gen_plugins.kernels.device import on_device
+from gen_plugins.kernels.device import DeviceNodes, on_device
 from gen_plugins.trie._walk import CLOSED
 from gen_plugins.trie.nodes import Nodes
 
@@ -29,15 +29,8 @@ def mask_rows(
 ) -> int:
     device = logits.device
     arrays, at = on_device(nodes, device), walk(nodes, tokens, lengths)
-    first, counts = arrays.children(at)
-    places = torch.arange(max(nodes.fan_outs), device=device)
-    children = (first[:, None] + places).clip(max=len(nodes.tokens) - 1)
-    is_open = (places < counts[:, None]) & (arrays.reach_of(children) < CLOSED)
-    ends = (at < 0) | (arrays.reach_of(at) == 0)
-    eos = arrays.eos(eos_token_ids).expand(len(at), -1)
-    wanted = torch.cat([arrays.tokens[children], eos], 1)
-    chosen = torch.cat([is_open, ends[:, None].expand_as(eos)], 1) & (wanted < logits.shape[1])
-    allowed = _flags(wanted, chosen, logits.shape[1])
+    _, wanted, chosen = candidates(arrays, at, max(nodes.fan_outs), arrays.eos(eos_token_ids))
+    allowed = _flags(wanted, chosen & (wanted < logits.shape[1]), logits.shape[1])
     banned = ~allowed
     if rows is not None:  # Spread the entries over their rows. The other rows take a blank.
         targets = torch.where((rows >= 0) & (rows < len(logits)), rows, len(logits))
@@ -48,6 +41,19 @@ def mask_rows(
     stuck = logits.amax(1, keepdim=True) == -torch.inf
     logits.masked_fill_(allowed & stuck, 0)
     return int(stuck.sum()) if logits.is_cpu else 0
+
+
+def candidates(
+    arrays: DeviceNodes, at: Tensor, fan_out: int, eos: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`fan_out` children for each node. Then their tokens and `eos`, and which are allowed."""
+    first, counts = arrays.children(at)
+    places = torch.arange(fan_out, device=at.device)
+    children = (first[:, None] + places).clip(max=len(arrays.tokens) - 1)
+    is_open = (places < counts[:, None]) & (arrays.reach_of(children) < CLOSED)
+    ends, eos = (at < 0) | (arrays.reach_of(at) == 0), eos.expand(len(at), -1)
+    wanted = torch.cat([arrays.tokens[children], eos], 1)
+    return children, wanted, torch.cat([is_open, ends[:, None].expand_as(eos)], 1)
 
 
 def walk(nodes: Nodes, tokens: Tensor, lengths: Tensor) -> Tensor:

@@ -105,11 +105,18 @@ class Nodes:
 
     def sequences(self, nodes: Array) -> Ragged:
         """The tokens that lead from the root to each of `nodes`."""
-        starts = starts_of(np.searchsorted(self.levels, nodes, "right") - 1)
+        return self.paths(nodes, self.tokens)
+
+    def depths(self, nodes: Array) -> Array:
+        return np.searchsorted(self.levels, nodes, "right") - 1
+
+    def paths(self, nodes: Array, labels: Array | None = None) -> Ragged:
+        """The nodes from below the root down to each of `nodes`, or their `labels`."""
+        starts = starts_of(self.depths(nodes))
         values, places = np.empty(starts[-1], np.int32), starts[1:]
         while (below_root := nodes > 0).any():
             nodes, places = nodes[below_root], places[below_root] - 1
-            values[places] = self.tokens[nodes]
+            values[places] = nodes if labels is None else labels[nodes]
             nodes = self.parents(nodes)
         return Ragged(values, starts)
 

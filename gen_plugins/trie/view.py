@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array, distinct
+from gen_plugins.rows.arrays import Array, Ragged, distinct, starts_of
 from gen_plugins.rows.ids import Ids
 from gen_plugins.trie import filters
 from gen_plugins.trie.cache import Cache
@@ -59,6 +59,18 @@ class View:
         if unknown := [each for each in ids.tolist(np.arange(len(ids))) if str(each) not in known]:
             more = f", nor {len(unknown) - 1:,} more of the list" if len(unknown) > 1 else ""
             raise InputError(f"{name}: the trie has no item {unknown[0]!r:.80}{more}")
+
+    def ends(self, ids: Ids | None) -> Ragged:
+        """For each of the known `ids`, or each id in catalog order, where its sequences end."""
+        items = self.contents.items
+        shown = np.flatnonzero(self.mask()) if ids is None else self.named(ids)
+        found: dict[str, list[int]] = {}
+        for name, node in zip(items.id_list(shown), items.nodes[shown].tolist(), strict=True):
+            found.setdefault(str(name), []).append(node)
+        names = found if ids is None else map(str, ids.tolist(np.arange(len(ids))))
+        rows = [found[name] for name in names]
+        values = np.array([node for row in rows for node in row], np.int64)
+        return Ragged(values, starts_of(np.array(list(map(len, rows)), np.int64)))
 
     def compact(self) -> Contents:
         """Arrays that hold the shown items alone."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gen_plugins.rows.arrays import Array, spans
+from gen_plugins.rows.arrays import Array, Ragged, spans
 from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie._bonuses import of_moves
 from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
@@ -113,6 +113,19 @@ class Walk:
                 break
             path.append(node)
         return path
+
+    def paths(self, nodes: Array) -> Ragged:
+        """The nodes from below the root down to each of `nodes`."""
+        return contents_of(self._trie).nodes.paths(nodes)
+
+    def parents(self, nodes: Array) -> Array:
+        """The root counts as its own."""
+        return contents_of(self._trie).nodes.parents(nodes).clip(min=ROOT)
+
+    def places(self, nodes: Array) -> tuple[Array, Array]:
+        """The token that leads to each node, and its depth."""
+        arrays = contents_of(self._trie).nodes
+        return arrays.tokens[nodes].astype(np.int64), arrays.depths(nodes)
 
     def fill_bitmask(self, bitmask: Array, row: int, node: int) -> None:
         """Overwrite one row of an xgrammar bitmask with what may follow `node`."""

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from gen_plugins import Trie
-from gen_plugins.hf import TrieLogitsProcessor, search
-from gen_plugins.kernels import apply_bitmask, mask_logits
+from gen_plugins.hf import TrieLogitsProcessor, score, search
+from gen_plugins.kernels import apply_bitmask, mask_logits, token_logprobs
 from gen_plugins.kernels.attention.choice import Variant, checked, triton_attend
 from gen_plugins.kernels.backends import automatic
 from gen_plugins.kernels.bits import MINUS_INFINITY
@@ -99,6 +99,16 @@ class Equality(unittest.TestCase):
                 )
                 np.testing.assert_allclose(*scores, atol=1e-3)
 
+    def test_scores_and_their_gradients_equal_the_host_s(self):
+        for name in TINY:
+            found = []
+            for device in ("cpu", DEVICE):
+                model = subject(name).model.to(device)
+                scores = score(model, Trie.from_sequences(MIXED), [PROMPT, PROMPT[:2]])
+                (gradient,) = torch.autograd.grad(scores.sum(), model.get_input_embeddings().weight)
+                found.append((scores.cpu(), gradient.cpu()))
+            torch.testing.assert_close(*found, atol=1e-2, rtol=1e-3)
+
 
 @unittest.skipUnless(ON_GPU, "needs a GPU: make test-gpu")
 class OnCuda(unittest.TestCase):
@@ -115,6 +125,15 @@ class OnCuda(unittest.TestCase):
                 mask_logits(logits, TRIE, tokens, lengths, EOS, backend=backend)
                 apply_bitmask(logits, bitmask, rows=rows, backend=backend)
             self.assertTrue(torch.equal(logits.cpu(), masked_on_the_host(*batch(0))))
+
+    def test_token_logprobs_never_synchronises(self):
+        tokens, lengths = torch.from_numpy(ITEMS[100:164]), torch.arange(64) % 4
+        expected = token_logprobs(logits := torch.randn(64, 3, 9008), TRIE, tokens, lengths, EOS)
+        logits, *history = on_device([logits, tokens, lengths])
+        token_logprobs(logits, TRIE, *history, EOS)  # Uploads the trie.
+        with synchronisation("error"):
+            found = token_logprobs(logits, TRIE, *history, EOS)
+        torch.testing.assert_close(found.cpu(), expected)
 
     def test_a_captured_graph_follows_new_tokens(self):
         logits, tokens, lengths = inputs = on_device(batch(0))

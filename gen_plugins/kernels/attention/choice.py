@@ -33,13 +33,22 @@ class Variant(NamedTuple):
 def attend(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> None:
     """With the Triton kernel on CUDA, if it is right there, and otherwise with the twin."""
     chosen: Attend = torch_twin.attend
-    if queries.is_cuda and all(part.dtype == queries.dtype for part in layer[:4]):
+    is_alike = queries.is_cuda and all(part.dtype == queries.dtype for part in layer[:4])
+    if is_alike and not _is_training(queries, layer):
         sizes = queries.shape[1] // layer.keys.shape[1], queries.shape[2], out.shape[2]
         options = (
             part is not None for part in (layer.table, layer.softcap, layer.sinks, layer.bias)
         )
         chosen = checked(Variant(queries.device, queries.dtype, *sizes, *options))
     chosen(queries, layer, tree, out)
+
+
+def _is_training(queries: Tensor, layer: Layer) -> bool:
+    """The Triton kernel has neither dropout nor a backward pass."""
+    tensors = (part for part in (queries, *layer) if isinstance(part, Tensor))
+    return bool(layer.dropout) or (
+        torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    )
 
 
 def triton_attend() -> Attend:

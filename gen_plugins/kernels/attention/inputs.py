@@ -60,6 +60,7 @@ class Layer(NamedTuple):
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]: one more logit for each softmax, with no value.
     bias: Tensor | None = None  # [heads, distances]: added to a logit by its key's distance.
+    dropout: float = 0.0
 
     def first_seen(self, span: Span) -> int:
         """The first position of the prompt that any node can see."""

@@ -1,4 +1,4 @@
-"""Attention over a tree in plain torch, for any device. It never waits for the device."""
+"""Attention over a tree in plain torch, for any device. It has gradients, and never waits."""
 
 import torch
 from torch import Tensor
@@ -57,6 +57,8 @@ def _mix(
         sinks = layer.sinks.view(key_heads, 1, group, 1).expand(-1, rows, -1, -1)
         scores = torch.cat([scores, sinks.to(scores.dtype)], 3)
     weights = scores.softmax(3)
+    if layer.dropout:
+        weights = torch.nn.functional.dropout(weights, layer.dropout)
     mixed = (weights[..., :length].flatten(1, 2) @ values).unflatten(1, (rows, group))
     if depth:
         mixed += weights[..., length : length + depth] @ ancestors(layer.node_values)
