@@ -13,28 +13,34 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
-from benchmarks.timing import Table, Target, show
+from benchmarks.timing import Table, Target, grid, show
 
-NAMES = (
-    "long_prompts",
-    "search",
-    "scores",
-    "vllm_search",
-    "masks",
-    "vllm_trie",
-    "trie",
-    "rules",
-    "patterns",
-    "catalogs",
-    "text_core",
-    "text_engines",
+SECTIONS = {
+    "Search and scores": ("long_prompts", "search", "scores", "vllm_search"),
+    "Masks, rules and patterns": ("masks", "vllm_trie", "rules", "patterns"),
+    "Building": ("trie", "catalogs"),
+    "Text": ("text_core", "text_engines"),
+}
+# The targets that open the page, by the start of their names.
+HEADLINES = (
+    "Long prompt, against",
+    "Titles, against",
+    "77 labels",
+    "vLLM, 512 beams",
+    "An `enum`",
+    "Mask (bfloat16)",
+    "73M IDs: peak",
+    "Step against tokenizers 0.23, English",
 )
 ROOT = Path(__file__).parents[1]
-PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
-SAVED = ROOT / "build/benchmarks"
-MARK = "<!-- `make bench` writes everything below. -->"
+PAGE, SAVED = ROOT / "docs/performance.md", ROOT / "build/benchmarks"
+PROSE = (
+    "<!-- Written by hand from here... -->",
+    "<!-- ...to here. `make bench` writes the rest. -->",
+)
 
 
 def measure(name):
@@ -60,59 +66,45 @@ def machine():
     )
 
 
-def summary(targets):
-    def figure(value, unit):
-        number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        return number + (unit if unit in "×%" else f" {unit.strip()}")
-
-    rows = [
-        [
-            target.name,
-            ("at most " if target.at_most else "at least ") + figure(target.limit, target.unit),
-            figure(target.measured, target.unit),
-            "yes" if target.margin >= 1 else "**no**",
-        ]
-        for target in targets
+def opening(tables):
+    """The headline targets, and all that are missed, each with a link to its method."""
+    rows = {True: [], False: []}
+    for table in tables:
+        anchor = re.sub(r"[^\w -]", "", table.title).lower().replace(" ", "-")
+        for target in table.targets:
+            name, *figures = target.cells
+            if target.margin < 1 or name.startswith(HEADLINES):
+                rows[target.margin >= 1].append([f"[{name}](#{anchor})", *figures])
+    count = sum(len(table.targets) for table in tables)
+    parts = [
+        "# Performance",
+        f"Each figure is a ratio to a rival in the same run, on one thread of a CPU. **Nothing has "
+        f"been timed on a GPU.** Of {count} targets, {count - len(rows[False])} are met.",
+        grid(["Headlines", "Target", "Measured"], rows[True]),
     ]
-    return Table("Targets", machine(), ["", "Target", "Measured", "Met"], rows)
+    if rows[False]:
+        parts.append(grid(["[Missed](#where-we-lose)", "Target", "Measured"], rows[False]))
+    return parts
 
 
-def draw(targets):
-    import matplotlib
-
-    matplotlib.use("svg")
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8})
-    from matplotlib import pyplot
-
-    figure, axes = pyplot.subplots(figsize=(8, 0.22 * len(targets) + 0.8), layout="constrained")
-    margins = [target.margin for target in targets]
-    colours = ["#2a7f62" if margin >= 1 else "#c0392b" for margin in margins]
-    axes.barh([t.name for t in targets], [m - 1 for m in margins], left=1, color=colours)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="Margin over the target (1 = just met)")
-    ticks = [0.5, 1, 2, 4, 8]
-    axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
-    axes.minorticks_off()
-    axes.margins(y=0.01)
-    axes.invert_yaxis()
-    figure.savefig(CHART, metadata={"Date": None})
+def with_targets(table):
+    listed = "; ".join(
+        "{}: {} ({})".format(*(t.cells[n] for n in (0, 2, 1))) for t in table.targets
+    )
+    return (table.markdown() + (f"\nTargets. {listed}." if listed else "")).strip()
 
 
 def main(names):
     os.environ.update(OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
-    for name in NAMES:
+    for name in chain(*SECTIONS.values()):
         if not names or name in names or not (SAVED / f"{name}.json").exists():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 process.submit(measure, name).result()
-    tables = [table for name in NAMES for table in saved(name)]
-    targets = [target for table in tables for target in table.targets]
-    draw(targets)
-    parts = [
-        PAGE.read_text().partition(MARK)[0] + MARK,
-        "## Figures",
-        f"![Each figure against its target]({CHART.name})",
-        *(table.markdown().strip() for table in (summary(targets), *tables)),
-    ]
+    sections = {title: list(chain(*map(saved, own))) for title, own in SECTIONS.items()}
+    prose = PAGE.read_text().partition(PROSE[0])[2].partition(PROSE[1])[0]
+    parts = [*opening(list(chain(*sections.values()))), prose.join(PROSE), f"Machine: {machine()}"]
+    for title, tables in sections.items():
+        parts += [f"## {title}", *map(with_targets, tables)]
     PAGE.write_text("\n\n".join(parts) + "\n")
 
 

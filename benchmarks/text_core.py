@@ -14,7 +14,7 @@ from pathlib import Path
 
 import tokenizers
 
-from benchmarks.text_inputs import JSON_FAMILIES, check_same, workloads
+from benchmarks.text_inputs import JSON_FAMILIES, check_same, trim, workloads
 from benchmarks.timing import Table, Target, duration, race, show
 from gen_plugins.text import Detokenizer
 from tests.text import families
@@ -141,12 +141,7 @@ def step_table(old, new):
         (NEW, new, "random ids", 5),
     ]:
         table.targets.append(worst_family(f"Step against {rival}", results, workload, limit))
-    for title, name in OTHER_FAMILIES.items():
-        family = families.load(name)
-        for workload, ids in workloads(name).items():
-            timed = per_token({0: partial(our_steps, family.detok, [ids])}, ids)
-            table.rows.append([f"{title}, {workload}", duration(timed[0]), "", ""])
-    return table
+    return trim(table, {case: theirs / ours for case, (ours, theirs) in new.items()})
 
 
 def decode_table(old, new):
@@ -157,7 +152,7 @@ def decode_table(old, new):
         "`bytes.decode`.",
         ["Tokenizer and input", "gen-plugins", OLD, NEW, "Others"],
     )
-    closest = [theirs / ours for ours, theirs in new.values()]
+    closest = {case: theirs / ours for case, (ours, theirs) in new.items()}
     names = {title: name for title, (name, _) in JSON_FAMILIES.items()} | OTHER_FAMILIES
     for title, name in names.items():
         family = families.load(name)
@@ -168,7 +163,7 @@ def decode_table(old, new):
             contenders = {"ours": family.detok.decode, **rivals}
             timed = per_token({key: partial(call, ids) for key, call in contenders.items()}, ids)
             ours, case = timed.pop("ours"), f"{title}, {workload}"
-            closest += [seconds / ours for seconds in timed.values()]
+            closest[case] = min([closest.get(case, 1e9), *(t / ours for t in timed.values())])
             hub = [ratio(*results[case]) if case in results else "" for results in (old, new)]
             others = ", ".join(f"{key} {ratio(ours, seconds)}" for key, seconds in timed.items())
             table.rows.append([case, duration(ours), *hub, others])
@@ -177,9 +172,11 @@ def decode_table(old, new):
             worst_family(f"Decode against {OLD}", old, workload, 30)
             for workload in workloads("gpt2")
         ),
-        Target(f"Decode against {NEW}, tiktoken and gigatoken, worst case", min(closest), 2),
+        Target(
+            f"Decode against {NEW}, tiktoken and gigatoken, worst case", min(closest.values()), 2
+        ),
     ]
-    return table
+    return trim(table, closest)
 
 
 def floor_table():
@@ -215,6 +212,7 @@ def build_table():
         "detokenizer keeps: at first, and once every token has been streamed and has its str.",
         ["Tokenizer", "Tokens", "Time", "Memory at first", "Memory at most"],
     )
+    speeds = {}
     files = {title: (name, file()) for title, (name, file) in JSON_FAMILIES.items()}
     files |= {
         "rank file": ("tiktoken", families.LLAMA3),
@@ -232,7 +230,8 @@ def build_table():
         tracemalloc.stop()
         memory = [f"{amount / 1e6:.1f} MB" for amount in (first, most)]
         table.rows.append([title, f"{size:,}", duration(seconds), *memory])
-    return table
+        speeds[title] = 1 / seconds
+    return trim(table, speeds)
 
 
 def run():

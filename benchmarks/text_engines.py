@@ -5,7 +5,7 @@ import time
 from contextlib import nullcontext
 from functools import partial
 
-from benchmarks.text_inputs import check_same, workloads
+from benchmarks.text_inputs import check_same, trim, workloads
 from benchmarks.timing import Table, Target, duration, race, show
 from tests.text import families
 from tests.vllm.text.front_end import engine_output, request, stock, vllm_tokenizer
@@ -55,7 +55,7 @@ def update_table():
     makers = {"ours": IncrementalDetokenizer.from_new_request}
     with stock():
         makers["theirs"] = IncrementalDetokenizer.from_new_request
-    ratios = {"": [], ", four stop strings": []}
+    ratios = {"": {}, ", four stop strings": {}}
     for case, workload, tokenizer, ids in cases():
         steps = [[token_id] for token_id in ids]
         for label, found in ratios.items():
@@ -66,11 +66,11 @@ def update_table():
 
             check_same("vLLM", workload, work(makers["theirs"]), work(makers["ours"]))
             timed = race({name: partial(work, make) for name, make in makers.items()}, rounds=5)
-            found.append(add_row(table, case + label, timed, len(steps)))
+            found[case + label] = add_row(table, case + label, timed, len(steps))
     table.targets = [
-        Target(f"vLLM's update{key}, worst case", min(ratios[key]), 8) for key in ratios
+        Target(f"vLLM's update{key}, worst case", min(ratios[key].values()), 8) for key in ratios
     ]
-    return table
+    return trim(table, ratios[""] | ratios[", four stop strings"])
 
 
 def cost_at(position, tokenizer, ids, delta):
@@ -122,7 +122,7 @@ def logprob_table():
         "drawn from the same input. The last column is what vLLM gains with its text turned off.",
         ["Tokenizer and input", "gen-plugins", "vLLM", "Ratio", "With no text"],
     )
-    ratios, rng = [], random.Random(0)
+    ratios, rng = {}, random.Random(0)
     for case, _, tokenizer, ids in cases():
         steps = [engine_output([i], candidates=[rng.sample(ids, 20)]) for i in ids[:100]]
         asked = request(tokenizer.encode(PROMPT), logprobs=20)
@@ -141,10 +141,10 @@ def logprob_table():
                 theirs = work(tokenizer)
             best = {name: min(seconds, best.get(name, seconds)) for name, seconds in timed.items()}
         check_logprobs(work(tokenizer), theirs)
-        ratios.append(add_row(table, case, best, len(steps)))
+        ratios[case] = add_row(table, case, best, len(steps))
         table.rows[-1].append(f"{best['theirs'] / best['bare']:.1f}×")
-    table.targets = [Target("vLLM's logprob processing, worst case", min(ratios), 5)]
-    return table
+    table.targets = [Target("vLLM's logprob processing, worst case", min(ratios.values()), 5)]
+    return trim(table, ratios)
 
 
 def check_logprobs(ours, theirs):

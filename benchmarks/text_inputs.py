@@ -8,6 +8,7 @@ from tests.text import families
 from tests.text.scenarios import TEXTS
 
 TOKENS = 20_000
+USUAL = "byte-level BPE"
 
 # A tokenizer.json for each family, which is what the rivals from Hugging Face read.
 JSON_FAMILIES = {
@@ -41,6 +42,14 @@ def workloads(name):
     # Ints that are made in order lie in order in memory, as an engine's do.
     ids["random ids"] = [int(str(i)) for i in random.Random(0).choices(known, k=TOKENS)]
     return ids
+
+
+def trim(table, ratios):
+    """Keep the rows of the usual family, and of the worst other one by `{row's case: ratio}`."""
+    others = {case: ratio for case, ratio in ratios.items() if not case.startswith(USUAL)}
+    worst = min(others, key=others.get).partition(",")[0]
+    table.rows = [row for row in table.rows if row[0].startswith((USUAL, worst))]
+    return table
 
 
 def check_same(rival, workload, theirs, ours):

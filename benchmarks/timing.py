@@ -67,8 +67,19 @@ class Target:
     def margin(self):
         """At least 1 when the target is met."""
         if self.at_most and not self.measured:
-            return 8.0  # The end of the chart's scale.
+            return float("inf")
         return self.limit / self.measured if self.at_most else self.measured / self.limit
+
+    @property
+    def cells(self):
+        """Its name, its limit and its figure."""
+        limit, measured = (
+            (f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
+            + (self.unit if self.unit in "×%" else f" {self.unit.strip()}")
+            for value in (self.limit, self.measured)
+        )
+        limit = f"at {'most' if self.at_most else 'least'} {limit}"
+        return [self.name, limit, measured if self.margin >= 1 else f"**{measured}**"]
 
 
 @dataclass
@@ -82,9 +93,12 @@ class Table:
     targets: list = field(default_factory=list)
 
     def markdown(self):
-        lines = [self.header, ["---"] * len(self.header), *self.rows]
-        table = "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-        return f"### {self.title}\n\n{self.method}\n\n{table}\n"
+        return f"### {self.title}\n\n{self.method}\n\n{grid(self.header, self.rows)}\n"
+
+
+def grid(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
 def show(tables):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import Table, Target, duration, race, show
-from benchmarks.workloads import dict_trie, semantic_ids
+from benchmarks.workloads import dict_trie, product_titles, semantic_ids, titles, tokenizer
 from gen_plugins import Trie
 from gen_plugins.trie.facts import describe
 
@@ -38,11 +38,40 @@ def build():
     rival, ours, _ = times.values()
     return Table(
         "Building a trie",
-        "1 million unsorted IDs.",
+        "1 million unsorted IDs. The target gives us an array, and the dict the lists that it needs. "
+        "The last row has the same input as the dict.",
         ["", "Time", "Against the dict"],
         [[name, duration(seconds), f"{rival / seconds:.1f}×"] for name, seconds in times.items()],
-        [Target("Build, against a dict trie", rival / ours, 30)],
+        [Target("Build from an array, against a dict trie from lists", rival / ours, 30)],
     )
+
+
+def sizes():
+    wide = np.random.default_rng(0).integers(0, 8192, (10_000_000, 3)) + 8192 * np.arange(3)
+    catalogs = {
+        "1 million IDs of 4 × 256 codes": lambda: Trie.from_sequences(semantic_ids(1_000_000)),
+        "10 million IDs of 3 × 8,192 codes": lambda: Trie.from_sequences(wide),
+        "1 million names of three words, each its own id": lambda: Trie.from_strings(
+            titles(1_000_000), tokenizer(), prefix=" "
+        ),
+        "100,000 titles of 20 to 40 tokens": lambda: Trie.from_strings(
+            product_titles(100_000), tokenizer(), item_ids=range(100_000)
+        ),
+    }
+    table = Table(
+        "Bytes an item",
+        "A node takes 10 bytes, or 4 at the deepest level, so the size follows how much the items "
+        "share. All catalogs are made up, with row numbers as ids unless it says otherwise. The "
+        "densest is [73 million IDs](#73-million-ids).",
+        ["Catalog", "Nodes an item", "Arrays that decoding walks", "Whole file"],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for name, make in catalogs.items():
+            make().save(path := Path(folder, "a.trie"))
+            facts = describe(path)
+            each = (facts[key] / facts["items"] for key in ("nodes", "walked_bytes", "file_bytes"))
+            table.rows.append([name, *(f"{value:.1f}" for value in each)])
+    return table
 
 
 def build_large(path):
@@ -123,7 +152,7 @@ def filters():
 
 
 def run():
-    yield from (benchmark() for benchmark in (build, filters, large))
+    yield from (benchmark() for benchmark in (build, sizes, filters, large))
 
 
 if __name__ == "__main__":

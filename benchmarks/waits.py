@@ -56,7 +56,7 @@ def waits_by_pass(model):
 
     hook = model.register_forward_pre_hook(count)
     with (
-        patch("gen_plugins.hf.driver.for_ranking", ranked_as_on_cuda),
+        patch("gen_plugins.hf.engine.for_ranking", ranked_as_on_cuda),
         _Copies(waits),
         _Operators(waits),
     ):

@@ -6,13 +6,15 @@ import io
 import json
 import pathlib
 import random
-from functools import cache
+import zipfile
+from functools import cache, partial
 from importlib.util import find_spec
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from gen_plugins import GenPluginsError, Trie
+from gen_plugins.catalog.source import zstd
 from gen_plugins.rows.encoder import Encoder
 
 TEMPLATE = "<s_{level}_{code}>"
@@ -20,10 +22,25 @@ ODD_VALUES = [
     None, True, 0, -1, 1.5, 2.0, float("nan"), 2**31, 2**63, 2**64, -(2**70), "", " ", "007", "NA",
     "\ud800", "\0", "<s_0_1>", "<nope>", "1,2", "[1, 2]", "٣", '"', "a\nb", "id", "9" * 5000, [],
     [[]], [None], [1, "a"], ["a", 1], [[1], [2]], [-1], [1.5], [True], ["1", "x"], {}, {"id": 1},
+    "NULL", "\\N", "[np.int64(3), np.float32(2.5)]", "{3,-1}", "[ 3. nan]", "1e99", 'a\\"b', "#a",
+    [1.0], float("inf"), [1, None], "<s_0_1>|<s_0_2>", "['<s_0_1>', None]", "[]", "0", "[[1]]",
 ]  # fmt: skip
 ODD_BYTES = [b'"', b",", b";", b"\t", b"\n", b"\r", b"\0", b"\xff", b"[" * 3000, b"{", b"-", b"9"]
 ODD_OPTIONS = {
-    "format": ["text", "csv", "tsv", "json", "jsonl", "npy", "parquet", "safetensors", ""],
+    "format": [
+        "text",
+        "csv",
+        "tsv",
+        "json",
+        "jsonl",
+        "npy",
+        "parquet",
+        "safetensors",
+        "",
+        "id-text",
+        "npz",
+        "arrow",
+    ],
     "column": [(), 0, 1, "2", "ITEM", "id", "key", "value", [1, 2], ["item", "id"], ""],
     "id_column": [None, 1, 2, "id", "item", "key", "value"],
     "header": [True, False],
@@ -31,6 +48,11 @@ ODD_OPTIONS = {
     "encoding": ["cp1252", "utf-16", "ascii", "utf-7", "idna", "unicode_escape"],
     "transpose": [True, False],
     "skip_empty": [True],
+    "skip_unknown": [True],
+    "padding": [-1, 0, 2**63, "nan", "<s_0_1>", ""],
+    "comment": ["#", "1", '"'],
+    "escape": [True, False],
+    "attribute": ["id", 1, 3, "index"],
     "kind": ["text", "tokens", "ids"],
     "template": [TEMPLATE, ["<s_0_{code}>", "<s_1_{code}>"], "{code:03d}", "{", "\ud800{code}"],
     "offsets": [[5], [0, 10, 20], [-3], [2**31 - 1]],
@@ -68,10 +90,15 @@ def fuzz_one(rng: random.Random, folder: pathlib.Path) -> None:
     data, options = write(rng, *_catalog(rng))
     for _ in range(rng.choice([0, 0, 1, 2, 5])):
         data = _mutated(rng, data)
-    if rng.random() < 0.1:
-        data = rng.choice(
-            [gzip.compress(data, mtime=0), _mutated(rng, gzip.compress(data, mtime=0))]
+    if rng.random() < 0.2:
+        data, extension = rng.choice(
+            [
+                (gzip.compress(data, mtime=0), extension),
+                (zstd.compress(data), extension),
+                (_zipped(f"a.{extension}", data), "zip"),
+            ]
         )
+        data = rng.choice([data, _mutated(rng, data)])
     for name in rng.sample(sorted(ODD_OPTIONS), rng.choice([0, 0, 1, 2, 3])):
         options[name] = rng.choice(ODD_OPTIONS[name])
     path = folder / f"catalog.{extension}"
@@ -106,6 +133,13 @@ def _mutated(rng, data):
     end = at + rng.choice([0, 1, 1, 4, 20, len(data)])
     put = rng.choice([b"", rng.randbytes(1), rng.choice(ODD_BYTES), data[at // 2 : at]])
     return data[:at] + put + data[end:]
+
+
+def _zipped(name, data):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
 
 
 def _encoded(rng, text):
@@ -144,12 +178,16 @@ def _json_shapes(ids, items):
         ({str(item).strip("[]"): id for id, item in pairs}, {}),
         ({"id": ids, "item": items}, {"id_column": "id"}),
         ({"version": 1, "items": items}, {}),
+        ({str(row): pair for row, pair in enumerate(pairs)}, {"column": "2"}),
+        ({"columns": ["id", "item"], "index": ids, "data": pairs}, {"id_column": "id"}),
     ]
 
 
 def _array(rng):
     shape = rng.choice([(5, 3)] * 5 + [(3, 40), (4,), (), (0, 3), (2, 0), (2, 2, 2)])
-    dtype = rng.choice(["<i8"] * 5 + ["u1", "i1", ">i4", "<u8", "<f4", "?", "U3", "S3", "i4,i8"])
+    dtype = rng.choice(
+        ["<i8"] * 5 + ["u1", "i1", ">i4", "<u8", "<f4", "<f2", "?", "U3", "S3", "i4,i8"]
+    )
     return np.random.default_rng(rng.getrandbits(32)).integers(0, 10, shape).astype(dtype)
 
 
@@ -157,6 +195,10 @@ def _npy(rng, ids, items):
     data = io.BytesIO()
     np.save(data, rng.choice([_array(rng), _array(rng).T, _array(rng), np.array([None])]))
     return data.getvalue(), {}
+
+
+def _npz(rng, ids, items):
+    return _zipped("arr_0.npy", _npy(rng, ids, items)[0]), {}
 
 
 def _safetensors(rng, ids, items):
@@ -170,8 +212,19 @@ def _safetensors(rng, ids, items):
 
 
 def _parquet(rng, ids, items):
+    from pyarrow import parquet
+
+    return _columns(parquet.write_table, ids, items)
+
+
+def _arrow(rng, ids, items):
+    from pyarrow import feather
+
+    return _columns(partial(feather.write_feather, compression="uncompressed"), ids, items)
+
+
+def _columns(write, ids, items):
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
     def column(values):
         try:
@@ -180,7 +233,7 @@ def _parquet(rng, ids, items):
             return pa.array(map(ascii, values))
 
     data = io.BytesIO()
-    pq.write_table(pa.table({"id": column(ids), "item": column(items)}), data)
+    write(pa.table({"id": column(ids), "item": column(items)}), data)
     return data.getvalue(), {"id_column": "id"}
 
 
@@ -200,7 +253,8 @@ _WRITERS = {
     "json": _json,
     "jsonl": _json_lines,
     "npy": _npy,
+    "npz": _npz,
     "safetensors": _safetensors,
-    **({"parquet": _parquet} if find_spec("pyarrow") else {}),
+    **({"parquet": _parquet, "arrow": _arrow} if find_spec("pyarrow") else {}),
     **({"pt": _pt} if find_spec("torch") else {}),
 }

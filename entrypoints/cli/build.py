@@ -33,7 +33,8 @@ def _tokens(help: str, metavar: str) -> Any:
 
 def build(
     catalog: Annotated[
-        Path, typer.Argument(help="Text, CSV, TSV, Parquet, JSON, JSONL, .npy, .pt or safetensors.")
+        Path,
+        typer.Argument(help="Text, CSV, Parquet, Arrow, JSON or arrays; or a folder of Parquet."),
     ],
     output: Annotated[
         Path | None,
@@ -47,6 +48,7 @@ def build(
     tokenizer: Annotated[
         str | None, _tokens("The model's tokenizer: a Hub name, a folder or a file.", "NAME")
     ] = None,
+    revision: Annotated[str | None, _tokens("Of --tokenizer, on the Hub.", "NAME")] = None,
     column: Annotated[
         list[str] | None,
         _file("The items' column, by name or number from 1. Repeat for a column a level."),
@@ -63,13 +65,25 @@ def build(
         bool | None, _file("Whether a table has a header.", "--header/--no-header")
     ] = None,
     delimiter: Annotated[str | None, _file("What separates cells.", metavar="CHAR")] = None,
+    escape: Annotated[
+        bool | None, _file("Whether a backslash escapes a quote.", "--escape/--no-escape")
+    ] = None,
+    comment: Annotated[
+        str | None, _file("What starts a line to leave out.", metavar="TEXT")
+    ] = None,
     encoding: Annotated[str | None, _file("For text that is not Unicode, such as cp1252.")] = None,
     transpose: Annotated[
         bool | None, _file("Whether an array is levels x items.", "--transpose/--no-transpose")
     ] = None,
     skip_empty: Annotated[bool, _file("Leave out rows that have no item.", "--skip-empty")] = False,
+    skip_unknown: Annotated[
+        bool, _file("Leave out items with a character that the tokenizer lacks.", "--skip-unknown")
+    ] = False,
     format: Annotated[str | None, _file("The reader, if not the extension's.")] = None,
     kind: Annotated[str | None, _tokens("What the items are.", "text|tokens|ids")] = None,
+    padding: Annotated[
+        str | None, _tokens("What fills up shorter items, such as -1.", "N|nan|TOKEN")
+    ] = None,
     template: Annotated[
         list[str] | None,
         _tokens("A code's token, such as '<s_{level}_{code}>'. Repeat for one a level.", "TEXT"),
@@ -92,10 +106,15 @@ def build(
         decimal=decimal,
         header=header,
         delimiter=delimiter and _unescaped(delimiter),
+        escape=escape,
+        comment=comment,
         encoding=encoding,
         transpose=transpose,
         skip_empty=skip_empty,
         kind=kind,  # type: ignore[arg-type]  # `Options` checks it.
+        skip_unknown=skip_unknown,
+        revision=revision,
+        padding=padding,
         template=template or (),
         offsets=_integers(offsets, "--offsets"),
         prefix=_unescaped(prefix or ""),
@@ -132,6 +151,8 @@ def build(
         summary["merged"] = f"{item_count(new):,} items in, {replaced:,} out"
     if rows.attributes:
         summary["attributes"] = listed(schema_of(trie)["attributes"])
+    if rows.unknown:
+        summary["left out"] = rows.unknown_rows
     if rows.multiline:
         summary["line breaks"] = f"in {rows.multiline:,} of the items; look for stray quotes"
     lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in summary.items())]

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from gen_plugins import Detokenizer, GenPluginsError, Trie, registry
+from gen_plugins.rows.encoder import Encoder
 from gen_plugins.switches import disabled
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.installed import named_trie
@@ -28,9 +29,16 @@ def doctor(
     trie: Annotated[
         Path | None, typer.Option(help="A trie file, or an installed trie's name.")
     ] = None,
+    revision: Annotated[str | None, typer.Option(help="Of --tokenizer, on the Hub.")] = None,
 ) -> None:
     """Show what will run here, and exit with 1 if something is wrong."""
-    findings = [*_versions(), *_hooks(), *_kernels(), *_entries(), *_files(tokenizer, trie)]
+    findings = [
+        *_versions(),
+        *_hooks(),
+        *_kernels(),
+        *_entries(),
+        *_files(tokenizer, trie, revision),
+    ]
     print_table(findings)
     if any(text.startswith(PROBLEM) for _, text in findings):
         raise typer.Exit(1)
@@ -86,10 +94,12 @@ def _entries() -> Iterator[Finding]:
         yield group, ", ".join(working) or "none"
 
 
-def _files(tokenizer: str | None, path: Path | None) -> Iterator[Finding]:
+def _files(
+    tokenizer: str | None, path: Path | None, revision: str | None = None
+) -> Iterator[Finding]:
     if tokenizer is not None:
         try:
-            reason = Detokenizer.from_pretrained(tokenizer).fallback_reason
+            reason = Detokenizer.from_pretrained(tokenizer, revision=revision).fallback_reason
             yield "detokenizer", f"exact but slower: {reason}" if reason else "fast path"
         except GenPluginsError as error:
             yield "detokenizer", PROBLEM + str(error)
@@ -102,7 +112,7 @@ def _files(tokenizer: str | None, path: Path | None) -> Iterator[Finding]:
             if not knows_its_tokenizer(trie):
                 yield "trie", "built without a tokenizer, so none can be checked against it"
             elif tokenizer is not None:
-                check_tokenizer(trie, tokenizer)
+                check_tokenizer(trie, Encoder(tokenizer, revision))
                 yield "trie", "matches the tokenizer"
         except GenPluginsError as error:
             yield "trie", PROBLEM + str(error)

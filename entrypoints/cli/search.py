@@ -70,6 +70,7 @@ def search(
     dtype: Annotated[
         Precision | None, typer.Option(help="Default: the model's own, but float32 on a CPU.")
     ] = None,
+    revision: Annotated[str | None, typer.Option(help="Of the model, on the Hub.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Rank a trie's items for a prompt or a file of them, with a transformers model."""
@@ -91,7 +92,7 @@ def search(
     usual = Job([], catalog, _as_boost(boost))
     bonuses_of(catalog, usual.boost, max_new_tokens)
     batch = None if source is None else Batch(source, output)
-    searcher = Searcher(model, catalog, options, device, dtype and dtype.value)
+    searcher = Searcher(model, revision, catalog, options, device, dtype and dtype.value)
     if batch is not None:
         if failed := batch.run(searcher, usual, chat=chat):
             raise InputError(f"{failed:,} of the lines failed. The others have their hits")

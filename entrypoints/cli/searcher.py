@@ -18,11 +18,17 @@ class Searcher:
     """`options` are those of `hf.search`."""
 
     def __init__(
-        self, name: str, trie: Trie, options: dict[str, Any], device: str | None, dtype: str | None
+        self,
+        name: str,
+        revision: str | None,
+        trie: Trie,
+        options: dict[str, Any],
+        device: str | None,
+        dtype: str | None,
     ) -> None:
         if name.startswith((".", "/", "~")) and not Path(name).is_dir():
             raise InputError(f"cannot load the model {name}: there is no such folder")
-        self._name, self._options, self._dtype = name, options, dtype
+        self._name, self._revision, self._options, self._dtype = name, revision, options, dtype
         self._transformers = require("transformers", "transformers")
         self._transformers.logging.disable_progress_bar()
         self._device, self._model = _usable(device), None
@@ -72,7 +78,9 @@ class Searcher:
 
     def _load(self, kind: Any, **options: Any) -> Any:
         try:
-            return kind.from_pretrained(self._name, trust_remote_code=False, **options)
+            return kind.from_pretrained(
+                self._name, revision=self._revision, trust_remote_code=False, **options
+            )
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {self._name}: {error}") from error
 

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from gen_plugins.catalog.printed import NULL_WORDS
 from gen_plugins.errors import InputError
 from gen_plugins.rows.attributes import Attribute, as_attribute
 
 # Among numbers, booleans or lists. In a column of text, "NA" is text.
-_NULLS = {"na", "n/a", "nan", "null", "none", "#n/a", "<na>", "\\n", "-"}
+_NULLS = {*map(str.lower, NULL_WORDS), "-"}
 _NULLS |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}  # Formulas that failed.
 _TRUE = "true t wahr vrai verdadero verdadeiro vero waar".split()
 _FALSE = "false f falsch faux falso onwaar".split()

@@ -2,59 +2,75 @@
 
 import re
 from collections import Counter
-from itertools import chain
 from typing import Any
 
+from gen_plugins.catalog import printed
 from gen_plugins.catalog.options import Kind, Options
 from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Ragged
-from gen_plugins.rows.sequences import Place, packed
+from gen_plugins.rows.sequences import Place
 
 # Every repeat is possessive, so that a long cell that nearly matches costs one pass.
-_NUMBER = r"[0-9]{1,18}+"
-_NEXT = r"(?:\s*+[,;|_]\s*+|\s++|-)"  # "3-200" is two codes, and "3 -200" a mistake.
 TOKEN = re.compile(r"<[^<>\s]++>")
-NUMBER = re.compile(_NUMBER)
-TOKENS = re.compile(rf"""[\s\[('"]*+(?:{TOKEN.pattern}[\s,;'"]*+)++[\])]?\s*+""")
-BARE_NUMBERS = re.compile(rf"\s*+{_NUMBER}(?:{_NEXT}{_NUMBER})*+\s*+")
-LISTED_NUMBERS = re.compile(rf"\s*+[\[(]{BARE_NUMBERS.pattern},?[\])]\s*+")
-_NUMBERS = re.compile(f"{BARE_NUMBERS.pattern}|{LISTED_NUMBERS.pattern}")
+_TOKENS = re.compile(rf"""[\s\[('"]*+(?:{TOKEN.pattern}[\s,;'"]*+)++[\])]?\s*+""")
+_JOINED_TOKENS = re.compile(rf"(?:(?:[^\w<]|_)*+{TOKEN.pattern}){{2,}}+\W*+")
+_QUOTED_ENTRY = re.compile(r"""\[.*?(?<=[\[,\s])['"]|\(.*?['"],""", re.DOTALL)
+
+_QUESTIONS = {
+    "words": "is a list of strings. If each is one whole token, pass --kind tokens; an item "
+    "of text is one string in one --column, or with --kind text all of the cell",
+    "joined tokens": "could be whole tokens, or a text with marks between them. Pass --kind tokens "
+    "to leave the marks out, or --kind text",
+}
 
 
 def shape_of(cell: Any) -> str:
-    """One of "text", "tokens" and "ids", or of the shapes that can be read in two ways."""
-    if isinstance(cell, str):
-        if TOKENS.fullmatch(cell):
-            return "tokens"
-        if LISTED_NUMBERS.fullmatch(cell):  # "(1)" is a likely label.
-            return "ids" if len(NUMBER.findall(cell)) > 1 else "numbers"
-        if BARE_NUMBERS.fullmatch(cell):
-            return "digits" if NUMBER.fullmatch(cell.strip()) else "numbers"
-        return "text"
+    """One of "text", "tokens" and "ids", or of the shapes that can be read in two ways.
+
+    A list that only nearly holds tokens or ids counts as such, so that it is refused as such.
+    """
     if isinstance(cell, list | tuple) and cell and isinstance(cell[0], str):
         return {"tokens": "tokens", "digits": "ids"}.get(shape_of(cell[0]), "words")
-    return "integer" if type(cell) is int else "ids"
+    if not isinstance(cell, str):
+        return "integer" if type(cell) in (int, float) else "ids"
+    if _TOKENS.fullmatch(text := printed.unwrapped(cell)):
+        return "tokens"
+    parts = printed.numerals(text)
+    if all(printed.whole_number(part) is not None for part in parts):
+        if len(parts) > 1:
+            return "ids" if printed.is_list(text) else "numbers"
+        if parts[0][0] not in "-+":
+            return "numbers" if printed.is_list(text) else "digits"  # "(1)" is a likely label.
+    if printed.is_list(text):
+        parts = [part.strip("[]()") for part in parts if part not in {*printed.NULL_WORDS, "..."}]
+        if len(printed.numerals(text)) > 1 and parts and all(map(printed.is_numeral, parts)):
+            return "ids"
+        if TOKEN.match(text.lstrip("[( '\"")):
+            return "tokens"
+        if _QUOTED_ENTRY.match(text):
+            return "words"
+    return "joined tokens" if _JOINED_TOKENS.fullmatch(text) else "text"
 
 
-def kind_of(sample: list[Any], place: Place, options: Options, *, can_encode: bool) -> Kind:
-    """How to read a column, going by most of its first cells."""
-    if options.kind or options.has_codes:
-        return options.kind or "ids"
-    shapes = list(map(shape_of, sample))
+def is_null(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip() in printed.NULL_WORDS
+
+
+def kind_of(sample: list[Any], rows: list[int], place: Place, *, can_encode: bool) -> Kind:
+    """How to read a column, going by most of the cells at `rows`."""
+    shapes = [shape_of(sample[row]) for row in rows]
     counts = Counter(shapes)
     shape = max(counts, key=lambda shape: (counts[shape], shape == "tokens", shape == "text"))
-    row = shapes.index(shape)
+    row = rows[shapes.index(shape)]
     found = f"{place(row)}: {sample[row]!r:.60}"
     if shape == "tokens":
         return "tokens"
     if shape == "ids" or (shape == "numbers" and not can_encode):
         return "ids"
-    if shape == "words":
-        raise InputError(
-            f"{found} is a list of strings. If each is one whole token, pass --kind tokens; "
-            "an item of text is one string in one --column"
-        )
-    if "text" in shapes or (shape == "digits" and can_encode):
+    if shape in _QUESTIONS:
+        raise InputError(f"{found} {_QUESTIONS[shape]}")
+    texts = {sample[row] for row, own in zip(rows, shapes, strict=True) if own == "text"}
+    # Among rows of numbers, a single text may be a stray header.
+    if len(texts) > (shape == "numbers") or (shape == "digits" and can_encode):
         return "text"
     raise InputError(
         f"{found} could be text, token ids or codes. Pass --kind text with --tokenizer, "
@@ -62,42 +78,65 @@ def kind_of(sample: list[Any], place: Place, options: Options, *, can_encode: bo
     )
 
 
-def numbers_in(cells: list[Any], place: Place) -> list[Any] | Ragged:
-    """Each cell as a list of integers. `as_sequences` refuses what is left over."""
-    kinds = set(map(type, cells))
-    if kinds == {list} and all(type(cell[0]) is int for cell in cells):
-        return cells
-    if kinds == {str} and all(map(_NUMBERS.fullmatch, cells)):
-        digits = list(map(NUMBER.findall, cells))
-        return packed(digits, map(int, chain.from_iterable(digits)))
-    rows: list[Any] = []
-    for row, cell in enumerate(cells):
-        if isinstance(cell, str):
-            if not _NUMBERS.fullmatch(cell):
-                raise _not_numbers(cell, place(row))
-            cell = list(map(int, NUMBER.findall(cell)))
-        elif isinstance(cell, list | tuple) and isinstance(cell[0], str):
-            if not all(isinstance(part, str) and NUMBER.fullmatch(part) for part in cell):
-                raise _not_numbers(cell, place(row))
-            cell = list(map(int, cell))
-        rows.append([cell] if type(cell) is int else cell)
-    return rows
+class TokenCells:
+    """Reads `<a_3><b_200>` as two tokens, and so `a3 b200`.
+
+    Almost any word is some token. So where most rows of the sample have only tokens in angle
+    brackets, or some, every row must.
+    """
+
+    def __init__(self, sample: list[Any], options: Options) -> None:
+        self._padding = options.padding
+        rows = [row for cell in sample if (row := self._split(cell))]
+
+        def most(holds: Any) -> bool:
+            return 2 * sum(map(holds, rows)) >= len(rows)
+
+        self._rule = next(
+            (r for r in (all, any) if most(lambda row, r=r: r(map(TOKEN.fullmatch, row)))), None
+        )
+        self._has_nulls = self._rule is not None or most(lambda row: len(row) > 1)
+        self._bracketed: set[str] = set()
+
+    def read(self, cells: list[Any], place: Place) -> list[list[str]]:
+        """A null gives an empty row."""
+        rows = []
+        for row, cell in enumerate(cells):
+            if (tokens := self._split(cell)) is None:
+                raise InputError(f"{place(row)}: {cell!r:.60} is not a list of tokens")
+            if self._has_nulls and len(tokens) == 1 and is_null(tokens[0]):
+                tokens = []
+            elif self._rule and not self._bracketed.issuperset(tokens):
+                if not self._rule(map(TOKEN.fullmatch, tokens)):
+                    raise InputError(
+                        f"{place(row)}: {cell!r:.60} is not made of tokens in angle brackets, as "
+                        "the other items are. If this is a header, pass --header; if it ends in "
+                        "padding, --padding"
+                    )
+                self._bracketed.update(filter(TOKEN.fullmatch, tokens))
+            rows.append(tokens)
+        return rows
+
+    def _split(self, cell: Any) -> list[str] | None:
+        tokens: list[Any]
+        if not isinstance(cell, str):
+            tokens = list(cell) if isinstance(cell, list | tuple) else [None]
+        elif _TOKENS.fullmatch(cell):
+            tokens = TOKEN.findall(cell)
+        elif _TOKENS.fullmatch(text := printed.unwrapped(cell)) or _JOINED_TOKENS.fullmatch(text):
+            tokens = TOKEN.findall(text)
+        else:
+            tokens = printed.entries(text) if _is_printed_list(text) else cell.split()
+        while self._padding is not None and tokens and self._is_padding(tokens[-1]):
+            tokens.pop()
+        return tokens if set(map(type, tokens)) <= {str} else None
+
+    def _is_padding(self, token: Any) -> bool:
+        if is_null(self._padding):
+            return token is None or token != token or is_null(token)
+        return str(token) == str(self._padding)
 
 
-def tokens_in(cells: list[Any], place: Place) -> list[Any]:
-    """Each cell as a list of tokens: `<a_3><b_200>` is two, and so is `a3 b200`."""
-    rows = []
-    for row, cell in enumerate(cells):
-        if isinstance(cell, str):
-            cell = TOKEN.findall(cell) if TOKENS.fullmatch(cell) else cell.split()
-        elif not isinstance(cell, list | tuple) or set(map(type, cell)) != {str}:
-            raise InputError(f"{place(row)}: {cell!r:.60} is not a list of tokens")
-        rows.append(cell)
-    return rows
-
-
-def _not_numbers(cell: object, where: str) -> InputError:
-    return InputError(
-        f"{where}: {cell!r:.60} is not a list of whole numbers from 0 up. If the items are text, "
-        "pass --kind text; if this is a header, --header"
-    )
+def _is_printed_list(text: str) -> bool:
+    """`[CLS]` and `[a] [b]` are tokens as they stand."""
+    return printed.is_list(text) and ("," in text or bool(_QUOTED_ENTRY.match(text)))

@@ -30,10 +30,15 @@ class Catalog:
     ids: Ids | None
     encoder: Encoder | None  # Of the tokenizer that the rows were checked against.
     skipped: int
+    unknown: int  # Of the skipped, those with a character that the tokenizer lacks.
     multiline: int  # Texts with a line break, which stray quotes make of whole rows.
     first: str  # The first item and its id, to show how the file was read.
     attributes: Attributes
     is_numbered: bool  # The ids are row numbers.
+
+    @property
+    def unknown_rows(self) -> str:
+        return f"{self.unknown:,} of the rows, for a character that the tokenizer lacks"
 
 
 def read_catalog(
@@ -41,13 +46,18 @@ def read_catalog(
 ) -> Catalog:
     """The attributes `kept_as_text` are not read as numbers, whatever they look like."""
     stream = batches(path, options)
-    encoder = None if tokenizer is None else Encoder.of(tokenizer)
+    if tokenizer is None and options.revision is not None:
+        raise InputError("--revision is that of --tokenizer, which is not given")
+    encoder = None if tokenizer is None else Encoder.of(tokenizer, options.revision)
     rows = _Rows(Converter(options, encoder))
     for batch in stream:
         rows.add(batch)
         report(f"Reading: {rows.count:,} items", batch.done)
     if not rows.count:
-        raise InputError(f"{path}: the catalog is empty, and a trie needs at least one item")
+        left = f" once {rows.unknown:,} rows with unknown characters are left out" * bool(
+            rows.unknown
+        )
+        raise InputError(f"{path}: the catalog is empty{left}, and a trie needs at least one item")
     is_numbered = not rows.has_ids
     sequences, ids = rows.take_sequences(), rows.take_ids()
     return Catalog(
@@ -55,6 +65,7 @@ def read_catalog(
         ids,
         encoder,
         rows.skipped,
+        rows.unknown,
         rows.multiline,
         rows.first,
         rows.take_attributes(kept_as_text),
@@ -65,7 +76,7 @@ def read_catalog(
 class _Rows:
     def __init__(self, converter: Converter) -> None:
         self.converter = converter
-        self.count = self.skipped = self.multiline = 0
+        self.count = self.skipped = self.unknown = self.multiline = 0
         self.first = ""
         # A bytearray grows in place, where joining the batches would hold the tokens twice.
         self._tokens, self._starts = bytearray(), bytearray(8)
@@ -74,6 +85,7 @@ class _Rows:
         self._attributes: dict[str, list[Attribute]] = {}
         self._delimiter: str | None = None
         self._without_item: list[int] = []  # These rows keep their numbers.
+        self._numbers: Array = np.empty(0, np.int64)  # Of the rows that the batch has left.
 
     @property
     def has_ids(self) -> bool:
@@ -81,15 +93,22 @@ class _Rows:
 
     def add(self, batch: Batch) -> None:
         self.skipped += batch.skipped
-        if empty := _empty_rows(batch.items):
-            batch = self._without(batch, empty)
+        self._numbers = np.arange(len(batch.items)) + self.count + len(self._without_item)
+        if not len((batch := self._without_empty(batch)).items):
+            return
+        cells, parsed = batch.items, self.converter.parse(batch.items, batch.place)
+        if self.converter.kind != "text":
+            batch = self._without_empty(replace(batch, items=parsed), cells)
         if not len(batch.items):
             return
-        sequences, texts = self.converter.convert(batch.items, batch.place)
+        sequences, texts, unknown = self.converter.convert(batch.items, batch.place)
+        self.unknown += len(unknown)
+        if not len((batch := self._without(batch, unknown.tolist())).items):
+            return
         self.multiline += sum("\n" in text for text in texts or ())
         id_type = self.converter.options.id_type
         if batch.ids is not None:
-            ids = pack_ids(batch.ids, batch.place, untyped=batch.ids_are_untyped)
+            ids = pack_ids(batch.ids, id_type, batch.place, untyped=batch.ids_are_untyped)
             self._ids.append(with_type(ids, id_type, batch.place))
             self._ids_are_untyped = batch.ids_are_untyped
         elif texts is not None:
@@ -112,21 +131,22 @@ class _Rows:
                 cells = [cell or None for cell in as_list(cells)]
             self._attributes.setdefault(name, []).append(as_attribute(name, cells, batch.place))
 
-    def _without(self, batch: Batch, empty: list[int]) -> Batch:
-        if not self.converter.options.skip_empty:
+    def _without_empty(self, batch: Batch, as_written: Cells | None = None) -> Batch:
+        if (empty := _empty_rows(batch.items)) and not self.converter.options.skip_empty:
+            shown = "" if as_written is None else f" ({as_list(as_written)[empty[0]]!r:.60})"
             raise InputError(
-                f"{batch.place(empty[0])}: the item is empty. --skip-empty leaves such rows out"
+                f"{batch.place(empty[0])}: the item is empty{shown}. "
+                "--skip-empty leaves such rows out"
             )
-        self._without_item += [self.count + len(self._without_item) + row for row in empty]
-        self.skipped += len(empty)
-        kept = np.delete(np.arange(len(batch.items)), empty)
-        return replace(
-            batch,
-            items=_take(batch.items, kept),
-            ids=None if batch.ids is None else _take(batch.ids, kept),
-            attributes={name: _take(cells, kept) for name, cells in batch.attributes.items()},
-            place=lambda row: batch.place(int(kept[row])),
-        )
+        return self._without(batch, empty)
+
+    def _without(self, batch: Batch, rows: list[int]) -> Batch:
+        if not rows:
+            return batch
+        self._without_item += self._numbers[rows].tolist()
+        self._numbers = np.delete(self._numbers, rows)
+        self.skipped += len(rows)
+        return batch.take(np.delete(np.arange(len(batch.items)), rows))
 
     def take_sequences(self) -> Ragged:
         tokens, starts = self._tokens, self._starts
@@ -163,15 +183,9 @@ def _empty_rows(items: Cells) -> list[int]:
     if isinstance(items, Ragged):
         return np.flatnonzero(items.lengths == 0).tolist()
     if isinstance(items, np.ndarray):
-        return []
+        return np.flatnonzero(items != items).tolist() if items.ndim == 1 else []
     kinds = set(map(type, items))
-    if len(kinds) == 1 and all(map(str.strip, items) if str in kinds else items):
+    if kinds in ({str}, {list}) and all(map(str.strip, items) if str in kinds else items):
         return []
     stripped = (item.strip() if isinstance(item, str) else item for item in items)
-    return [row for row, item in enumerate(stripped) if item in (None, "", [], ())]
-
-
-def _take(cells: Cells, rows: Array) -> Cells:
-    if isinstance(cells, list):
-        return [cells[row] for row in rows.tolist()]
-    return cells.take(rows) if isinstance(cells, Ragged) else cells[rows]
+    return [row for row, item in enumerate(stripped) if item in (None, "", [], ()) or item != item]

@@ -87,6 +87,10 @@ def names_in(options: Options) -> list[Column]:
     return [column for column in options.wanted if not _is_number(column)]
 
 
+def looks_transposed(rows: int, columns: int) -> bool:
+    return rows <= 16 and columns > max(16, 4 * rows)
+
+
 def _is_number(column: Column) -> bool:
     return bool(re.fullmatch(r"-?[0-9]{1,9}", column)) if isinstance(column, str) else True
 
@@ -95,10 +99,11 @@ def _side_by_side(columns: list[Cells]) -> Cells:
     if len(columns) == 1:
         return columns[0]
     arrays = [c for c in columns if isinstance(c, np.ndarray) and c.ndim == 1]
-    if len(arrays) == len(columns) and np.result_type(*arrays).kind in "iu":
+    if len(arrays) == len(columns) and np.result_type(*arrays).kind in "iuf":
         return np.column_stack(arrays)
     rows: list[list[Any]] = [list(row) for row in zip(*map(as_list, columns), strict=True)]
     for row in rows:
-        while row and row[-1] in (None, ""):  # A shorter code leaves its last cells empty.
+        # A shorter code leaves its last cells empty, or NaN.
+        while row and (row[-1] in (None, "") or row[-1] != row[-1]):
             row.pop()
     return rows

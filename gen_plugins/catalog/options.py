@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows.ids import INTEGER
 from gen_plugins.rows.limits import MAX_TOKEN_ID
 
 Kind = Literal["text", "tokens", "ids"]
@@ -25,10 +26,15 @@ class Options:
     decimal: str | None = None
     header: bool | None = None
     delimiter: str | None = None
+    escape: bool | None = None
+    comment: str | None = None
     encoding: str | None = None
     transpose: bool | None = None
     skip_empty: bool = False
+    skip_unknown: bool = False
+    revision: str | None = None
     kind: Kind | None = None
+    padding: int | str | None = None
     template: str | Sequence[str] = ()
     offsets: Sequence[int] = ()
     prefix: str = ""
@@ -37,11 +43,20 @@ class Options:
     suffix_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        for name in ("format", "delimiter", "encoding", "kind", "id_type", "decimal"):
+        for name in (
+            "format",
+            "delimiter",
+            "encoding",
+            "kind",
+            "id_type",
+            "decimal",
+            "comment",
+            "revision",
+        ):
             _expect(name, getattr(self, name), str | None, "a string")
         for name in ("prefix", "suffix"):
             _expect(name, getattr(self, name), str, "a string")
-        for name in ("header", "transpose", "skip_empty"):
+        for name in ("header", "escape", "transpose", "skip_empty", "skip_unknown"):
             _expect(name, getattr(self, name), bool | None, "True or False")
         for name in ("offsets", "prefix_ids", "suffix_ids"):
             numbers = _listed(getattr(self, name))
@@ -58,6 +73,9 @@ class Options:
         _expect("id_column", self.id_column, Column | None, "a name or a number")
         for template in self.templates:
             _expect("template", template, str, "a string")
+        _expect("padding", self.padding, int | str | None, "an integer or a token")
+        if isinstance(self.padding, str) and INTEGER.fullmatch(self.padding):
+            object.__setattr__(self, "padding", int(self.padding))
         self._check_values()
 
     def _check_values(self) -> None:
@@ -67,6 +85,10 @@ class Options:
             raise InputError(f"--id-type is int or text, not {self.id_type!r:.60}")
         if self.decimal not in (None, ".", ","):
             raise InputError(f"--decimal is . or , and not {self.decimal!r:.60}")
+        if self.comment is not None and not self.comment.strip():
+            raise InputError("--comment is the text with which a comment starts, such as #")
+        if isinstance(self.padding, int) and not -(2**63) <= self.padding < 2**64:
+            raise InputError("--padding is an integer of up to 64 bits")
         if self.templates and self.offsets:
             raise InputError("codes become tokens by --template or by --offsets, not by both")
         if self.has_codes and self.kind in ("text", "tokens"):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from gen_plugins import registry
 from gen_plugins.catalog.batch import Batch, Cells, places
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.options import Options, flag
-from gen_plugins.catalog.source import COMPRESSED_SUFFIXES, first_bytes, uncompressed
+from gen_plugins.catalog.source import first_bytes, plain_name, uncompressed
 from gen_plugins.errors import InputError, InputTypeError
 
 PICKLE_ADVICE = (
@@ -27,22 +28,27 @@ _EXTENSIONS = {
     "pq": "parquet",
     "parq": "parquet",
     "pth": "pt",
+    **dict.fromkeys(("arrows", "feather", "ipc"), "arrow"),
 }
-_SIGNATURES = {rb"PAR1[\x00-\x08\x15]": "parquet", rb"\x93NUMPY": "npy"}
+_SIGNATURES = {rb"PAR1[\x00-\x08\x15]": "parquet", rb"\x93NUMPY": "npy", rb"ARROW1\x00": "arrow"}
+_LEFT_PACKED_FOR = ("zip", "zst")  # A third party's reader of this name gets the file as it is.
 _TABLES = ("text", "csv", "tsv")
 _APPLIES_TO = {
-    "header": _TABLES,
+    "header": (*_TABLES, "id-text"),
+    "escape": _TABLES,
+    "comment": (*_TABLES, "id-text", "json", "jsonl"),
     "delimiter": _TABLES,
     "decimal": _TABLES,
-    "encoding": (*_TABLES, "json", "jsonl"),
-    "transpose": ("npy", "pt", "safetensors"),
+    "encoding": (*_TABLES, "id-text", "json", "jsonl"),
+    "transpose": ("npy", "npz", "pt", "safetensors"),
 }
 
 
 def batches(path: Path, options: Options) -> Iterator[Batch]:
     installed = registry.entries(registry.FORMATS)
-    start = first_bytes(path)
-    name = options.format or _format_of(path, start, list(installed))
+    is_parts = path.is_dir() and (options.format or "parquet").lower() == "parquet"
+    start = b"" if is_parts else first_bytes(path)
+    name = "parquet" if is_parts else options.format or _format_of(path, start, list(installed))
     name = name if name in installed else _EXTENSIONS.get(name.lower(), name.lower())
     reader = registry.load(registry.FORMATS, name)
     for option, formats in _APPLIES_TO.items():
@@ -51,13 +57,14 @@ def batches(path: Path, options: Options) -> Iterator[Batch]:
     if not registry.is_built_in(installed[name]):
         return _adapted(path, options, name, reader)
     if name != "pt":
-        _refuse_containers(path, start)
+        _refuse_containers(path, start, is_zip=name == "npz")
     return reader(path, options)
 
 
 def _format_of(path: Path, start: bytes, installed: list[str]) -> str:
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
-    extension = plain.suffix[1:].lower()
+    if (own := path.suffix[1:].lower()) in _LEFT_PACKED_FOR and own in installed:
+        return own
+    extension = plain_name(path).suffix[1:].lower()
     named = {**_EXTENSIONS, **{name.lower(): name for name in installed}}.get(extension)
     signed = next((name for magic, name in _SIGNATURES.items() if re.match(magic, start)), None)
     if name := (signed or named) if named in (None, *_TABLES) else named:
@@ -69,14 +76,14 @@ def _format_of(path: Path, start: bytes, installed: list[str]) -> str:
     )
 
 
-def _refuse_containers(path: Path, start: bytes) -> None:
+def _refuse_containers(path: Path, start: bytes, *, is_zip: bool = False) -> None:
     framed = re.match(rb"\x80[\x02-\x05]", start) and start[8:9] != b"{"  # Or it is safetensors.
     if framed or {".pkl", ".pickle"} & {suffix.lower() for suffix in path.suffixes[-1:]}:
         raise InputError(f"{path} is a pickle, {PICKLE_ADVICE}")
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if not is_zip and start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(
-            f"{path} is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive; "
-            "for a file from torch.save, pass --format pt"
+            f"{path} is a workbook, or an archive that is not a .zip of one file. Save the sheet "
+            "as CSV, or unpack the archive; for a file from torch.save, pass --format pt"
         )
 
 
@@ -96,7 +103,8 @@ def _adapted(
 
 
 def _third_party(path: Path, name: str, reader: Callable[[Path], Any]) -> Iterator[Any]:
-    with uncompressed(path) as plain, registry.blaming(registry.FORMATS, name):
+    unpacked = nullcontext(path) if name in _LEFT_PACKED_FOR else uncompressed(path)
+    with unpacked as plain, registry.blaming(registry.FORMATS, name):
         yield from reader(plain)
 
 

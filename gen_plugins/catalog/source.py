@@ -7,22 +7,39 @@ import io
 import lzma
 import re
 import shutil
+import sys
 import tempfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from gen_plugins.catalog.limits import CHUNK_CHARS, MAX_LINE_CHARS
 from gen_plugins.errors import GenPluginsError, InputError, file_errors
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz")
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+_DAMAGE = (
+    EOFError,
+    gzip.BadGzipFile,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    zlib.error,
+    zstd.ZstdError,
+)
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,  # pzstd starts with the second.
 }
 _MARKS = {  # UTF-32's first, because one of them begins with UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -45,10 +62,32 @@ def opened(path: Path) -> Iterator[tuple[Any, io.BufferedReader]]:
         with open(path, "rb") as file:
             start = file.peek(10)
             undo = next((f for magic, f in _DECOMPRESSORS.items() if re.match(magic, start)), None)
+            if member := _only_member(path):
+                undo = partial(_unzipped, path, member)
             try:
                 yield undo(file) if undo else file, file
-            except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+            except _DAMAGE as error:
                 raise InputError(f"{path} is cut off or damaged: {error}") from error
+
+
+def _only_member(path: Path) -> str | None:
+    """The name of the one file in a .zip, besides what macOS adds."""
+    if path.suffix.lower() != ".zip" or not zipfile.is_zipfile(path):
+        return None
+    with parsing(path, "a zip archive"), zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.[^/]*|)$", name)]
+    return names[0] if len(names) == 1 else None
+
+
+def _unzipped(path: Path, member: str, file: Any) -> Any:
+    with parsing(path, "a zip archive"):
+        return zipfile.ZipFile(file).open(member)
+
+
+def plain_name(path: Path) -> PurePosixPath:
+    """What the file is called once it is unpacked."""
+    name = path.stem if path.suffix.lower() in _COMPRESSED_SUFFIXES else path.name
+    return PurePosixPath(PurePosixPath(_only_member(path) or name).name)
 
 
 def first_bytes(path: Path) -> bytes:
@@ -64,7 +103,7 @@ def uncompressed(path: Path) -> Iterator[Path]:
             yield path
             return
         with tempfile.TemporaryDirectory(prefix="gen-plugins-") as folder:
-            copy = Path(folder, path.stem if path.suffix.lower() in COMPRESSED_SUFFIXES else "copy")
+            copy = Path(folder, plain_name(path))
             with open(copy, "wb") as target:
                 shutil.copyfileobj(data, target)
             yield copy
@@ -99,8 +138,14 @@ class Text:
                     line += chunk.count("\n")
                     yield chunk
 
-    def blocks(self) -> Iterator[list[str]]:
-        """Whole lines without their ends, many at a time."""
+    def blocks(self, comment: str | None = None) -> Iterator[list[str]]:
+        """Whole lines without their ends, many at a time. A comment becomes an empty line."""
+        for lines in self._blocks():
+            yield (
+                ["" if is_comment(line, comment) else line for line in lines] if comment else lines
+            )
+
+    def _blocks(self) -> Iterator[list[str]]:
         chunks, line = self.chunks(), 1
         text = next(chunks, "")  # One chunk behind, so that an unended last line is no block alone.
         for chunk in chunks:
@@ -127,6 +172,10 @@ class Text:
                     "text. Name the file's encoding with --encoding (Excel on Windows saves "
                     "cp1252), or its format with --format"
                 )
+
+
+def is_comment(line: str, mark: str | None) -> bool:
+    return mark is not None and line.lstrip().startswith(mark)
 
 
 def _split(block: str) -> list[str]:

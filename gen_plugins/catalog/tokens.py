@@ -2,22 +2,29 @@
 
 import re
 from functools import cached_property
-from itertools import chain
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gen_plugins.catalog import codes
-from gen_plugins.catalog.batch import Cells, as_list
-from gen_plugins.catalog.cells import TOKEN, kind_of, numbers_in, tokens_in
+from gen_plugins.catalog.batch import Cells, among, as_list
+from gen_plugins.catalog.cells import TOKEN, TokenCells, is_null, kind_of
 from gen_plugins.catalog.limits import MAX_ITEM_CHARS
+from gen_plugins.catalog.numbers import numbers_in
 from gen_plugins.catalog.options import Kind, Options
 from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Ragged
-from gen_plugins.rows.encoder import Encoder
+from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.encoder import Encoder, unwritable
 from gen_plugins.rows.sequences import Place, as_sequences, packed
 
 _SAMPLE_ROWS = 1000
+
+
+class Converted(NamedTuple):
+    rows: Ragged
+    texts: list[str] | None  # If the items are text.
+    unknown: Array  # The items that `skip_unknown` has left out of both.
 
 
 class Converter:
@@ -25,7 +32,9 @@ class Converter:
 
     def __init__(self, options: Options, encoder: Encoder | None) -> None:
         self.options, self._encoder = options, encoder
-        self.kind: Kind | None = None
+        self.kind: Kind | None = options.kind or ("ids" if options.has_codes else None)
+        self._is_settled = self.kind is not None
+        self._token_cells: TokenCells | None = None
         self._ids: dict[str, int] = {}
         for template in options.templates:
             codes.check_template(template)
@@ -39,38 +48,65 @@ class Converter:
             raise InputError(f"{reason}, so name the model's tokenizer with --tokenizer")
         return self._encoder
 
-    def convert(self, items: Cells, place: Place) -> tuple[Ragged, list[str] | None]:
-        """The token ids, and the strings if the items are text."""
-        options, texts = self.options, None
-        if self.kind is None:
-            sample = as_list(items)[:_SAMPLE_ROWS]
-            self.kind = kind_of(sample, place, options, can_encode=self._encoder is not None)
+    def parse(self, items: Cells, place: Place) -> Cells:
+        """Text as it is, lists of tokens, or rows of integers. A null becomes an empty row."""
+        if not self._is_settled:
+            self._settle(as_list(items), place)
+        if self.kind == "ids":
+            return numbers_in(items, self.options.padding, place)
+        cells = as_list(items)
+        if self.kind == "tokens":
+            if self._token_cells is None:
+                self._token_cells = TokenCells([cells[row] for row in _sample(cells)], self.options)
+            return self._token_cells.read(cells, place)
+        if self.options.padding is not None:
+            raise InputError(f"{place(0)}: {cells[0]!r:.60} is text, which has no --padding")
+        return cells
+
+    def _settle(self, cells: list[Any], place: Place) -> None:
+        """Words such as NULL say nothing of the kind. Until something else comes, they are text."""
+        rows, before = _sample(cells), self.kind
+        self.kind, self._is_settled = "text", bool(rows)
+        if rows:
+            self.kind = kind_of(cells, rows, place, can_encode=self._encoder is not None)
+        if before not in (None, self.kind):
+            raise InputError(
+                f"{place(rows[0])}: the rows before this one are all null. To leave them out, pass "
+                f"--kind {self.kind} and --skip-empty"
+            )
+
+    def convert(self, items: Any, place: Place) -> Converted:
+        """`items` come from `parse`, and none is empty."""
+        options, texts, unknown = self.options, None, np.empty(0, np.int64)
         if self.kind == "text":
             texts = _texts(as_list(items), place)
             encoder = self.encoder(f"{place(0)}: {texts[0]!r:.60} is text")
-            rows = encoder.encode(texts, prefix=options.prefix, suffix=options.suffix, place=place)
+            rows, unknown = encoder.encode_all(texts, options.prefix, options.suffix, place)
+            if len(unknown):
+                if not options.skip_unknown:
+                    advice = ". --skip-unknown leaves such rows out, and counts them"
+                    raise unwritable(texts, int(unknown[0]), place, advice)
+                kept = np.delete(np.arange(len(texts)), unknown)
+                rows, texts, place = rows.take(kept), [texts[n] for n in kept], among(kept, place)
+            rows = as_sequences(rows, place)
             before, after = list(options.prefix_ids), list(options.suffix_ids)
         else:
-            rows = (
-                self._tokens(items, place) if self.kind == "tokens" else self._ids_of(items, place)
-            )
+            rows = (self._tokens if self.kind == "tokens" else self._ids_of)(items, place)
             before, after = self._surround
         if before or after:
             rows = as_sequences(_between(before, rows, after), place)
         if self._encoder is not None:
             self._encoder.check(rows, place)
-        return rows, texts
+        return Converted(rows, texts, unknown)
 
-    def _ids_of(self, items: Cells, place: Place) -> Ragged:
-        if isinstance(items, list) or (isinstance(items, np.ndarray) and items.ndim == 1):
-            items = numbers_in(as_list(items), place)
-        rows = as_sequences(items, place)
+    def _ids_of(self, numbers: Any, place: Place) -> Ragged:
+        rows = as_sequences(numbers, place)
         if self.options.templates:
             return codes.by_templates(rows, self.options.templates, self._look_up, place)
         return codes.by_offsets(rows, self.options.offsets, place) if self.options.offsets else rows
 
-    def _tokens(self, items: Cells, place: Place) -> Ragged:
-        rows, known = tokens_in(as_list(items), place), self._ids
+    def _tokens(self, rows: Any, place: Place) -> Ragged:
+        known = self._ids
         if not known.keys() >= set(chain.from_iterable(rows)):
             for row, tokens in enumerate(rows):
                 for token in tokens:
@@ -110,6 +146,10 @@ class Converter:
                 ids += encoder.encode([piece], place=_called(flag)).values.tolist()
             encoder.check(as_sequences([ids]), _called(flag))
         return ids
+
+
+def _sample(cells: list[Any]) -> list[int]:
+    return list(islice((row for row, cell in enumerate(cells) if not is_null(cell)), _SAMPLE_ROWS))
 
 
 def _called(name: str) -> Place:

@@ -4,18 +4,21 @@ import json
 import os
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens
+from gen_plugins.errors import InputError, InputTypeError, MissingExtraError
+from gen_plugins.rows.arrays import Array, Ragged, distinct, distinct_tokens
 from gen_plugins.rows.fingerprint import Fingerprint, merged
+from gen_plugins.rows.python_tokenizer import PythonTokenizer
 from gen_plugins.rows.sequences import Place, as_sequences, row_number
-from gen_plugins.text.loading import load_tokenizer
+from gen_plugins.text.families.hub_decoders import to_alphabet
+from gen_plugins.text.loading import Loaded, load_tokenizer
 
 # A batch's encodings are large objects, so memory follows the batch and not the catalog.
 BATCH_ITEMS = 4096
@@ -24,48 +27,42 @@ BATCH_ITEMS = 4096
 class Encoder:
     """Wraps a transformers or `tokenizers` tokenizer, or loads one by name or path."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        eos_token = None
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer, eos_token = load_tokenizer(os.fspath(tokenizer))
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, revision: str | None = None) -> None:
+        is_name = isinstance(tokenizer, str | os.PathLike)
+        if revision is not None and not is_name:
+            raise InputError("--revision is for a tokenizer that is given by its name on the Hub")
+        loaded = load_tokenizer(os.fspath(tokenizer), revision) if is_name else Loaded(tokenizer)
+        tokenizer, self._cannot_encode = loaded.tokenizer, loaded.cannot_encode
+        self._twin = None if loaded.twin is None else Encoder(loaded.twin)
         self._seen: Array = np.empty(0, np.int32)  # Ids that `check` found in the vocabulary.
-        self._spell: Callable[[int], str | None]
-        if hasattr(tokenizer, "convert_ids_to_tokens"):
-            self._backend = getattr(tokenizer, "backend_tokenizer", None)
-            self._spell = self._backend.id_to_token if self._backend else self._spell_in_python
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        if self._backend is not None:
             self._unknown_id = getattr(tokenizer, "unk_token_id", None)
             self.eos_token_id = getattr(tokenizer, "eos_token_id", None)
+        elif hasattr(tokenizer, "convert_ids_to_tokens"):
+            self._backend = own = PythonTokenizer(tokenizer)
+            self._unknown_id, self.eos_token_id = own.unknown_id, own.eos_token_id
+            self._cannot_encode = own.cannot_encode
         elif hasattr(tokenizer, "to_str"):
             self._backend = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-            self._spell = self._backend.id_to_token
             model = json.loads(tokenizer.to_str())["model"]
             self._unknown_id = self.token_id(model.get("unk_token") or "", model.get("unk_id"))
-            self.eos_token_id = self.token_id(eos_token or "")
+            self.eos_token_id = self.token_id(loaded.eos_token or "")
         else:
             raise InputTypeError(
                 "tokenizer must be a transformers tokenizer, a tokenizers.Tokenizer, or the name "
                 f"or path of one, not {type(tokenizer).__name__}"
             )
+        self.spell, self._is_bare_file = self._backend.id_to_token, loaded.is_bare_file
 
     @staticmethod
-    def of(tokenizer: Any) -> "Encoder":
-        return tokenizer if isinstance(tokenizer, Encoder) else Encoder(tokenizer)
-
-    def _spell_in_python(self, token: int) -> str | None:
-        if token >= len(self._tokenizer):
-            return None
-        return str(self._tokenizer.convert_ids_to_tokens([token])[0])
+    def of(tokenizer: Any, revision: str | None = None) -> "Encoder":
+        is_ready = isinstance(tokenizer, Encoder) and revision is None
+        return tokenizer if is_ready else Encoder(tokenizer, revision)
 
     def token_id(self, token: str, default: int | None = None) -> int | None:
         """The id of one whole token, which is never spelled out in pieces."""
-        if not _is_unicode(token):
-            return default
-        if self._backend is not None:
-            found = self._backend.token_to_id(token)
-        else:
-            found = self._tokenizer.convert_tokens_to_ids([token])[0]
-            found = found if found is not None and self._spell(found) == token else None
+        found = self._backend.token_to_id(token) if _is_unicode(token) else None
         return default if found is None else found
 
     def encode(
@@ -77,44 +74,87 @@ class Encoder:
         place: Place = row_number,
     ) -> Ragged:
         """Checked token rows for `prefix + string + suffix`, without added special tokens."""
+        rows, unknown = self.encode_all(strings, prefix, suffix, place)
+        if len(unknown):
+            raise unwritable(strings, int(unknown[0]), place)
+        return as_sequences(rows, place)
+
+    def encode_all(
+        self, strings: Sequence[str], prefix: str, suffix: str, place: Place
+    ) -> tuple[Ragged, Array]:
+        """Unchecked rows, and those of them that hold a character which the tokenizer lacks."""
         if not isinstance(prefix, str) or not isinstance(suffix, str):
             raise InputTypeError("prefix and suffix must be strings")
         if not _is_unicode(prefix + suffix):
             raise InputError("prefix and suffix must be valid Unicode")
         _check_text(strings, place)
+        if self._cannot_encode is not None and not self._twin_agrees(strings, prefix, suffix):
+            raise self._cannot_encode
         values, starts = array("I"), array("q", [0])
+        unknown: list[int] = []
         try:
-            for ids in self._rows(strings, prefix, suffix):
-                values.fromlist(ids)  # One list lives at a time, so the collector stays idle.
-                starts.append(len(values))
+            for at, texts in _batches(strings, prefix, suffix):
+                unknown += (at + row for row in self._with_a_dropped_byte(texts))
+                if self._is_bare_file and self._doubles_a_space:
+                    texts = [text.removeprefix(" ") for text in texts]
+                for ids in self._rows(texts):
+                    values.fromlist(ids)  # One list lives at a time, so the collector stays idle.
+                    starts.append(len(values))
+        except MissingExtraError:
+            raise
         except Exception as error:  # `tokenizers` raises the base class.
             raise InputError(f"the tokenizer cannot encode the items: {error}") from error
         rows = Ragged(np.frombuffer(values, np.int32), np.frombuffer(starts, np.int64))
-        sequences = as_sequences(rows, place)
-        if self._unknown_id != self.eos_token_id:
-            row = _first_row_with(sequences, self._unknown_id)
-            if row is not None:
-                raise InputError(
-                    f"{place(row)}: {strings[row]!r:.80} tokenizes to the unknown token, "
-                    "so the model cannot write it"
-                )
-        return sequences
+        if self._unknown_id not in (None, self.eos_token_id):
+            places = np.flatnonzero(rows.values == self._unknown_id)
+            unknown += (np.searchsorted(rows.starts, places, "right") - 1).tolist()
+        return rows, distinct(np.array(unknown, np.int64))
 
-    def _rows(self, strings: Sequence[str], prefix: str, suffix: str) -> Iterator[list[int]]:
+    def _twin_agrees(self, strings: Sequence[str], prefix: str, suffix: str) -> bool:
+        return (twin := self._twin) is not None and all(
+            list(self._rows(texts)) == list(twin._rows(texts))
+            for _, texts in _batches(strings, prefix, suffix)
+        )
+
+    def _rows(self, texts: list[str]) -> Iterator[list[int]]:
         backend, options = self._backend, dict[str, Any](add_special_tokens=False)
-        if backend is not None and not hasattr(backend, "no_padding"):  # tokenizers 1.0
+        if isinstance(backend, PythonTokenizer):
+            return map(backend.encode, texts)
+        if not hasattr(backend, "no_padding"):  # tokenizers 1.0
             options |= {"padding": None, "truncation": None}
-        elif backend is not None and (backend.padding or backend.truncation):
+        elif backend.padding or backend.truncation:
             backend = self._backend = type(backend).from_str(backend.to_str())
             backend.no_padding()
             backend.no_truncation()
-        for at in range(0, len(strings), BATCH_ITEMS):
-            texts = [prefix + text + suffix for text in strings[at : at + BATCH_ITEMS]]
-            if backend is None:
-                yield from (self._tokenizer.encode(text, **options) for text in texts)
-            else:
-                encode = getattr(backend, "encode_batch_fast", backend.encode_batch)
-                yield from map(attrgetter("ids"), encode(texts, **options))
+        encode = getattr(backend, "encode_batch_fast", backend.encode_batch)
+        return map(attrgetter("ids"), encode(texts, **options))
+
+    @cached_property
+    def _doubles_a_space(self) -> bool:
+        """Older Llama files put a space before every text, even one that has its own."""
+        if self.token_id("▁") is None:
+            return False
+        return "".join(map(self.spell, next(self._rows([" a"])))).startswith("▁▁")
+
+    def _with_a_dropped_byte(self, texts: list[str]) -> list[int]:
+        if not self._dropped_bytes:
+            return []
+
+        def drops(text: str) -> bool:
+            return len((data := text.encode()).translate(None, self._dropped_bytes)) < len(data)
+
+        return (
+            [row for row, text in enumerate(texts) if drops(text)] if drops("".join(texts)) else []
+        )
+
+    @cached_property
+    def _dropped_bytes(self) -> bytes:
+        """Byte-level BPE leaves out, without a word, any byte that is not in its vocabulary."""
+        if isinstance(self._backend, PythonTokenizer) or self.token_id("Ġ") is None:
+            return b""
+        if not "".join(map(self.spell, next(self._rows(["a b"])))).endswith("aĠb"):
+            return b""
+        return bytes(b for b in range(256) if self.token_id(to_alphabet(bytes([b]))) is None)
 
     def check(self, sequences: Ragged, place: Place = row_number) -> None:
         """Refuse rows that hold this tokenizer's EOS, or an id that it lacks."""
@@ -127,7 +167,7 @@ class Encoder:
             return
         unseen = np.setdiff1d(distinct_tokens(sequences.values), self._seen, assume_unique=True)
         for token in unseen.tolist():
-            if self._spell(token) is None:
+            if self.spell(token) is None:
                 raise InputError(
                     f"{place(_first_row_with(sequences, token) or 0)}: token id {token} is beyond "
                     "the tokenizer's vocabulary"
@@ -135,10 +175,22 @@ class Encoder:
         self._seen = np.concatenate([self._seen, unseen])
 
     def fingerprint(self, tokens: Array) -> Fingerprint:
-        return Fingerprint.of(tokens, self._spell)
+        return Fingerprint.of(tokens, self.spell)
 
     def merged(self, *fingerprints: Fingerprint | None) -> Fingerprint | None:
-        return merged(*fingerprints, spell=self._spell)
+        return merged(*fingerprints, spell=self.spell)
+
+
+def unwritable(strings: Sequence[str], row: int, place: Place, advice: str = "") -> InputError:
+    return InputError(
+        f"{place(row)}: {strings[row]!r:.80} tokenizes to the unknown token, or holds a character "
+        f"that the tokenizer drops, so the model cannot write it{advice}"
+    )
+
+
+def _batches(strings: Sequence[str], prefix: str, suffix: str) -> Iterator[tuple[int, list[str]]]:
+    for at in range(0, len(strings), BATCH_ITEMS):
+        yield at, [prefix + text + suffix for text in strings[at : at + BATCH_ITEMS]]
 
 
 def _first_row_with(sequences: Ragged, token: int | None) -> int | None:

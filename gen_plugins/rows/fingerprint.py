@@ -1,13 +1,14 @@
 """Identifies the tokenizer that a trie was built with."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import xxhash
 
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, distinct
+from gen_plugins.text.families.hub_decoders import from_alphabet
 
 # Spelled for every trie, so that two with no token in common can still be compared.
 _SAMPLE = range(0, 32_000, 499)
@@ -22,12 +23,15 @@ class Fingerprint(NamedTuple):
 
     @staticmethod
     def of(tokens: Array, spell: Callable[[int], str | None]) -> "Fingerprint":
-        spelled = [spell(token) for token in tokens.tolist()]
-        digest = xxhash.xxh3_128_hexdigest(json.dumps(spelled).encode())
+        digest = _digest(spelled := [spell(token) for token in tokens.tolist()])
         table = {token: spell(token) for token in _SAMPLE} | dict(
             zip(tokens.tolist(), spelled, strict=True)
         )
         return Fingerprint(digest, tokens, json.dumps(table, separators=(",", ":")).encode())
+
+    def fits(self, spell: Callable[[int], str | None]) -> bool:
+        forms = map(_forms, map(spell, self.tokens.tolist()))
+        return any(_digest(spelled) == self.digest for spelled in zip(*forms, strict=True))
 
     def table(self) -> dict[int, str]:
         try:
@@ -35,6 +39,21 @@ class Fingerprint(NamedTuple):
             return {int(token): text for token, text in listed if isinstance(text, str)}
         except (AttributeError, RecursionError, ValueError):
             raise InputError("the trie's record of its tokenizer is damaged") from None
+
+
+def _digest(spelled: Sequence[str | None]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(spelled).encode())
+
+
+def _forms(name: str | None) -> tuple[str | None, ...]:
+    """A token's name, and what older files hold for it if Mistral's own tokenizer spelled it.
+
+    That gives its text. For part of a character, transformers has U+FFFD and vLLM the bytes.
+    """
+    if name is None:
+        return None, None, None
+    text = (piece := from_alphabet(name)).decode(errors="replace")
+    return name, text, str(piece) if "\ufffd" in text else text
 
 
 def merged(
@@ -45,16 +64,18 @@ def merged(
         return None
     if spell is None:
         tables = [each.table() for each in known]
-        if any(tables[0].get(token, text) != text for token, text in tables[-1].items()):
+        pairs = [(tables[0].get(token, text), text) for token, text in tables[-1].items()]
+        if any(one not in _forms(other) and other not in _forms(one) for one, other in pairs):
             raise InputError(_DIFFERENT)
         spell = (tables[0] | tables[-1]).get
-        if not all(None not in map(spell, each.tokens.tolist()) for each in known):
+        is_alike = all(one == other for one, other in pairs)
+        if not is_alike or any(None in map(spell, each.tokens.tolist()) for each in known):
             if len({(each.digest, each.tokens.tobytes()) for each in known}) == 1:
                 return known[0]
             raise InputError(
-                "a trie from release 0.1 does not say enough of its tokenizer to be compared with "
-                "another. Give merge the tokenizer"
+                "a trie from an earlier release does not say enough of its tokenizer to be "
+                "compared with another. Give merge the tokenizer"
             )
-    if any(Fingerprint.of(each.tokens, spell).digest != each.digest for each in known):
+    if not all(each.fits(spell) for each in known):
         raise InputError(_DIFFERENT)
     return Fingerprint.of(distinct(*(each.tokens for each in known)), spell)

@@ -19,6 +19,8 @@ INTEGERS = {
     for sign in "IU"
     for size in (1, 2, 4, 8)
 }
+NUMBERS = INTEGERS | {f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)}
+NUMBERS["BOOL"] = np.dtype(bool)
 
 
 class ForeignError(ValueError):
@@ -50,16 +52,14 @@ class Header:
                 f"{len(self.raw) + end:,}. It was cut off, added to, or is still being written"
             )
 
-    def array(self, name: str, data: Array) -> Array | str:
-        """A view into `data`, the bytes after the header. If not of integers, its type's name."""
+    def array(self, name: str, data: Array, types: dict[str, Any] = INTEGERS) -> Array | str:
+        """A view into `data`, the bytes after the header. If not of `types`, its type's name."""
         with _any_damage():
             entry = self.entries[name]
             (low, high), dtype, shape = entry["data_offsets"], str(entry["dtype"]), entry["shape"]
             if min(shape, default=0) < 0:
                 raise ValueError(f"the shape of {name} is negative")
-            return (
-                data[low:high].view(INTEGERS[dtype]).reshape(shape) if dtype in INTEGERS else dtype
-            )
+            return data[low:high].view(types[dtype]).reshape(shape) if dtype in types else dtype
 
 
 def read_header(file: IO[bytes], max_bytes: int) -> Header:

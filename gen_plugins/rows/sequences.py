@@ -20,22 +20,25 @@ def row_number(row: int) -> str:
 
 def as_sequences(given: Any, place: Place = row_number) -> Ragged:
     """Lists of token ids, a 2-D array or a `Ragged`, as checked int32 rows."""
-    if hasattr(given, "__array__"):
-        given = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
-    if isinstance(given, Ragged):
-        rows = given
-    elif isinstance(given, np.ndarray) and given.dtype != object:
-        rows = _from_matrix(given, place)
-    else:
-        rows = _from_lists(given, place)
+    rows = as_rows(given, place)
     _check_ranges(rows, place)
     return Ragged(np.ascontiguousarray(rows.values, np.int32), rows.starts)
 
 
-def packed(rows: Sequence[Sized], numbers: Iterable[int]) -> Ragged:
+def as_rows(given: Any, place: Place) -> Ragged:
+    """The same, as rows of any integers."""
+    if hasattr(given, "__array__"):
+        given = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+    if isinstance(given, Ragged):
+        return given
+    is_matrix = isinstance(given, np.ndarray) and given.dtype != object
+    return _from_matrix(given, place) if is_matrix else _from_lists(given, place)
+
+
+def packed(rows: Sequence[Sized], numbers: Iterable[float], dtype: Any = np.int64) -> Ragged:
     """`numbers`, cut to the lengths of `rows`."""
     starts = starts_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-    return Ragged(np.fromiter(numbers, np.int64, starts[-1]), starts)
+    return Ragged(np.fromiter(numbers, dtype, starts[-1]), starts)
 
 
 def _from_matrix(matrix: Array, place: Place) -> Ragged:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.text import files, live
+from gen_plugins.text import auto, files, live
 from gen_plugins.text._stream import Stream
 from gen_plugins.text._table import Table, as_ids
 from gen_plugins.text.limits import MAX_STOP_CHARACTERS, MAX_STOPS
@@ -50,8 +50,15 @@ class Detokenizer:
         cls, name_or_path: str | os.PathLike[str], *, revision: str | None = None
     ) -> Self:
         """From a Hub name, a folder, or a tokenizer.json, rank file, .model or tekken.json."""
-        path = files.choose(files.locate(name_or_path, revision))
+        path = files.choose(found := files.locate(name_or_path, revision))
         with files.blame(path):
+            # Rank files and Tekken list each token's bytes, which no class changes.
+            if found.is_dir() and (
+                path == found or path.name == files.JSON or files.is_sentence_piece(path)
+            ):
+                own = auto.load(os.path.expanduser(name_or_path), revision, found, path)
+                if own.tokenizer is not None:
+                    return cls.from_tokenizer(own.tokenizer)
             return cls(files.describe(path))
 
     @property

@@ -16,19 +16,17 @@ from gen_plugins.errors import (
     MissingExtraError,
     MissingFileError,
     file_errors,
-    require,
 )
-from gen_plugins.text import live
 from gen_plugins.text.families import hub, ranks, sentence_piece
 from gen_plugins.text.limits import MAX_FILE_BYTES
 from gen_plugins.text.source import Source, is_failure
 from gen_plugins.text.vocabulary import Vocabulary
 
-CONFIG = "tokenizer_config.json"
+JSON, CONFIG, MODEL_CONFIG = "tokenizer.json", "tokenizer_config.json", "config.json"
 # In a folder, the first of these that exists is the tokenizer.
-PREFERRED = ["tokenizer.json", "tekken.json", "*.tiktoken", "tiktoken.model", "*.model"]
+PREFERRED = [JSON, "tekken.json", "*.tiktoken", "tiktoken.model", "*.model"]
 PREFERRED += ["tokenizer.model.v*"]
-_FOR_TRANSFORMERS = ["config.json", "vocab.*", "merges.txt", "*_tokens*.json", "*.spm"]
+_FOR_TRANSFORMERS = [MODEL_CONFIG, "vocab.*", "merges.txt", "*_tokens*.json", "*.spm"]
 
 
 def locate(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
@@ -36,6 +34,8 @@ def locate(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
     if not isinstance(name_or_path, str | os.PathLike):
         raise InputTypeError(f"expected a name or a path, not {type(name_or_path).__name__}")
     name = os.fspath(name_or_path)
+    if revision is not None and not isinstance(revision, str):
+        raise InputTypeError(f"revision must be a string, not {revision!r:.60}")
     if os.path.exists(path := os.path.expanduser(name)):
         return Path(path)
     is_name = isinstance(name_or_path, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
@@ -49,7 +49,7 @@ def locate(name_or_path: str | os.PathLike[str], revision: str | None) -> Path:
         return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
     except Exception as error:  # The client raises its HTTP library's errors as well as its own.
         with suppress(Exception):  # Offline, a cache that lacks some of the files is refused whole.
-            cached = try_to_load_from_cache(name, PREFERRED[0], revision=revision)
+            cached = try_to_load_from_cache(name, JSON, revision=revision)
             if isinstance(cached, str):
                 return Path(cached).parent
         raise MissingFileError(
@@ -63,12 +63,9 @@ def choose(path: Path) -> Path:
         return path
     with file_errors("read", path):
         file = next((file for name in PREFERRED for file in sorted(path.glob(name))), None)
-    if not (path / CONFIG).exists():
-        if file is None and not any(path.glob("vocab.*")):
-            raise MissingFileError(f"{path} has no tokenizer: looked for {', '.join(PREFERRED)}")
-        return file or path
-    # The class that a configuration names may renumber a SentencePiece model, as XLM-R's does.
-    return path if file is None or _is_protobuf(_read(file)) else file
+    if file is None and not (path / CONFIG).exists() and not any(path.glob("vocab.*")):
+        raise MissingFileError(f"{path} has no tokenizer: looked for {', '.join(PREFERRED)}")
+    return file or path
 
 
 @contextmanager
@@ -87,28 +84,39 @@ def blame(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is not a usable tokenizer: {cause}") from error
 
 
-def load_with_transformers(folder: Path) -> Any:
-    auto = require("transformers", "transformers").AutoTokenizer
-    return auto.from_pretrained(folder, trust_remote_code=False)
-
-
-def describe(path: Path) -> Source | Vocabulary:
-    if path.is_dir():
-        return live.describe(load_with_transformers(path))
-
+def read(path: Path) -> bytes | str | dict[str, Any]:
+    """A SentencePiece model, the text of a rank file, or a tokenizer.json or tekken.json."""
     if _is_protobuf(data := _read(path)):
-        return sentence_piece.from_model_file(data)
+        return data
     text = _as_text(data)
     if text.startswith("version https://git-lfs"):
         raise InputError("it is a Git LFS pointer. Run `git lfs pull` to get the file")
     if path.suffix != ".json" and not text.lstrip().startswith(("{", "[")):
-        return ranks.from_rank_file(text, read_config(path.with_name(CONFIG)))
-    document = _parse(text)
-    if "model" in document:
-        return hub.from_json(document)
-    if "config" in document:
-        return ranks.from_tekken_json(document)
+        return text
+    if {"model", "config"} & (document := _parse(text)).keys():
+        return document
     raise InputError("it is JSON, but neither a tokenizer.json nor a tekken.json. Try its folder")
+
+
+def read_text(path: Path) -> str:
+    return _as_text(_read(path))
+
+
+def describe(path: Path) -> Source | Vocabulary:
+    match read(path):
+        case bytes(data):
+            return sentence_piece.from_model_file(data)
+        case str(text):
+            return ranks.from_rank_file(ranks.listed(text), read_config(path.with_name(CONFIG)))
+        case document:
+            return (
+                hub.from_json(document) if "model" in document else ranks.from_tekken_json(document)
+            )
+
+
+def is_sentence_piece(path: Path) -> bool:
+    with file_errors("read", path), path.open("rb") as file:
+        return _is_protobuf(file.read(256))
 
 
 def _read(path: Path) -> bytes:
@@ -149,4 +157,4 @@ def _parse(text: str) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     with blame(path):
-        return _parse(_as_text(_read(path))) if path.exists() else {}
+        return _parse(read_text(path)) if path.exists() else {}

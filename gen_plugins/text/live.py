@@ -37,3 +37,10 @@ def describe(tokenizer: Any) -> Source | Vocabulary:
 
 def _is_mistral(tokenizer: Any) -> bool:
     return type(tokenizer).__module__.startswith("mistral_common.")
+
+
+def tekkenizer_in(tokenizer: Any) -> Any:
+    """The Tekken tokenizer inside one of vLLM's or transformers' wrappers, or None."""
+    inner: Any = getattr(tokenizer, "tokenizer", None)
+    inner = inner.instruct_tokenizer.tokenizer if hasattr(inner, "instruct_tokenizer") else inner
+    return inner if hasattr(inner, "id_to_byte_piece") else None

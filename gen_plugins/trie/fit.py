@@ -53,7 +53,7 @@ def check_model(trie: Trie, eos_token_ids: tuple[int, ...], vocab_size: int | No
 def check_tokenizer(trie: Trie, tokenizer: Any) -> None:
     """Refuse a trie that was built with a tokenizer that spells its tokens differently."""
     stored = contents_of(trie).fingerprint
-    if stored and Encoder.of(tokenizer).fingerprint(stored.tokens).digest != stored.digest:
+    if stored and not stored.fits(Encoder.of(tokenizer).spell):
         raise InputError(
             "the trie was built for another tokenizer; build it again with this model's"
         )

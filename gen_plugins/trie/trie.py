@@ -1,6 +1,7 @@
 """The public face of a catalog."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -92,6 +93,7 @@ class Trie:
         path: str | os.PathLike[str],
         *,
         tokenizer: Any = None,
+        revision: str | None = None,
         format: str | None = None,
         column: Column | Sequence[Column] = (),
         id_column: Column | None = None,
@@ -100,10 +102,14 @@ class Trie:
         decimal: str | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
+        escape: bool | None = None,
+        comment: str | None = None,
         encoding: str | None = None,
         transpose: bool | None = None,
         skip_empty: bool = False,
+        skip_unknown: bool = False,
         kind: Kind | None = None,
+        padding: int | str | None = None,
         template: str | Sequence[str] = (),
         offsets: Sequence[int] = (),
         prefix: str = "",
@@ -112,11 +118,12 @@ class Trie:
         suffix_ids: Sequence[int] = (),
         progress: bool = False,
     ) -> "Trie":
-        """From a text, CSV, TSV, Parquet, JSON, JSON Lines, .npy, .pt or safetensors file.
+        """From a file of text, CSV, Parquet, Arrow, JSON or arrays, or a folder of Parquet parts.
 
         What is left as None is found from the file, or the error names the option to set.
 
         Args:
+            revision: Of a `tokenizer` that is given by its name on the Hub.
             format: The reader, where the extension does not name it.
             column: The items' column, by name or by number from 1. A list has one for each level.
             id_column: The column of ids. They default to an item's text, or else its row number.
@@ -125,10 +132,14 @@ class Trie:
             decimal: "." or ",": the decimal mark of a table's numbers.
             header: Whether a table has a header.
             delimiter: What separates a table's cells.
+            escape: Whether a backslash escapes a quote inside a quoted cell, as Spark writes.
+            comment: Lines that start with this are left out.
             encoding: For text that is not UTF-8 or UTF-16.
             transpose: Whether an array is levels x items.
             skip_empty: Leave out the rows that have no item, and do not refuse them.
+            skip_unknown: Leave out the items with a character that the tokenizer lacks, and warn.
             kind: Whether the items are "text", whole "tokens" such as `<a_3>`, or token "ids".
+            padding: The number or token that fills up shorter items, such as -1 or "nan".
             template: The token of a raw code, such as `<s_{level}_{code}>`, or one for each level.
             offsets: What to add to the raw codes of each level to get token ids.
             prefix, suffix: Text before and after each item.
@@ -144,10 +155,15 @@ class Trie:
             decimal=decimal,
             header=header,
             delimiter=delimiter,
+            escape=escape,
+            comment=comment,
             encoding=encoding,
             transpose=transpose,
             skip_empty=skip_empty,
+            skip_unknown=skip_unknown,
+            revision=revision,
             kind=kind,
+            padding=padding,
             template=template,
             offsets=offsets,
             prefix=prefix,
@@ -156,7 +172,10 @@ class Trie:
             suffix_ids=suffix_ids,
         )
         with progress_bar(shown=progress) as report:
-            return build_trie(read_catalog(as_path(path), tokenizer, options, report), report)
+            catalog = read_catalog(as_path(path), tokenizer, options, report)
+            if catalog.unknown:
+                warnings.warn(f"{path}: left out {catalog.unknown_rows}", stacklevel=2)
+            return build_trie(catalog, report)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> "Trie":
@@ -241,7 +260,7 @@ class Trie:
         """A new trie of these items and then those of `other`, which replace any with their ids.
 
         Two tries for different tokenizers are refused. `tokenizer` is needed only to compare a
-        file of release 0.1 with another.
+        file of an earlier release with another.
         """
         new = view_of(other).compact()
         join = merged if tokenizer is None else Encoder.of(tokenizer).merged

@@ -166,7 +166,7 @@ def test_parquet_gaps(read):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message", "kind"),
     [
-        ("a.npy", npy(MATRIX / 2), {}, "holds float64, but .* integers", TypeError),
+        ("a.npy", npy(MATRIX / 2), {}, r"row 0: 1\.5 is not whole.* integers", TypeError),
         ("a.npy", npy(np.ones((2, 2, 2), int)), {}, "is not items x levels", ValueError),
         ("a.npy", npy(np.ones((0, 3), int)), {}, "the catalog is empty", ValueError),
         ("a.npy", npy(np.array([[1]] * 4 + [[-1]])), {}, "row 4: .* -1 is negative", ValueError),

@@ -74,7 +74,7 @@ def test_the_kind_is_found_or_given(read, content, options, text):
         ("nail", {"tokenizer": None}, "line 1: 'nail' is text.*--tokenizer"),
         ("<s_0_1>", {"tokenizer": None}, "is a token.*--tokenizer"),
         ("1 2", {"tokenizer": None, "template": TEMPLATE}, "--template .*--tokenizer"),
-        ("1 2\n3, -4", {"kind": "ids"}, "line 2: '3, -4' is not a list of whole numbers"),
+        ("1 2\n3, -4", {"kind": "ids"}, "line 2: the number -4 is negative"),
         ("1 2\n3.5", {"kind": "ids"}, "line 2: '3.5' is not a list"),
         ("1\n9999", {"kind": "ids"}, "line 2: token id 9999 is beyond the tokenizer's"),
         ("1 2", {"kind": "ids", "suffix_ids": [9999]}, "--suffix-ids: token id 9999 is beyond"),
@@ -102,7 +102,7 @@ def test_an_option_of_the_wrong_type(read, option):
 
 
 def test_a_file_that_is_no_catalog(read, tmp_path):
-    with refused(r"no reader knows the extension \.yaml.*--format: csv, json"):
+    with refused(r"no reader knows the extension \.yaml.*--format: arrow, csv"):
         read("a.yaml", "- a")
     with refused("Save the sheet as CSV"):
         read("a.xlsx", b"PK\x03\x04")

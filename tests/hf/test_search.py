@@ -57,7 +57,7 @@ def test_as_many_beams_as_items_give_the_brute_force_ranking(name):
 )
 def test_equals_the_plain_search(name, on_device, monkeypatch, width, limit, penalty, renormalize):
     if on_device:
-        monkeypatch.setattr("gen_plugins.hf.driver.for_ranking", ranked_as_on_cuda)
+        monkeypatch.setattr("gen_plugins.hf.engine.for_ranking", ranked_as_on_cuda)
         monkeypatch.setattr("gen_plugins.beam.passes.MOST_MOVES_ON_HOST", 0)
     it, items = subject(name), MIXED + random_ids(30)
     options = {"max_new_tokens": limit, "length_penalty": penalty, "renormalize": renormalize}

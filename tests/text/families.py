@@ -68,13 +68,13 @@ def processor(path):
     return SentencePieceProcessor(str(path))
 
 
-def encoding(path, special=None):
+def encoding(path, special=None, pattern=WORDS):
     from tiktoken import Encoding
 
     lines = map(bytes.split, path.read_bytes().splitlines())
     ranks = {b64decode(token): int(rank) for token, rank in lines}
     special = special or {"<|end|>": len(ranks) + 1}
-    return Encoding(path.name, pat_str=WORDS, mergeable_ranks=ranks, special_tokens=special)
+    return Encoding(path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
 
 
 @cache

@@ -14,6 +14,8 @@ from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import Text
 from gen_plugins.errors import InputError
 
+ID_TEXT_ADVICE = ". For an id, a space and then the item, pass --format id-text"
+
 
 def read_csv(path: Path, options: Options) -> Iterator[Batch]:
     return read_table(path, options, ",")
@@ -41,15 +43,20 @@ def read_table(path: Path, options: Options, usual: str) -> Iterator[Batch]:
     hint = f". It is split at {layout.delimiter!r}, which --delimiter changes"
     choice = choose(path, layout.names, options, hint=hint)
     body = islice(chain(sample, lines), layout.first_line - 1, None)
-    rest = records(path, body, layout.delimiter, first_line=layout.first_line)
+    rest = records(path, body, layout.delimiter, options, first_line=layout.first_line)
     above = layout.rows_above
     while part := list(islice(rest, BATCH_ROWS)):
         kept = list(_data_rows(path, part, layout))
-        columns = {at: [cells[at].strip() for _, cells in kept] for at in choice.used}
+        columns = {at: with_nulls([cells[at].strip() for _, cells in kept]) for at in choice.used}
         batch = choice.batch(columns.__getitem__, places(path, "line", [n for n, _ in kept]))
         batch.ids_are_untyped, batch.delimiter, batch.done = True, layout.delimiter, text.done
         batch.skipped, above = above + len(part) - len(kept), 0
         yield batch
+
+
+def with_nulls(cells: list[str]) -> list[str]:
+    """Hive, MySQL and PostgreSQL write \\N for an empty cell."""
+    return ["" if cell == "\\N" else cell for cell in cells] if "\\N" in cells else cells
 
 
 def _data_rows(path: Path, rows: Iterable[Record], layout: Layout) -> Iterator[Record]:
@@ -72,5 +79,5 @@ def _data_rows(path: Path, rows: Iterable[Record], layout: Layout) -> Iterator[R
                 f"{path}, line {line}: {layout.delimiter.join(cells)!r:.80} has {len(cells)} "
                 f"cells, where the table has {width}. Quote any cell that holds "
                 f"{layout.delimiter!r}, name another --delimiter, or take whole lines as the items "
-                "with --format text"
+                "with --format text" + ID_TEXT_ADVICE * (layout.delimiter == " ")
             )

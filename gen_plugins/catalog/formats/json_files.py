@@ -9,7 +9,13 @@ from typing import Any
 
 from gen_plugins.catalog.batch import Batch, places
 from gen_plugins.catalog.cells import shape_of
-from gen_plugins.catalog.columns import choose, named, names_in
+from gen_plugins.catalog.columns import choose
+from gen_plugins.catalog.formats.json_objects import (
+    has_columns,
+    is_keyed_by_item,
+    is_one_item,
+    wrapped_rows,
+)
 from gen_plugins.catalog.formats.json_stream import JsonStream
 from gen_plugins.catalog.limits import BATCH_ROWS
 from gen_plugins.catalog.options import Options
@@ -20,7 +26,7 @@ from gen_plugins.rows.sequences import Place
 
 def read_lines(path: Path, options: Options) -> Iterator[Batch]:
     text, table, first = Text(path, options.encoding), _Table(path, options), 1
-    for lines in text.blocks():
+    for lines in text.blocks(options.comment):
         numbers = [number for number, line in enumerate(lines, first) if line.strip()]
         values = [_parse(path, number, lines[number - first]) for number in numbers]
         batch = table.batch(values, places(path, "line", numbers))
@@ -40,11 +46,13 @@ def _parse(path: Path, number: int, line: str) -> Any:
 
 
 def read(path: Path, options: Options) -> Iterator[Batch]:
-    if _is_json_lines(Text(path, options.encoding)):
+    if options.comment or _is_json_lines(Text(path, options.encoding)):
         yield from read_lines(path, options)
         return
     text = Text(path, options.encoding)
-    stream = JsonStream(text)
+    stream = JsonStream(
+        text, lambda key, first: bool(options.wanted) or key == "index" or not is_one_item(first)
+    )
     if opener := stream.peek():
         parts = _parts(stream.entries())
         for batch in (_list if opener == "[" else _object)(path, parts, options):
@@ -74,13 +82,14 @@ def _list(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterator[
 def _object(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterator[Batch]:
     if not (pairs := next(parts, None)):
         return
-    if (rows := _wrapped_rows(pairs, options)) is not None:
+    if (rows := wrapped_rows(path, pairs, options)) is not None:
         yield from _list(path, _parts(iter(rows)), options)
         return
     key, value = pairs[0]
-    keyed_by_item = not isinstance(value, dict) and _is_keyed_by_item(path, key, value, options)
+    chooses = has_columns(path, key, value, options)
+    keyed_by_item = not chooses and is_keyed_by_item(path, key, value, options)
     fields = options if options.id_column != "key" else replace(options, id_column=None)
-    table = _Table(path, fields if isinstance(value, dict) else Options())
+    table = _Table(path, fields if chooses else Options())
     for part in chain([pairs], parts):
         if keyed_by_item:
             yield _keyed_by_item(path, part, options)
@@ -90,55 +99,6 @@ def _object(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterato
         if batch.ids is None:
             batch.ids, batch.ids_are_untyped = keys, True
         yield batch
-
-
-def _wrapped_rows(pairs: list[tuple[str, Any]], options: Options) -> list[Any] | None:
-    """The rows of `{"version": 2, "items": [...]}` or of `{"id": [...], "title": [...]}`."""
-    if (table := _rows_of_columns(dict(pairs), options)) is not None:
-        return table
-    lists = {key: value for key, value in pairs if isinstance(value, list) and value}
-    if not lists or len(pairs) == BATCH_ROWS:
-        return None
-    asked = any(named(list(lists), column) for column in options.wanted)
-    if asked and len(set(map(len, lists.values()))) == 1:
-        rows = zip(*lists.values(), strict=True)
-        if not (len(lists) == 1 and isinstance(next(iter(lists.values()))[0], dict)):
-            return [dict(zip(lists, row, strict=True)) for row in rows]
-    (key, values), *others = lists.items()
-    is_one_item = shape_of(values) != "words" and not isinstance(values[0], list | dict)
-    if others or is_one_item or shape_of(key) != "text" or options.kind == "tokens":
-        return None
-    return values
-
-
-def _rows_of_columns(columns: dict[str, Any], options: Options) -> list[Any] | None:
-    """The rows of `{"id": {"0": 17}, "title": {"0": "nail"}}`, which is how pandas writes."""
-    names, first = names_in(options), next(iter(columns.values()))
-    if not names or not all(named(list(columns), name) for name in names):
-        return None
-    if not all(
-        isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()
-    ):
-        return None
-    if any(named(list(first), name) for name in names):  # The inner keys are the fields.
-        return None
-    return [{name: column[row] for name, column in columns.items()} for row in first]
-
-
-def _is_keyed_by_item(path: Path, key: str, value: Any, options: Options) -> bool:
-    if options.wanted:
-        return choose(path, ["key", "value"], options).items == [0]
-    key_shape, value_shape = shape_of(key), shape_of(value)
-    if key_shape in ("tokens", "ids") or (key_shape == "numbers" and "," in key):
-        return True
-    if key_shape == "digits" or value_shape == "tokens":
-        return False
-    if key_shape == "text" and value_shape in ("ids", "integer"):
-        return value_shape == "integer"
-    raise InputError(
-        f"{path}: in {key!r:.40}: {value!r:.40}, which is the item and which its id? "
-        "Say with --column key or --column value"
-    )
 
 
 def _keyed_by_item(path: Path, pairs: list[tuple[str, Any]], options: Options) -> Batch:

@@ -15,6 +15,7 @@ from gen_plugins.catalog.options import Column, Options
 from gen_plugins.errors import InputError
 
 SAMPLE_LINES = 10 * MAX_TITLE_ROWS
+NOT_IN_TEXT = "\x01\t"  # Hive's delimiter and the tab.
 
 _DECLARED = re.compile(r'"?sep=([^"])"?\s*', re.IGNORECASE)  # Excel's way to name the delimiter.
 _USUAL_NAME = re.compile(
@@ -39,8 +40,8 @@ def layout_of(path: Path, lines: list[str], options: Options, usual: str) -> Lay
     top = 2 if declared else 1
     lines = lines[top - 1 :]
     given = options.delimiter or (declared and declared[1])
-    delimiter = given or _delimiter(path, lines, names_in(options), usual)
-    rows = _filled_rows(path, lines, delimiter, top)
+    delimiter = given or _delimiter(path, lines, options, usual)
+    rows = _filled_rows(path, lines, delimiter, options, top)
     at = _header_row(path, rows, options) if rows else None
     width = _commonest_width(rows)
     if at is None:
@@ -56,10 +57,14 @@ def layout_of(path: Path, lines: list[str], options: Options, usual: str) -> Lay
     return Layout(delimiter, names, header, first_line, line - 1, width, is_full)
 
 
-def _filled_rows(path: Path, lines: list[str], delimiter: str, top: int = 1) -> list[Record]:
+def _filled_rows(
+    path: Path, lines: list[str], delimiter: str, options: Options, top: int = 1
+) -> list[Record]:
     rows: list[Record] = []
     with suppress(InputError):  # The sample may end inside quotes. A real fault is met again.
-        rows.extend(row for row in records(path, lines, delimiter, first_line=top) if _used(row[1]))
+        rows.extend(
+            row for row in records(path, lines, delimiter, options, first_line=top) if _used(row[1])
+        )
     return rows
 
 
@@ -73,9 +78,10 @@ def _commonest_width(rows: list[Record]) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=1)
 
 
-def _delimiter(path: Path, lines: list[str], names: list[Column], usual: str) -> str:
+def _delimiter(path: Path, lines: list[str], options: Options, usual: str) -> str:
     """The one that shows the named columns, or else that splits the most rows evenly."""
-    tables = {delimiter: _filled_rows(path, lines, delimiter) for delimiter in "\t,;|"}
+    tables = {each: _filled_rows(path, lines, each, options) for each in NOT_IN_TEXT + ",;|"}
+    names = names_in(options)
     widths = {
         delimiter: max((len(rows[at][1]) for at in _naming(rows, names)), default=0)
         for delimiter, rows in tables.items()
@@ -87,7 +93,7 @@ def _delimiter(path: Path, lines: list[str], names: list[Column], usual: str) ->
         if (width := _commonest_width(rows)) > 1:
             scores[delimiter] = sum(len(cells) == width for _, cells in rows)
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1 and best[0] != "\t":
+    if len(best) > 1 and best[0] not in NOT_IN_TEXT:
         raise InputError(
             f"{path}: both {best[0]!r} and {best[1]!r} split its rows evenly. "
             "Say which is meant with --delimiter"
@@ -121,13 +127,48 @@ def _header_row(path: Path, rows: list[Record], options: Options) -> int | None:
 
 def _is_header(cells: list[str], below: list[list[str]]) -> bool | None:
     """None where the row could be either."""
-    if len(cells) > 1 and [*filter(None, cells)] == list(map(str, range(len(cells)))):
-        return None  # pandas names columns 0, 1, 2, which are good codes too.
+    if may_be_numbered(cells, below):
+        return None
     has_name = any(map(_is_usual_name, cells))
     if any(shape_of(cell) != "text" for cell in cells):
         return None if has_name else False
     has_serial = any(re.search("[0-9]{2}", cell) for cell in cells)  # "A17" above 18, 19 and 20.
     return has_name or (len(cells) > 1 and not has_serial and _has_typed_column(below)) or None
+
+
+def may_be_numbered(cells: list[str], below: list[list[str]]) -> bool:
+    """pandas names its columns 0, 1, 2, which are good items and codes too."""
+    filled = [*filter(None, cells)]
+    if filled == list(map(str, range(len(filled)))):
+        return len(cells) > 1 or (bool(below) and below[0][0].strip() != "1")
+    for at in (at for at, cell in enumerate(cells) if cell == "0"):
+        column = [row[at].strip() for row in below if at < len(row) and row[at].strip()]
+        if column and not any(re.fullmatch(r"[-+]?[0-9.]+|[0-9]+,[0-9]{1,2}", c) for c in column):
+            return True
+    return False
+
+
+def splits_evenly(path: Path, lines: list[str], options: Options) -> str | None:
+    """A delimiter at which these lines look like a table, and not like texts that hold it."""
+    for delimiter in NOT_IN_TEXT:
+        if sum(delimiter in line for line in lines) > len(lines) / 2:
+            return delimiter
+    if len(lines) < 2 or sum(shape_of(line) == "text" for line in lines) <= len(lines) / 2:
+        return None
+    firsts, rests = zip(*(line.partition(" ")[::2] for line in lines), strict=True)
+    if len(set(firsts)) > 1 and all(shape_of(rest) in ("tokens", "ids") for rest in rests[1:]):
+        return " "
+    for delimiter in ",;|":
+        found = _filled_rows(path, lines, delimiter, options)
+        width = _commonest_width(found)
+        rows = [cells for _, cells in found if len(cells) == width]
+        if width < 2 or len(rows) < max(0.9 * len(found), len(lines) / 2, 2):
+            continue
+        is_tight = sum(cells[1].startswith(" ") for cells in rows) < len(rows) / 2
+        is_typed = _has_typed_column([cells if is_tight else cells[:1] for cells in rows[1:]])
+        if is_typed or (is_tight and delimiter == ",") or any(map(_is_usual_name, rows[0])):
+            return delimiter
+    return None
 
 
 def _naming(rows: list[Record], names: list[Column]) -> list[int]:

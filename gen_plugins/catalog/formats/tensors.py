@@ -1,16 +1,19 @@
-"""Arrays of items x levels: .npy, .pt and safetensors."""
+"""Arrays of items x levels: .npy, .npz, .pt and safetensors."""
 
 import pickle
+import re
+import sys
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gen_plugins.catalog.batch import Batch, Cells, places
-from gen_plugins.catalog.columns import Choice, choose
+from gen_plugins.catalog.columns import Choice, choose, looks_transposed, names_in
 from gen_plugins.catalog.limits import ARRAY_ROWS
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.readers import PICKLE_ADVICE
@@ -20,21 +23,49 @@ from gen_plugins.rows import safetensors
 from gen_plugins.rows.arrays import Array
 
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit.
+_FLOATS = ("torch.float16", "torch.float32", "torch.float64")
+
+
+class _Rounded(np.ndarray):
+    """float32 values that were of a narrower type."""
 
 
 def read_npy(path: Path, options: Options) -> Iterator[Batch]:
     if not first_bytes(path).startswith(b"\x93NUMPY"):
         raise InputError(f"{path} is not a file from numpy.save; name its format with --format")
     with uncompressed(path) as plain:
-        with parsing(path, "npy"), warnings.catch_warnings(action="ignore"):
-            try:
-                array = np.load(plain, mmap_mode="r", allow_pickle=False)
-            except ValueError as error:
-                if "Python objects" in str(error):
-                    raise InputError(f"{path} holds pickled objects, {PICKLE_ADVICE}") from None
-                raise
+        with _loading(path, "npy"):
+            array = np.load(plain, mmap_mode="r", allow_pickle=False)
         fields = array.dtype.names
         yield from _batches(path, {f: array[f] for f in fields} if fields else array, options)
+
+
+def read_npz(path: Path, options: Options) -> Iterator[Batch]:
+    """Only the chosen arrays are unpacked."""
+    with uncompressed(path) as plain, open(plain, "rb") as file:
+        if not zipfile.is_zipfile(plain):
+            raise InputError(
+                f"{path} is not a file from numpy.savez; name its format with --format"
+            )
+        with _loading(path, "npz"), np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
+            names = list(saved)
+            is_unnamed = names == ["arr_0"] and not names_in(options)
+            used = [0] if is_unnamed else choose(path, names, options).used
+            arrays = {
+                name: np.asarray(saved[name]) if at in used else "" for at, name in enumerate(names)
+            }
+    yield from _batches(path, {"": arrays["arr_0"]} if is_unnamed else arrays, options)
+
+
+@contextmanager
+def _loading(path: Path, format: str) -> Iterator[None]:
+    with parsing(path, format), warnings.catch_warnings(action="ignore"):
+        try:
+            yield
+        except ValueError as error:
+            if re.search("Python objects|Object arrays", str(error)):
+                raise InputError(f"{path} holds pickled objects, {PICKLE_ADVICE}") from None
+            raise
 
 
 def read_pt(path: Path, options: Options) -> Iterator[Batch]:
@@ -59,12 +90,12 @@ def read_pt(path: Path, options: Options) -> Iterator[Batch]:
 
 
 def _as_array(tensor: Any) -> Array | str:
-    """Floats can only be an attribute."""
-    if not tensor.is_floating_point():
+    """A float that NumPy lacks, and that rounds from 257 up, can only be an attribute."""
+    if not tensor.is_floating_point() or str(tensor.dtype) in _FLOATS:
         return tensor.numpy(force=True)
-    if tensor.ndim != 1:
-        return str(tensor.dtype)
-    return (tensor if tensor.element_size() >= 4 else tensor.float()).numpy(force=True)
+    return (
+        tensor.float().numpy(force=True).view(_Rounded) if tensor.ndim == 1 else str(tensor.dtype)
+    )
 
 
 def read_safetensors(path: Path, options: Options) -> Iterator[Batch]:
@@ -73,7 +104,9 @@ def read_safetensors(path: Path, options: Options) -> Iterator[Batch]:
             header = safetensors.read_header(file, _MAX_HEADER_BYTES)
             header.check_spans()
             data = np.memmap(plain, np.uint8, "r")[len(header.raw) :]
-            arrays = {name: header.array(name, data) for name in header.entries}
+            arrays = {
+                name: header.array(name, data, safetensors.NUMBERS) for name in header.entries
+            }
         yield from _batches(path, arrays, options)
 
 
@@ -110,14 +143,13 @@ def _is_numeric_column(array: Array | str) -> bool:
 
 
 def _checked(path: Path, array: Array | str, options: Options) -> Array:
-    if isinstance(array, str) or array.dtype.kind not in "iuUS":
-        held = array if isinstance(array, str) else array.dtype
+    if isinstance(array, str | _Rounded) or array.dtype.kind not in "iufUS":
+        held = "rounded floats" if isinstance(array, _Rounded) else getattr(array, "dtype", array)
         raise InputTypeError(f"{path} holds {held}, but token ids and codes must be integers")
     if array.ndim not in (1, 2) or not array.size or not array.itemsize:
         problem = "is not items x levels" if array.size else "means that the catalog is empty"
         raise InputError(f"{path}: the shape {array.shape} {problem}")
-    wide = array.ndim == 2 and array.shape[0] <= 16 and array.shape[1] > max(16, 4 * len(array))
-    if wide and options.transpose is None:
+    if array.ndim == 2 and looks_transposed(*array.shape) and options.transpose is None:
         raise InputError(
             f"{path}: the shape {array.shape} looks like levels x items. Pass --transpose if it "
             "is, and --no-transpose if each row is one item"
@@ -128,4 +160,9 @@ def _checked(path: Path, array: Array | str, options: Options) -> Array:
 def _cells(array: Array) -> Cells:
     if array.dtype.kind in "iubf":
         return np.ascontiguousarray(array)
+    if (
+        array.dtype.kind == "U"
+        and array.astype(array.dtype.newbyteorder("=")).ravel().view("u4").max() > sys.maxunicode
+    ):
+        raise ValueError("its strings are not Unicode")
     return (np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()

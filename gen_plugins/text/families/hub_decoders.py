@@ -15,6 +15,7 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = dict.fromkeys(_UNPRINTABLE, 65535) | {
     256 + place: byte for place, byte in enumerate(_UNPRINTABLE)
 }
+_LETTER_OF = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CLEAN_UP = [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"]
 
@@ -105,13 +106,17 @@ def _clean_up(token: str) -> str:
 
 def _to_bytes(kind: str, tokens: list[str], literal: Collection[int]) -> list[bytes]:
     if kind == "ByteLevel":
-        return [t.encode() if i in literal else _from_alphabet(t) for i, t in enumerate(tokens)]
+        return [t.encode() if i in literal else from_alphabet(t) for i, t in enumerate(tokens)]
     if kind == "ByteFallback":
         return [bytes.fromhex(t[3:5]) if _BYTE_TOKEN.fullmatch(t) else t.encode() for t in tokens]
     return [token.encode() for token in tokens]
 
 
-def _from_alphabet(token: str) -> bytes:
+def to_alphabet(piece: bytes) -> str:
+    return piece.decode("latin-1").translate(_LETTER_OF)
+
+
+def from_alphabet(token: str) -> bytes:
     try:
         return token.translate(_BYTE_OF).encode("latin-1")
     except UnicodeEncodeError:

@@ -13,8 +13,8 @@ _FIRST_TEKKEN_SPECIALS = """<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AV
 [SUFFIX] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"""
 
 
-def from_rank_file(text: str, config: dict[str, Any]) -> Vocabulary:
-    """`config` is the tokenizer_config.json beside the file, where Kimi keeps added tokens."""
+def listed(text: str) -> dict[int, bytes]:
+    """The tokens of a rank file, by id."""
     pieces: dict[int, bytes] = {}
     for number, line in enumerate(text.splitlines(), 1):
         if not (fields := line.split()):
@@ -30,8 +30,12 @@ def from_rank_file(text: str, config: dict[str, Any]) -> Vocabulary:
         pieces[token_id] = piece
     if not pieces:
         raise InputError("it has no tokens")
+    return pieces
 
-    special, named = set(), _named_specials(config)
+
+def from_rank_file(ranks: dict[int, bytes], config: dict[str, Any]) -> Vocabulary:
+    """`config` is the tokenizer_config.json beside the file, where Kimi keeps added tokens."""
+    pieces, special, named = dict(ranks), set(), named_specials(config)
     for key, token in (config.get("added_tokens_decoder") or {}).items():
         pieces[int(key)] = token["content"].encode()
         if token.get("special") or token["content"] in named:
@@ -39,7 +43,7 @@ def from_rank_file(text: str, config: dict[str, Any]) -> Vocabulary:
     return Vocabulary(by_id(pieces, b""), special)
 
 
-def _named_specials(config: dict[str, Any]) -> list[Any]:
+def named_specials(config: dict[str, Any]) -> list[Any]:
     tokens = [value for key, value in config.items() if key.endswith("_token")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         tokens += config.get(key) or ()

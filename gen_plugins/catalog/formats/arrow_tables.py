@@ -1,0 +1,91 @@
+"""Batches from Arrow's, for Parquet and Arrow files. Numbers never become Python objects."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+
+from gen_plugins.catalog.batch import Batch, Cells, places
+from gen_plugins.catalog.columns import choose, named
+from gen_plugins.catalog.options import Options
+from gen_plugins.errors import require
+from gen_plugins.rows.arrays import Ragged, starts_of
+
+Derived = Callable[[range], Cells]  # A column that is not stored, for some rows.
+
+_INDEX = "__index_level_"  # pandas' name for an index that has none.
+
+
+class Table:
+    def __init__(
+        self, path: Path, stored: list[str], options: Options, derived: Mapping[str, Derived]
+    ) -> None:
+        def is_asked(name: str) -> bool:
+            return any(named([name], wanted) for wanted in options.wanted)
+
+        stored = [name for name in stored if options.wanted or not name.startswith(_INDEX)]
+        is_free = is_asked("index") and not named(stored, "index")
+        names = ["index" if is_free and name == f"{_INDEX}0__" else name for name in stored]
+        self._derived = {
+            name: column
+            for name, column in derived.items()
+            if name not in names and (options.columns or is_asked(name))
+        }
+        self._path, self._sources, self.rows = path, [*stored, *self._derived], 0
+        self._choice = choose(path, [*names, *self._derived], options)
+        self.needed = [stored[at] for at in self._choice.used if at < len(stored)]
+
+    def batch(self, rows: Any) -> Batch:
+        numbers = range(self.rows, self.rows + len(rows))
+        self.rows = numbers.stop
+
+        def column(at: int) -> Cells:
+            name = self._sources[at]
+            return (
+                self._derived[name](numbers) if name in self._derived else _cells(rows.column(name))
+            )
+
+        return self._choice.batch(column, places(self._path, "row", numbers))
+
+
+def pandas_index(schema: Any, rows: int) -> dict[str, Derived]:
+    """pandas stores an index of evenly spaced integers as a note, and not as a column."""
+    notes = (schema.pandas_metadata or {}).get("index_columns", ())
+    if len(notes) != 1 or not isinstance(note := notes[0], dict) or note.get("kind") != "range":
+        return {}
+    ids = range(note["start"], note["stop"], note["step"])
+    if len(ids) != rows:  # Another program has since changed the table.
+        return {}
+    name = "index" if note["name"] is None else str(note["name"])
+    return {name: lambda at: ids.start + ids.step * np.arange(at.start, at.stop)}
+
+
+def _cells(column: Any) -> Cells:
+    types = require("pyarrow", "pyarrow").types
+    column.validate(full=True)
+    kind = column.type
+
+    def is_number(values: Any) -> bool:
+        return (
+            types.is_integer(values.type) or types.is_floating(values.type)
+        ) and not values.null_count
+
+    if is_number(column):
+        return column.to_numpy()
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and not column.null_count and is_number(values := column.flatten()):
+        is_fixed = types.is_fixed_size_list(kind)
+        lengths = (
+            np.full(len(column), kind.list_size) if is_fixed else np.diff(column.offsets.to_numpy())
+        )
+        return Ragged(values.to_numpy(), starts_of(lengths))
+    if types.is_decimal(kind) and kind.scale == 0:  # Spark and Snowflake store integers so.
+        return [v if v is None or not -(2**63) <= v < 2**64 else int(v) for v in column.to_pylist()]
+    if types.is_fixed_size_binary(getattr(kind, "storage_type", kind)) and kind.byte_width == 16:
+        values = getattr(column, "storage", column).to_pylist()
+        return [value and str(UUID(bytes=value)) for value in values]
+    if types.is_binary(kind) or types.is_large_binary(kind):  # Older writers store strings so.
+        column = column.cast("large_string")
+    return column.to_pylist()

@@ -1,0 +1,64 @@
+"""Lists as programs print them: `[np.int64(3), np.int64(200)]`, `{3,200}`, `[ 3. 200.]`."""
+
+import re
+from decimal import Decimal
+
+# What programs write for a missing value. Among texts, only Hive's \N is one.
+NULL_WORDS = frozenset("NULL null Null None NA N/A n/a NaN nan NAN <NA> #N/A \\N".split())
+
+# Repeats are possessive, so that a long cell that nearly matches costs one pass.
+_MAKER = r"(?:(?:np|numpy|torch)\.\w++|tensor|array|Decimal)"
+_KEYWORDS = r"(?:,\s*+\w++=(?:\([^()]*+\)|[^(),]*+))*+"
+_SCALAR = re.compile(rf"\b{_MAKER}\(([^(),\[\]]*+){_KEYWORDS}\)")
+_WRAPPERS = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (
+        rf"(?:{_MAKER}|list)\(\[(.*)\]{_KEYWORDS}\)",
+        # As R, SQL and Scala write them.
+        r"(?:c|ARRAY|Array|ArrayBuffer|ArraySeq|List|Vector|WrappedArray)[\[(](.*)[\])]",
+        r"\{(.*)\}",
+        r"\[\s*+\[([^\[\]]*+)\]\s*+\]",  # A batch of one.
+    )
+]
+_SEPARATOR = re.compile(r"\s*+[,;|_]\s*+|\s++|(?<=[0-9])-")  # "3-200" is two codes.
+_NUMERAL = re.compile(r"[-+]?[0-9]{1,18}+(?:\.[0-9]{0,30}+)?+(?:[eE][-+]?[0-9]{1,2}+)?+")
+_ENTRY = re.compile(r"""'([^']*+)'|"([^"]*+)"|([^\s,'"]++)""")
+
+
+def unwrapped(cell: str) -> str:
+    """Without the names of types, and with any list in square or round brackets."""
+    text = _SCALAR.sub(r"\1", cell.strip())
+    for wrapper in _WRAPPERS:
+        if inside := wrapper.fullmatch(text):
+            text = f"[{inside[1]}]"
+    return text
+
+
+def is_list(text: str) -> bool:
+    return text[:1] + text[-1:] in ("[]", "()")
+
+
+def entries(text: str) -> list[str]:
+    """Of an unwrapped list, without their quotes."""
+    return ["".join(groups) for groups in _ENTRY.findall(text[1:-1])]
+
+
+def numerals(text: str) -> list[str]:
+    """The parts of an unwrapped cell that should each be a number."""
+    if not is_list(text):
+        return _SEPARATOR.split(text)
+    parts = _SEPARATOR.split(text[1:-1].strip().removesuffix(","))
+    return [part.strip("'\"").removesuffix("L") for part in parts]
+
+
+def is_numeral(text: str) -> bool:
+    return bool(_NUMERAL.fullmatch(text))
+
+
+def whole_number(text: str) -> int | None:
+    """None too for 1.5194e+05, which has lost its last digit."""
+    if not is_numeral(text):
+        return None
+    _, digits, exponent = (number := Decimal(text)).as_tuple()
+    is_exact = int(exponent) <= 0 or len(digits) == 1
+    return int(number) if is_exact and number == int(number) else None
