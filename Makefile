@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VLLM ?= 0.35.0
 
+COMMA := ,
 UV := .venv-tools/bin/uv
 export UV_HTTP_TIMEOUT ?= 300
 unexport PYTHONDONTWRITEBYTECODE
@@ -80,7 +81,7 @@ $(OTHER)/.ready: pyproject.toml $(CORE) | $(UV)
 
 # The torch that vLLM pins, so that it is downloaded once.
 $(NEWEST)/.ready: pyproject.toml $(CORE) | $(UV)
-	$(call install,$(NEWEST),--group test-engines -e '.[transformers]' --upgrade-package transformers torch==2.14.0)
+	$(call install,$(NEWEST),--group test-engines -e '.[transformers$(COMMA)xgrammar]' --upgrade-package transformers torch==2.14.0)
 
 $(BARE)/.ready: pyproject.toml $(CORE) | $(UV)
 	$(call install,$(BARE),-e . 'tokenizers>=1')

@@ -38,8 +38,8 @@ def build():
     rival, ours, _ = times.values()
     return Table(
         "Building a trie",
-        "1 million unsorted IDs. The target gives us an array, and the dict the lists that it needs. "
-        "The last row has the same input as the dict.",
+        "1 million unsorted IDs. The target gives us an array, and the dict the lists that it "
+        "needs. The last row has the same input as the dict.",
         ["", "Time", "Against the dict"],
         [[name, duration(seconds), f"{rival / seconds:.1f}×"] for name, seconds in times.items()],
         [Target("Build from an array, against a dict trie from lists", rival / ours, 30)],

@@ -1,4 +1,4 @@
-"""One question, one small model: ordinary beams beside beams that keep to a catalog."""
+"""One question, one small model: ordinary beams, beams that keep to a catalog, and then JSON."""
 
 import time
 from pathlib import Path
@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gen_plugins import Trie
-from gen_plugins.hf import TrieBeamSearch
+from gen_plugins import Pattern, Trie
+from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Name one country in South America."
@@ -46,3 +46,15 @@ for title, options in ("Unconstrained", {}), ("Trie", {"custom_generate": TrieBe
 for row in zip(*columns, strict=True):
     table.add_row(*row)
 Console().print(table)
+
+country = {"type": "string", "x-trie": "countries"}
+two = {"type": "array", "items": country, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+schema = {"type": "object", "properties": {"countries": two}, "required": ["countries"]}
+schema["additionalProperties"] = False
+tries = {"countries": Trie.from_strings(countries, tokenizer)}
+processor = TrieLogitsProcessor.for_model(model, Pattern.json(schema, tokenizer, tries=tries))
+turns = [{"role": "user", "content": "Name two countries in South America, in JSON."}]
+inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+output = model.generate(**inputs, max_new_tokens=60, logits_processor=[processor])
+answer = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+print(f"As JSON: {answer}")

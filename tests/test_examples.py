@@ -1,23 +1,16 @@
 """Every example, and every code block of the README, runs as written."""
 
 import ast
-import os
+import json
 import re
-import shlex
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.examples import ROOT, run_example
+from tests.examples import ROOT, blocks, promised, run_commands, run_example
 from tests.rig import serve
 
 pytestmark = pytest.mark.engine
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_the_demo_keeps_every_beam_valid():
@@ -25,6 +18,9 @@ def test_the_demo_keeps_every_beam_valid():
     free, guided = map(int, re.findall(r"(\d+) of 12 valid", output))
     assert free < guided == 12
     assert all(f"'{country}'" in output for country in ("Peru", "Chile", "Uruguay"))
+    countries = (ROOT / "examples/countries.txt").read_text().splitlines()
+    answer = json.loads(output.partition("As JSON: ")[2])
+    assert len(set(answer["countries"]) & set(countries)) == 2
 
 
 def test_the_recommender_recommends_only_real_products():
@@ -58,25 +54,19 @@ def test_grpo_samples_items_agrees_with_its_sampler_and_learns():
     ],
 )
 def test_python_blocks_run_and_print_what_their_comments_say(page, capsys):
-    for block in blocks(page, "python"):
+    text = (ROOT / page).read_text()
+    for block in blocks(text, "python"):
         exec(block, {})
     printed = capsys.readouterr().out.splitlines()
-    promised = re.findall(r"^print\(.*\)  # (.*)$", (ROOT / page).read_text(), re.MULTILINE)
-    assert blocks(page, "python") and set(promised) <= set(printed)
+    assert blocks(text, "python") and set(promised(text)) <= set(printed)
 
 
 def test_the_readme_s_commands_build_and_serve_a_catalog(tmp_path):
-    make, commands = blocks("README.md", "sh")
+    make, commands = blocks((ROOT / "README.md").read_text(), "sh")
     for line in make.splitlines():  # This run is `make test`, and the demo has its test above.
         subprocess.run(["make", "-n", line.split()[1]], cwd=ROOT, check=True, capture_output=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    script = "vllm() { echo; echo $@; }\n" + commands  # The rig starts it, with settings for a CPU.
-    output = subprocess.check_output(
-        ["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}
-    )
-    command, model, *flags, file = shlex.split(output.decode().splitlines()[-1])
-    assert command == "serve"
+    model, *flags, file = run_commands(commands, tmp_path)
     with serve(model, *flags, tmp_path / file) as server:
         lines = run_example("query_server.py", server.url).splitlines()
     one, best, others, choice, _ = (ast.literal_eval(line.partition(": ")[2]) for line in lines)

@@ -13,6 +13,7 @@ from gen_plugins.rows.sequences import Place
 TOKEN = re.compile(r"<[^<>\s]++>")
 _TOKENS = re.compile(rf"""[\s\[('"]*+(?:{TOKEN.pattern}[\s,;'"]*+)++[\])]?\s*+""")
 _JOINED_TOKENS = re.compile(rf"(?:(?:[^\w<]|_)*+{TOKEN.pattern}){{2,}}+\W*+")
+_NEXT_ITEM = re.compile(r""">\s*+[,;'"][\s,;'"]*+<""")
 _QUOTED_ENTRY = re.compile(r"""\[.*?(?<=[\[,\s])['"]|\(.*?['"],""", re.DOTALL)
 
 _QUESTIONS = {
@@ -40,9 +41,12 @@ def shape_of(cell: Any) -> str:
             return "ids" if printed.is_list(text) else "numbers"
         if parts[0][0] not in "-+":
             return "numbers" if printed.is_list(text) else "digits"  # "(1)" is a likely label.
+    left = [part.strip("[]()") for part in parts if part not in {*printed.NULL_WORDS, "..."}]
+    is_numeric = len(parts) > 1 and left and all(map(printed.is_numeral, left))
+    if is_numeric and not printed.is_list(text) and (len(left) < len(parts) or "e+" in text):
+        return "numbers"
     if printed.is_list(text):
-        parts = [part.strip("[]()") for part in parts if part not in {*printed.NULL_WORDS, "..."}]
-        if len(printed.numerals(text)) > 1 and parts and all(map(printed.is_numeral, parts)):
+        if is_numeric:
             return "ids"
         if TOKEN.match(text.lstrip("[( '\"")):
             return "tokens"
@@ -68,9 +72,10 @@ def kind_of(sample: list[Any], rows: list[int], place: Place, *, can_encode: boo
         return "ids"
     if shape in _QUESTIONS:
         raise InputError(f"{found} {_QUESTIONS[shape]}")
-    texts = {sample[row] for row, own in zip(rows, shapes, strict=True) if own == "text"}
-    # Among rows of numbers, a single text may be a stray header.
-    if len(texts) > (shape == "numbers") or (shape == "digits" and can_encode):
+    texts = [at for at, own in enumerate(shapes) if own == "text"]
+    # Among rows of numbers, a few texts may be a header or other strays.
+    are_strays = shape == "numbers" and (texts == [0] or len(texts) < len(rows) / 20)
+    if (texts and not are_strays) or (shape == "digits" and can_encode):
         return "text"
     raise InputError(
         f"{found} could be text, token ids or codes. Pass --kind text with --tokenizer, "
@@ -104,6 +109,11 @@ class TokenCells:
         for row, cell in enumerate(cells):
             if (tokens := self._split(cell)) is None:
                 raise InputError(f"{place(row)}: {cell!r:.60} is not a list of tokens")
+            if isinstance(cell, str) and "><" in cell and _NEXT_ITEM.search(cell):
+                raise InputError(
+                    f"{place(row)}: {cell!r:.60} holds several items. Give each a row; if the "
+                    "file is one JSON list, pass --format json"
+                )
             if self._has_nulls and len(tokens) == 1 and is_null(tokens[0]):
                 tokens = []
             elif self._rule and not self._bracketed.issuperset(tokens):

@@ -42,8 +42,13 @@ def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: s
     shown = [f"{at}" + (f" {name!r:.40}" if name else "") for at, name in enumerate(names[:20], 1)]
     has = f"Its columns are: {', '.join(shown) or 'none'}{', ...' * (len(names) > 20)}{hint}"
 
+    # Under pandas' header 0,1,2, columns 1, 2 and 3 must not be two names and a place.
+    numbers = [wanted for wanted in options.wanted if _is_number(wanted)]
+    are_places = all(1 <= int(number) <= len(names) for number in numbers)
+    are_places &= not all(named(names, number) for number in numbers if isinstance(number, str))
+
     def position(wanted: Column, flag: str) -> int:
-        found = named(names, wanted)
+        found = [] if are_places and wanted in numbers else named(names, wanted)
         if len(found) > 1:
             raise InputError(f"{path} has several columns {wanted!r}; give {flag} a number. {has}")
         if found:

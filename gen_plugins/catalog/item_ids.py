@@ -17,8 +17,11 @@ from gen_plugins.rows.ids import INTEGER, Ids, as_ids
 from gen_plugins.rows.sequences import Place
 
 _WHOLE = re.compile(r"[0-9]{1,15}\.0")  # pandas writes 17 so, in a column that once had a gap.
-# What a spreadsheet leaves of a long number, or of a formula that failed.
-_SPOILED = re.compile(r"[0-9][.,][0-9]+E\+[0-9]{2}|#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE)!")
+# What a spreadsheet or a float leaves of a long number, or of a formula that failed.
+_SPOILED = re.compile(
+    r"[0-9][.,][0-9]+[Ee]\+[0-9]{2}|[0-9]{16,}\.0"
+    r"|#N/A|#NAME\?|#(DIV/0|NULL|NUM|REF|VALUE)!"
+)
 
 
 def pack_ids(cells: Cells, id_type: IdType | None, place: Place, *, untyped: bool) -> Ids:
@@ -37,7 +40,7 @@ def pack_ids(cells: Cells, id_type: IdType | None, place: Place, *, untyped: boo
         if spoiled := next(filter(_SPOILED.fullmatch, values), None):
             raise InputError(
                 f"{place(values.index(spoiled))}: the item id {spoiled} was spoiled by a "
-                "spreadsheet. Export the column again as text"
+                "spreadsheet, or by being a float. Export the column again as text"
             )
         if id_type != "text" and not NULL_WORDS.isdisjoint(values):
             _refuse_a_null_among_numbers(values, place)

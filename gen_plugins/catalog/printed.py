@@ -20,7 +20,8 @@ _WRAPPERS = [
         r"\[\s*+\[([^\[\]]*+)\]\s*+\]",  # A batch of one.
     )
 ]
-_SEPARATOR = re.compile(r"\s*+[,;|_]\s*+|\s++|(?<=[0-9])-")  # "3-200" is two codes.
+# Hive parts the entries of an array with \x02.
+_SEPARATOR = re.compile(r"\s*+[,;|_\x02]\s*+|\s++|(?<=[0-9])-")  # "3-200" is two codes.
 _NUMERAL = re.compile(r"[-+]?[0-9]{1,18}+(?:\.[0-9]{0,30}+)?+(?:[eE][-+]?[0-9]{1,2}+)?+")
 _ENTRY = re.compile(r"""'([^']*+)'|"([^"]*+)"|([^\s,'"]++)""")
 
@@ -60,5 +61,5 @@ def whole_number(text: str) -> int | None:
     if not is_numeral(text):
         return None
     _, digits, exponent = (number := Decimal(text)).as_tuple()
-    is_exact = int(exponent) <= 0 or len(digits) == 1
+    is_exact = int(exponent) <= 0 or (len(digits) == 1 and ".e" in text)  # As NumPy prints 200.
     return int(number) if is_exact and number == int(number) else None

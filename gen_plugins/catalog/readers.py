@@ -40,7 +40,7 @@ _APPLIES_TO = {
     "delimiter": _TABLES,
     "decimal": _TABLES,
     "encoding": (*_TABLES, "id-text", "json", "jsonl"),
-    "transpose": ("npy", "npz", "pt", "safetensors"),
+    "transpose": ("json", "npy", "npz", "pt", "safetensors"),
 }
 
 

@@ -19,7 +19,7 @@ from gen_plugins.hf.engine import Engine
 from gen_plugins.hf.prompts import Prompts
 from gen_plugins.hf.waves import Waves
 from gen_plugins.kernels.device_ops import DeviceOps
-from gen_plugins.kernels.logprobs import log_sums
+from gen_plugins.kernels.logprobs import log_softmax, log_sums
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.ids import ItemId, as_ids
 from gen_plugins.trie.trie import Trie, view_of
@@ -99,7 +99,7 @@ def _lists(items: Any, prompts: int) -> list[Any]:
         raise InputTypeError(
             f"items must be a list of ids, or one for each prompt, not {items!r:.60}"
         )
-    listed = items.tolist() if hasattr(items, "tolist") else list(items)
+    listed = [each.tolist() if hasattr(each, "tolist") else each for each in items]
     if not listed or isinstance(listed[0], str) or not isinstance(listed[0], Iterable):
         return [as_ids(listed, "items")] * prompts
     if len(listed) != prompts:
@@ -123,8 +123,7 @@ def _score_wave(
     ops, steps = DeviceOps(parts[0].device), cover.steps()
     logprobs = torch.cat(parts)[ops.send(sources)]
     if queries[0].options.over_allowed:
-        nodes = ops.rows(moves.counts)
-        logprobs = logprobs - log_sums(logprobs, nodes, len(places.nodes))[nodes]
+        logprobs = log_softmax(logprobs, ops.rows(moves.counts), len(places.nodes))
     of_steps = logprobs[ops.send(steps.moves)].amax(1)
     of_sequences = ops.row_sum(of_steps, ops.rows(steps.counts), len(steps.counts))
     sequences = np.concatenate([own.lengths for own in ends])

@@ -12,12 +12,24 @@ from gen_plugins.trie.nodes import Nodes
 
 def log_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
     """[count]: the log-sum-exp of the values of each group."""
+    largest, _, rest = _shifted(values, groups, count)
+    return largest + rest
+
+
+def log_softmax(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Each value's, within its group."""
+    _, shifted, rest = _shifted(values, groups, count)
+    return shifted - rest[groups]
+
+
+def _shifted(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each group's largest value, the values less that, and each group's log-sum-exp of those."""
     largest = values.new_full((count,), -torch.inf)
     largest.scatter_reduce_(0, groups, values.detach(), "amax")
     shifted = values - largest.nan_to_num(neginf=0)[groups]
     sums = values.new_zeros(count).index_add(0, groups, shifted.exp())
     # A sum is at least 1, or it is 0, and then the gradient of its log would be NaN.
-    return largest + sums.clamp(min=0.5).log()
+    return largest, shifted, sums.clamp(min=0.5).log()
 
 
 def over_allowed(
@@ -50,8 +62,8 @@ def over_allowed(
     values = torch.where(
         allowed, values.to(torch.promote_types(values.dtype, torch.float32)), -torch.inf
     )
-    own = values.new_zeros(count * width).index_add(0, cells, torch.where(picked, values, 0))
-    logprobs = (own - log_sums(values, cells, count * width)).view(count, width)
+    own = torch.where(picked, log_softmax(values, cells, count * width), 0)
+    logprobs = values.new_zeros(count * width).index_add(0, cells, own).view(count, width)
     return torch.where(counts, torch.where(is_found > 0, logprobs, -torch.inf), 0)
 
 

@@ -135,7 +135,7 @@ class Trie:
             escape: Whether a backslash escapes a quote inside a quoted cell, as Spark writes.
             comment: Lines that start with this are left out.
             encoding: For text that is not UTF-8 or UTF-16.
-            transpose: Whether an array is levels x items.
+            transpose: Whether an array is levels x items, or the keys of a JSON object are columns.
             skip_empty: Leave out the rows that have no item, and do not refuse them.
             skip_unknown: Leave out the items with a character that the tokenizer lacks, and warn.
             kind: Whether the items are "text", whole "tokens" such as `<a_3>`, or token "ids".

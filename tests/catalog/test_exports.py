@@ -171,14 +171,40 @@ def test_keys_that_are_numbers_too(read):
         Trie.from_sequences(CODES * 3)
     )
     few = '{"1": ["n01", "otter", 5], "2": ["n02", "seal", 6]}'
-    with refused("is 2 the key of a column, or a place.*--id-column key"):
+    with refused("its keys could be columns or rows"):
         read("a.json", few, column="2")
-    assert read("a.json", few, column="2", id_column="key") == texts(ANIMALS[:2], [1, 2])
+    assert read("a.json", few, column="2", transpose=False) == texts(ANIMALS[:2], [1, 2])
+
+
+def test_pandas_numbered_columns(read):
+    frame, expected = pd.DataFrame(CODES), items_of(Trie.from_sequences(CODES))
+    for columns in ["0", "1", "2"], ["1", "2", "3"]:
+        assert read("a.csv", frame.to_csv(index=False), header=True, column=columns) == expected
+        with refused("its keys could be columns or rows"):
+            read("a.json", frame.to_json(), column=columns)
+        assert read("a.json", frame.to_json(), column=columns, transpose=True) == expected
+        by_row = frame.to_json(orient="index")
+        assert read("a.json", by_row, column=columns, transpose=False) == expected
+
+
+def test_a_wrapper_is_told_from_rows(read):
+    assert read("a.json", json.dumps({"version": 2, "codes": JOINED})) == BY_ROW
+    assert read("a.json", '{"items": ["1984", "Dune"]}') == texts(["1984", "Dune"])
+    assert read("a.json", '{"1984": 0, "Dune": 1}') == texts(["1984", "Dune"], [0, 1])
+    assert read("a.json", '{"a": [{"value": "x"}]}', column="value") == texts(["x"])
+    mixed = '{"Paris": "Q90", "NYC": ["Q60", "Q61"]}'
+    with refused("does 'NYC' hold the catalog"):
+        read("a.json", mixed)
+    assert read("a.json", mixed, column="NYC") == texts(["Q60", "Q61"])
+    assert read("a.json", mixed, column="key") == texts(
+        ["Paris", "NYC", "NYC"], ["Q90", "Q60", "Q61"]
+    )
 
 
 def test_hive_s_files(read):
     content = "1\x01otter\x01\\N\n2\x01\\N\x01x\n3\x01seal\x01y\n"
     options = {"column": 2, "id_column": 1}
+    assert read("000000_0", "1\x013\x029\n", kind="ids", **options) == {(3, 9): [1]}
     with refused("line 2: the item is empty"):
         read("000000_0", content, **options)
     assert read("000000_0", content, skip_empty=True, **options) == texts(ANIMALS[:2], [1, 3])
@@ -220,6 +246,8 @@ def test_json_with_no_extension(read, name):
         ["<b>nail</b>", "<i>vise</i>"],
         ["rgb(1, 2, 3)", "Apollo(13)"],
         ["-5", "1.5", "+3"],
+        ["0-17", "18-24", "25-64", "65+"],
+        ["Name, The", "Rose, The"],
     ],
 )
 def test_text_that_is_only_a_little_like_a_table_or_a_list(read, lines):
@@ -312,6 +340,13 @@ def test_a_table_inside_an_object_may_be_over_the_limit(read, short_limit, orien
     [
         ("a.txt", "codes\n3 200\n4 100", {}, "line 2: '3 200' could be text, token ids or codes"),
         ("a.txt", "3,200,-1\n4,100,-1", {}, "could be text, token ids or codes"),
+        ("a.txt", "1 2 nan\n3 4 nan\n5 6 7", {}, "could be text, token ids or codes"),
+        ("a.txt", "1.5194e+05 1.2000e+01", {}, "could be text, token ids or codes"),
+        ("a.txt", "1e+06 12", {"kind": "ids"}, "is not a list of whole numbers"),
+        ("a.txt", json.dumps(JOINED), {}, "holds several items"),
+        ("a.csv", "id,title\n1.2345678901234568e+17,a", {"id_column": "id"}, "being a float"),
+        ("a.json", '{"version": 2, "a": [[1]], "b": [[2], [3]]}', {}, "does 'a' hold the catalog"),
+        ("a.json", "[[1, 2]]", {"transpose": True}, "--transpose does not apply"),
         ("a.txt", "[0.5, 0.25]\n[1.5, 2]", {}, "line 1: .* is not a list of whole numbers"),
         ("a.txt", "[1 2 ... 8 9]", {}, "is not a list of whole numbers"),
         ("a.txt", "tensor([1.5194e+05, 3.0000e+00])", {}, "is not a list of whole numbers"),

@@ -221,6 +221,9 @@ def test_ids_in_any_order_for_each_prompt_and_with_several_sequences():
     for rows in np.array([[3, 1], [6, 6]]), torch.tensor([[3, 1], [6, 6]]):
         found = score(it.model, [TRIE, TRIE.filter(include=[6])], PROMPTS[:2], items=rows)
         torch.testing.assert_close(found, each.gather(1, torch.as_tensor(rows)))
+    torch.testing.assert_close(
+        score(it.model, TRIE, PROMPTS[:2], items=[*rows[0]]), each[:, [3, 1]]
+    )
     assert score(it.model, trie, PROMPTS, items=[]).shape == (3, 0)
 
 

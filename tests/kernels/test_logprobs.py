@@ -90,6 +90,11 @@ def test_bad_input_is_refused(tokens, lengths, message):
         token_logprobs(torch.zeros(2, 2, 8), TRIE, tokens, lengths, 7)
 
 
+def test_huge_logits_lose_no_precision():
+    found = token_logprobs(torch.full((1, 1, 8), -1e9), TRIE, [[4]], [1], 7)
+    assert found.exp().item() == pytest.approx(0.5)
+
+
 def test_no_rows_or_no_positions():
     for shape in (0, 3), (2, 0):
         tokens, lengths = torch.zeros(shape).long(), [0] * shape[0]

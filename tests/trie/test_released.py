@@ -8,6 +8,7 @@ from gen_plugins import Trie
 from gen_plugins.trie.fit import check_tokenizer
 from tests.oracles import refused
 
+GPT2 = "openai-community/gpt2"
 FOLDER = Path(__file__).with_name("released")
 SEQUENCES = [[6342], [968, 1971], [968], [968, 1971], [10598, 0, 50255]]
 IDS = {
@@ -32,6 +33,23 @@ def test_format_version_1_opens_whole(kind, mmap):
 
 def test_format_version_1_still_knows_its_tokenizer():
     trie = Trie.load(FOLDER / "v1-text.trie")
-    check_tokenizer(trie, "openai-community/gpt2")
+    check_tokenizer(trie, GPT2)
     with refused("another tokenizer"):
         check_tokenizer(trie, "google-t5/t5-small")
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_attributes_of_format_version_1_open_whole(mmap):
+    trie = Trie.load(FOLDER / "v1-attributes.trie", mmap=mmap)
+    assert list(trie.items()) == list(zip("abcde", SEQUENCES, strict=True))
+
+    def having(**where):
+        return "".join(name for name, _ in trie.filter(where=where).items())
+
+    assert [having(brand=value) for value in ("Acme", "né😀", "", None)] == ["ae", "b", "c", "d"]
+    assert [having(price=value) for value in (19.99, -0.5, 1e300, None)] == ["ab", "c", "d", "e"]
+    assert [having(stock=value) for value in (0, -(2**62), 7, None)] == ["a", "b", "cd", "e"]
+    assert [having(new=value) for value in (True, False, None)] == ["ac", "bd", "e"]
+    assert [having(tags=value) for value in ("red", "big", None)] == ["ab", "be", "d"]
+    assert having(note=None) == "abcde"
+    check_tokenizer(trie.merge(Trie.from_strings(["Oslo"], GPT2)), GPT2)

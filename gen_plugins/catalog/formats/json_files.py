@@ -46,7 +46,10 @@ def _parse(path: Path, number: int, line: str) -> Any:
 
 
 def read(path: Path, options: Options) -> Iterator[Batch]:
-    if options.comment or _is_json_lines(Text(path, options.encoding)):
+    is_lines = options.comment or _is_json_lines(Text(path, options.encoding))
+    if options.transpose and (is_lines or JsonStream(Text(path, options.encoding)).peek() != "{"):
+        raise InputError(f"{path} is a list of rows, to which --transpose does not apply")
+    if is_lines:
         yield from read_lines(path, options)
         return
     text = Text(path, options.encoding)
@@ -87,7 +90,7 @@ def _object(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterato
         return
     key, value = pairs[0]
     chooses = has_columns(path, key, value, options)
-    keyed_by_item = not chooses and is_keyed_by_item(path, key, value, options)
+    keyed_by_item = not chooses and is_keyed_by_item(path, pairs, options)
     fields = options if options.id_column != "key" else replace(options, id_column=None)
     table = _Table(path, fields if chooses else Options())
     for part in chain([pairs], parts):

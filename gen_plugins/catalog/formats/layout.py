@@ -166,7 +166,8 @@ def splits_evenly(path: Path, lines: list[str], options: Options) -> str | None:
             continue
         is_tight = sum(cells[1].startswith(" ") for cells in rows) < len(rows) / 2
         is_typed = _has_typed_column([cells if is_tight else cells[:1] for cells in rows[1:]])
-        if is_typed or (is_tight and delimiter == ",") or any(map(_is_usual_name, rows[0])):
+        has_header = (any if is_tight else all)(map(_is_usual_name, rows[0]))
+        if is_typed or has_header or (is_tight and delimiter == ","):
             return delimiter
     return None
 
