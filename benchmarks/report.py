@@ -1,4 +1,4 @@
-"""Runs every benchmark, each in a process of its own, and rewrites docs/performance.md.
+"""Runs every benchmark, each in a process of its own, and rewrites the figures in docs/.
 
 With names, as in `python -m benchmarks.report trie`, it reruns those and keeps the rest.
 """
@@ -36,11 +36,9 @@ HEADLINES = (
     "Step against tokenizers 0.23, English",
 )
 ROOT = Path(__file__).parents[1]
-PAGE, SAVED = ROOT / "docs/performance.md", ROOT / "build/benchmarks"
-PROSE = (
-    "<!-- Written by hand from here... -->",
-    "<!-- ...to here. `make bench` writes the rest. -->",
-)
+PAGE, TABLES = ROOT / "docs/performance.md", ROOT / "docs/benchmarks.md"
+SAVED = ROOT / "build/benchmarks"
+MARK = "<!-- `make bench` writes everything above. -->"
 
 
 def measure(name):
@@ -74,12 +72,13 @@ def opening(tables):
         for target in table.targets:
             name, *figures = target.cells
             if target.margin < 1 or name.startswith(HEADLINES):
-                rows[target.margin >= 1].append([f"[{name}](#{anchor})", *figures])
+                rows[target.margin >= 1].append([f"[{name}]({TABLES.name}#{anchor})", *figures])
     count = sum(len(table.targets) for table in tables)
     parts = [
         "# Performance",
         f"Each figure is a ratio to a rival in the same run, on one thread of a CPU. **Nothing has "
-        f"been timed on a GPU.** Of {count} targets, {count - len(rows[False])} are met.",
+        f"been timed on a GPU.** Of {count} targets, {count - len(rows[False])} are met. "
+        f"[Benchmarks]({TABLES.name}) has every table.",
         grid(["Headlines", "Target", "Measured"], rows[True]),
     ]
     if rows[False]:
@@ -101,11 +100,17 @@ def main(names):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 process.submit(measure, name).result()
     sections = {title: list(chain(*map(saved, own))) for title, own in SECTIONS.items()}
-    prose = PAGE.read_text().partition(PROSE[0])[2].partition(PROSE[1])[0]
-    parts = [*opening(list(chain(*sections.values()))), prose.join(PROSE), f"Machine: {machine()}"]
+    parts = [*opening(list(chain(*sections.values()))), MARK + PAGE.read_text().partition(MARK)[2]]
+    PAGE.write_text("\n\n".join(parts))
+    parts = [
+        "# Benchmarks",
+        f"`make bench` writes this page. [Performance]({PAGE.name}) has the headlines and the "
+        "method. A figure in bold misses its target.",
+        machine(),
+    ]
     for title, tables in sections.items():
         parts += [f"## {title}", *map(with_targets, tables)]
-    PAGE.write_text("\n\n".join(parts) + "\n")
+    TABLES.write_text("\n\n".join(parts) + "\n")
 
 
 if __name__ == "__main__":

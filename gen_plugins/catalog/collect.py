@@ -105,7 +105,8 @@ class _Rows:
         self.unknown += len(unknown)
         if not len((batch := self._without(batch, unknown.tolist())).items):
             return
-        self.multiline += sum("\n" in text for text in texts or ())
+        if texts and "\n" in "".join(texts):
+            self.multiline += sum("\n" in text for text in texts)
         id_type = self.converter.options.id_type
         if batch.ids is not None:
             ids = pack_ids(batch.ids, id_type, batch.place, untyped=batch.ids_are_untyped)

@@ -190,7 +190,8 @@ def unwritable(strings: Sequence[str], row: int, place: Place, advice: str = "")
 
 def _batches(strings: Sequence[str], prefix: str, suffix: str) -> Iterator[tuple[int, list[str]]]:
     for at in range(0, len(strings), BATCH_ITEMS):
-        yield at, [prefix + text + suffix for text in strings[at : at + BATCH_ITEMS]]
+        texts = list(strings[at : at + BATCH_ITEMS])
+        yield at, [prefix + text + suffix for text in texts] if prefix or suffix else texts
 
 
 def _first_row_with(sequences: Ragged, token: int | None) -> int | None:

@@ -116,8 +116,11 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
 
 
 def _text_ids(values: Sequence[ItemId]) -> Ids:
-    integers = np.fromiter((not isinstance(v, str) for v in values), np.uint8, len(values))
-    encoded = [str(value).encode() for value in values]
+    integers = np.zeros(len(values), np.uint8)
+    if set(map(type, values)) != {str}:
+        integers[:] = [not isinstance(value, str) for value in values]
+        values = list(map(str, values))
+    encoded = list(map(str.encode, values))  # type: ignore[arg-type]
     starts = starts_of(np.fromiter(map(len, encoded), np.int64, len(encoded)))
     text = Ragged(np.frombuffer(b"".join(encoded), np.uint8), starts)
     return Ids.from_utf8(text, integers if integers.any() else None)
