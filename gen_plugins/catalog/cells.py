@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gen_plugins.catalog import printed
@@ -15,6 +16,8 @@ _TOKENS = re.compile(rf"""[\s\[('"]*+(?:{TOKEN.pattern}[\s,;'"]*+)++[\])]?\s*+""
 _JOINED_TOKENS = re.compile(rf"(?:(?:[^\w<]|_)*+{TOKEN.pattern}){{2,}}+\W*+")
 _NEXT_ITEM = re.compile(r""">\s*+[,;'"][\s,;'"]*+<""")
 _QUOTED_ENTRY = re.compile(r"""\[.*?(?<=[\[,\s])['"]|\(.*?['"],""", re.DOTALL)
+
+_GAPS = printed.NULL_WORDS | {"..."}
 
 _QUESTIONS = {
     "words": "is a list of strings. If each is one whole token, pass --kind tokens; an item "
@@ -41,7 +44,7 @@ def shape_of(cell: Any) -> str:
             return "ids" if printed.is_list(text) else "numbers"
         if parts[0][0] not in "-+":
             return "numbers" if printed.is_list(text) else "digits"  # "(1)" is a likely label.
-    left = [part.strip("[]()") for part in parts if part not in {*printed.NULL_WORDS, "..."}]
+    left = [part.strip("[]()") for part in parts if part not in _GAPS]
     is_numeric = len(parts) > 1 and left and all(map(printed.is_numeral, left))
     if is_numeric and not printed.is_list(text) and (len(left) < len(parts) or "e+" in text):
         return "numbers"
@@ -94,13 +97,15 @@ class TokenCells:
         self._padding = options.padding
         rows = [row for cell in sample if (row := self._split(cell))]
 
-        def most(holds: Any) -> bool:
-            return 2 * sum(map(holds, rows)) >= len(rows)
+        def most(holds: Iterable[bool]) -> bool:
+            return 2 * sum(holds) >= len(rows)
 
-        self._rule = next(
-            (r for r in (all, any) if most(lambda row, r=r: r(map(TOKEN.fullmatch, row)))), None
-        )
-        self._has_nulls = self._rule is not None or most(lambda row: len(row) > 1)
+        self._rule: Callable[[Iterable[Any]], bool] | None = None
+        if most(all(map(TOKEN.fullmatch, row)) for row in rows):
+            self._rule = all
+        elif most(any(map(TOKEN.fullmatch, row)) for row in rows):
+            self._rule = any
+        self._has_nulls = self._rule is not None or most(len(row) > 1 for row in rows)
         self._bracketed: set[str] = set()
 
     def read(self, cells: list[Any], place: Place) -> list[list[str]]:

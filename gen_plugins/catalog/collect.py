@@ -54,9 +54,9 @@ def read_catalog(
         rows.add(batch)
         report(f"Reading: {rows.count:,} items", batch.done)
     if not rows.count:
-        left = f" once {rows.unknown:,} rows with unknown characters are left out" * bool(
-            rows.unknown
-        )
+        left = ""
+        if rows.unknown:
+            left = f" once {rows.unknown:,} rows with unknown characters are left out"
         raise InputError(f"{path}: the catalog is empty{left}, and a trie needs at least one item")
     is_numbered = not rows.has_ids
     sequences, ids = rows.take_sequences(), rows.take_ids()

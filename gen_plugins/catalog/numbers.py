@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.catalog import printed
-from gen_plugins.catalog.batch import Cells
+from gen_plugins.catalog.batch import Cells, as_list
 from gen_plugins.catalog.cells import is_null
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, Ragged, spans, starts_of
@@ -58,7 +58,7 @@ def _rows(items: Cells, place: Place) -> Ragged:
         return items
     if isinstance(items, np.ndarray) and items.dtype.kind in "iuf" and items.ndim <= 2:
         return Ragged(items.reshape(-1), starts_of(np.full(len(items), items[0].size)))
-    cells = items if isinstance(items, list) else items.tolist()
+    cells = as_list(items)
     kinds = set(map(type, cells))
     if kinds == {list} and set(map(type, chain.from_iterable(cells))) == {int}:
         return as_rows(cells, place)

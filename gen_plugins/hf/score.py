@@ -1,6 +1,7 @@
 """`score`: the exact log-probability of chosen items, with gradients."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,14 +45,15 @@ def score(
         order. An id with several sequences gets the sum of their probabilities.
     The other arguments are those of `search`. Gradients flow unless they are turned off.
     """
-    options = {"score_eos": score_eos, "renormalize": renormalize}
-    over_allowed = SearchOptions(num_beams=1, **options).over_allowed  # type: ignore[arg-type]
+    options = SearchOptions(num_beams=1, score_eos=score_eos, renormalize=renormalize)
     waves = Waves("score", model, input_ids, attention_mask, model_inputs, batch_size)
-    chosen = _chosen(per_prompt(as_tries(trie), len(waves.inputs)), items, narrow=not over_allowed)
+    chosen = _chosen(
+        per_prompt(as_tries(trie), len(waves.inputs)), items, narrow=not options.over_allowed
+    )
     if not chosen or not len(chosen[0][1]):
         return torch.empty(len(chosen), 0, device=model.device)
     queries = [
-        Query(own, SearchOptions(num_beams=min(len(ends.values), MAX_BEAMS), **options))  # type: ignore[arg-type]
+        Query(own, replace(options, num_beams=min(len(ends.values), MAX_BEAMS)))
         for own, ends in chosen
     ]
     waves.check(queries)

@@ -163,8 +163,8 @@ def _checked(
 
 def _indices(name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None) -> Tensor:
     """A list, or a tensor beside the logits."""
-    if isinstance(given, Tensor):
-        _checked(name, given, logits, ndim, _INDEX_TYPES)
+    if isinstance(given, Tensor) and given.device != logits.device:
+        _checked(name, given, logits, ndim, _INDEX_TYPES)  # Raises.
     return _wherever(name, given, logits, ndim, below).to(logits.device)
 
 

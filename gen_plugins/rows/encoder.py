@@ -129,12 +129,15 @@ class Encoder:
         encode = getattr(backend, "encode_batch_fast", backend.encode_batch)
         return map(attrgetter("ids"), encode(texts, **options))
 
+    def _spelled(self, text: str) -> str:
+        return "".join(map(self.spell, next(self._rows([text]))))
+
     @cached_property
     def _doubles_a_space(self) -> bool:
         """Older Llama files put a space before every text, even one that has its own."""
         if self.token_id("▁") is None:
             return False
-        return "".join(map(self.spell, next(self._rows([" a"])))).startswith("▁▁")
+        return self._spelled(" a").startswith("▁▁")
 
     def _with_a_dropped_byte(self, texts: list[str]) -> list[int]:
         if not self._dropped_bytes:
@@ -152,7 +155,7 @@ class Encoder:
         """Byte-level BPE leaves out, without a word, any byte that is not in its vocabulary."""
         if isinstance(self._backend, PythonTokenizer) or self.token_id("Ġ") is None:
             return b""
-        if not "".join(map(self.spell, next(self._rows(["a b"])))).endswith("aĠb"):
+        if not self._spelled("a b").endswith("aĠb"):
             return b""
         return bytes(b for b in range(256) if self.token_id(to_alphabet(bytes([b]))) is None)
 

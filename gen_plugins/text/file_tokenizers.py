@@ -5,15 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from gen_plugins.errors import InputError, require
-from gen_plugins.text.families import splits
+from gen_plugins.text.families import sentence_piece, splits
 from gen_plugins.text.families.hub_decoders import to_alphabet
 from gen_plugins.text.vocabulary import Vocabulary
 
 
 class SentencePieces:
     def __init__(self, data: bytes) -> None:
-        library = require("sentencepiece", "sentencepiece")
-        self._model = library.SentencePieceProcessor(model_proto=data)
+        self._model = sentence_piece.processor_of(data)
         self.unk_token_id = self._model.unk_id()
         self.eos_token_id = self._model.eos_id() if self._model.eos_id() >= 0 else None
 

@@ -105,7 +105,7 @@ def read_text(path: Path) -> str:
 def describe(path: Path) -> Source | Vocabulary:
     match read(path):
         case bytes(data):
-            return sentence_piece.from_model_file(data)
+            return sentence_piece.describe(sentence_piece.processor_of(data))
         case str(text):
             return ranks.from_rank_file(ranks.listed(text), read_config(path.with_name(CONFIG)))
         case document:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -222,13 +221,14 @@ class Trie:
             some = np.arange(first, min(first + _ITEMS_AT_ONCE, len(items)))
             some = some[self._view.selection.shows(some)]
             yield from zip(
-                items.id_list(some), _lists(nodes.sequences(items.nodes[some])), strict=True
+                items.id_list(some), nodes.sequences(items.nodes[some]).tolist(), strict=True
             )
 
     def sequences(self, item_id: ItemId) -> list[list[int]]:
         """The tokens of every item with this id, in catalog order. An unknown id has none."""
         nodes, items, _ = self._view.contents
-        return _lists(nodes.sequences(items.nodes[self._view.named(as_ids([item_id], "item_id"))]))
+        named = self._view.named(as_ids([item_id], "item_id"))
+        return nodes.sequences(items.nodes[named]).tolist()
 
     def filter(
         self,
@@ -346,11 +346,6 @@ def items_at(trie: Trie, nodes: Array) -> list[list[ItemId]]:
         [ids[at] for at in range(starts[row], starts[row + 1]) if shown[at]]
         for row in range(len(found))
     ]
-
-
-def _lists(rows: Ragged) -> list[list[int]]:
-    values = rows.values.tolist()
-    return [values[first:end] for first, end in pairwise(rows.starts.tolist())]
 
 
 def as_path(path: object) -> Path:

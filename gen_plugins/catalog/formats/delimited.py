@@ -14,8 +14,6 @@ from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import Text
 from gen_plugins.errors import InputError
 
-ID_TEXT_ADVICE = ". For an id, a space and then the item, pass --format id-text"
-
 
 def read_csv(path: Path, options: Options) -> Iterator[Batch]:
     return read_table(path, options, ",")
@@ -54,6 +52,13 @@ def read_table(path: Path, options: Options, usual: str) -> Iterator[Batch]:
         yield batch
 
 
+def id_text_advice(delimiter: str) -> str:
+    """The end of an error about a table's columns."""
+    return (
+        ". For an id, a space and then the item, pass --format id-text" if delimiter == " " else ""
+    )
+
+
 def with_nulls(cells: list[str]) -> list[str]:
     """Hive, MySQL and PostgreSQL write \\N for an empty cell."""
     return ["" if cell == "\\N" else cell for cell in cells] if "\\N" in cells else cells
@@ -79,5 +84,5 @@ def _data_rows(path: Path, rows: Iterable[Record], layout: Layout) -> Iterator[R
                 f"{path}, line {line}: {layout.delimiter.join(cells)!r:.80} has {len(cells)} "
                 f"cells, where the table has {width}. Quote any cell that holds "
                 f"{layout.delimiter!r}, name another --delimiter, or take whole lines as the items "
-                "with --format text" + ID_TEXT_ADVICE * (layout.delimiter == " ")
+                "with --format text" + id_text_advice(layout.delimiter)
             )

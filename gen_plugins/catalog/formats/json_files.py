@@ -47,15 +47,15 @@ def _parse(path: Path, number: int, line: str) -> Any:
 
 def read(path: Path, options: Options) -> Iterator[Batch]:
     is_lines = options.comment or _is_json_lines(Text(path, options.encoding))
-    if options.transpose and (is_lines or JsonStream(Text(path, options.encoding)).peek() != "{"):
-        raise InputError(f"{path} is a list of rows, to which --transpose does not apply")
-    if is_lines:
-        yield from read_lines(path, options)
-        return
     text = Text(path, options.encoding)
     stream = JsonStream(
         text, lambda key, first: bool(options.wanted) or key == "index" or not is_one_item(first)
     )
+    if options.transpose and (is_lines or stream.peek() != "{"):
+        raise InputError(f"{path} is a list of rows, to which --transpose does not apply")
+    if is_lines:
+        yield from read_lines(path, options)
+        return
     if opener := stream.peek():
         parts = _parts(stream.entries())
         for batch in (_list if opener == "[" else _object)(path, parts, options):

@@ -8,7 +8,7 @@ from pathlib import Path
 from gen_plugins.catalog.batch import Batch, as_list, places
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.formats import json_files
-from gen_plugins.catalog.formats.delimited import ID_TEXT_ADVICE, read_table, with_nulls
+from gen_plugins.catalog.formats.delimited import id_text_advice, read_table, with_nulls
 from gen_plugins.catalog.formats.layout import SAMPLE_LINES, may_be_numbered, splits_evenly
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import Text
@@ -69,8 +69,7 @@ def _refuse_a_table(path: Path, lines: list[str], first: int, options: Options) 
         raise InputError(
             f"{path} has columns separated by {_NAMES.get(delimiter, repr(delimiter))}. Pick one "
             f"with --column and a name or a number from 1, or {as_lines}"
-            + ID_TEXT_ADVICE
-            * (delimiter == " ")
+            + id_text_advice(delimiter)
         )
     if options.header is None and may_be_numbered(lines[:1], [[line] for line in lines[1:]]):
         raise InputError(f"{path}, line {first}: is '0' a header? Say with --header or --no-header")

@@ -9,9 +9,9 @@ from gen_plugins.text.source import Source
 from gen_plugins.text.vocabulary import Vocabulary
 
 
-def from_model_file(data: bytes) -> Source:
-    library = require("sentencepiece", "sentencepiece")
-    return describe(library.SentencePieceProcessor(model_proto=data))
+def processor_of(data: bytes) -> Any:
+    """`data` is a .model file."""
+    return require("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=data)
 
 
 def describe(processor: Any) -> Source:
