@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gen_plugins.errors import InputError, require
 from gen_plugins.kernels import cpu_backend, torch_backend
+from gen_plugins.switches import enabled
 from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.trie import Trie, contents_of
 
@@ -65,7 +66,7 @@ def choose(name: str, device: torch.device, shape: Shape | None = None) -> Backe
 
 def automatic(device: torch.device, shape: Shape | None = None) -> str:
     """The name of the backend that "auto" stands for."""
-    if device.type == "cuda":
+    if device.type == "cuda" or enabled("triton"):
         return "triton" if triton_passes(device, shape or Shape()) else "torch"
     return "cpu" if device.type == "cpu" else "torch"
 

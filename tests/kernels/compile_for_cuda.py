@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from gen_plugins import Trie
-from gen_plugins.kernels.attention import triton_kernel
+from gen_plugins.kernels.attention import triton_launch
 from gen_plugins.kernels.attention.choice import Variant, sample
 from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.kernels.triton_backend import bitmask_launches, trie_launches
@@ -41,7 +41,7 @@ def attention_launches():
         Variant(CPU, torch.bfloat16, 1, 256, 256),
         Variant(CPU, torch.float32, 1, 64, 64),
     ):
-        yield triton_kernel.launch(*sample(variant))
+        yield from triton_launch.launches(*sample(variant))
 
 
 def attention_variants(target):
@@ -49,10 +49,10 @@ def attention_variants(target):
     queries, layer, _, out = sample(Variant(CPU, torch.bfloat16, 4, 64, 64, paged=True))
     hashes = set()
     for rows, depth, window in (1, 1, None), (16, 16, 16), (37, 3, 1):
-        prompts, paths = np.zeros(rows, int), np.zeros((rows, depth))
+        prompts, paths = np.zeros(rows, int), np.zeros((rows, depth), int)
         tree = Tree.of(prompts, np.array([[0, depth]]), paths, prompts + 1, CPU)
         own = layer._replace(window=window, table=layer.table[:, :depth].contiguous())
-        launch = triton_kernel.launch(queries[:rows], own, tree, out[:rows])
+        (launch,) = triton_launch.launches(queries[:rows], own, tree, out[:rows])
         hashes.add(source(launch, target).hash())
     return len(hashes)
 
@@ -86,7 +86,9 @@ def main():
                     }
                 )
         for launch in attention_launches():
-            kernel = triton.compile(source(launch, target), target=target)
+            kernel = triton.compile(
+                source(launch, target), target=target, options=dict(launch.options)
+            )
             compiled.append(
                 {
                     "kernel": launch.kernel.__name__,
