@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -11,9 +12,11 @@ import typer
 from rich import filesize
 
 from gen_plugins.catalog.collect import Catalog, read_catalog
+from gen_plugins.catalog.columns import MissingColumns
 from gen_plugins.catalog.options import IdType, Options
 from gen_plugins.errors import InputError, file_errors
 from gen_plugins.progress import Report, progress_bar
+from gen_plugins.rows.encoder import Encoder
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import Trie, build_trie, item_count
 
@@ -27,8 +30,8 @@ def _file(help: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
 
 
-def _tokens(help: str, metavar: str) -> Any:
-    return typer.Option(help=help, metavar=metavar, rich_help_panel="Making tokens")
+def _tokens(help: str, metavar: str | None, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Making tokens")
 
 
 def build(
@@ -56,15 +59,19 @@ def build(
     id_column: Annotated[str | None, _file("The column of item ids.")] = None,
     id_type: Annotated[str | None, _file("The type of every id.", metavar="int|text")] = None,
     attribute: Annotated[
-        list[str] | None, _file("A column to filter or boost by. Repeat for more.")
+        list[str] | None,
+        _file("A column to filter or boost by. Repeat for more. NAME=3 names column 3."),
     ] = None,
     decimal: Annotated[
         str | None, _file("The decimal mark of a table's numbers.", metavar=".|,")
     ] = None,
+    list_separator: Annotated[
+        str | None, _file("What stands between the entries of an attribute.", metavar="TEXT")
+    ] = None,
     header: Annotated[
         bool | None, _file("Whether a table has a header.", "--header/--no-header")
     ] = None,
-    delimiter: Annotated[str | None, _file("What separates cells.", metavar="CHAR")] = None,
+    delimiter: Annotated[str | None, _file("What separates cells.", metavar="TEXT")] = None,
     escape: Annotated[
         bool | None, _file("Whether a backslash escapes a quote.", "--escape/--no-escape")
     ] = None,
@@ -75,7 +82,9 @@ def build(
     transpose: Annotated[
         bool | None, _file("Whether an array is levels x items.", "--transpose/--no-transpose")
     ] = None,
-    skip_empty: Annotated[bool, _file("Leave out rows that have no item.", "--skip-empty")] = False,
+    skip_empty: Annotated[
+        bool, _file("Leave out rows that have no item or no id.", "--skip-empty")
+    ] = False,
     skip_unknown: Annotated[
         bool, _file("Leave out items with a character that the tokenizer lacks.", "--skip-unknown")
     ] = False,
@@ -93,6 +102,9 @@ def build(
     suffix: Annotated[
         str | None, _tokens(r"Text after each item; \n is a newline.", "TEXT")
     ] = None,
+    mid_text: Annotated[
+        bool, _tokens("Add no space before an item, as Llama 2's would.", None, "--mid-text")
+    ] = False,
     prefix_ids: Annotated[str | None, _tokens("Token ids before each item.", "N,N")] = None,
     suffix_ids: Annotated[str | None, _tokens("Token ids after each item.", "N,N")] = None,
 ) -> None:
@@ -104,6 +116,7 @@ def build(
         id_type=id_type,  # type: ignore[arg-type]
         attribute=attribute or (),
         decimal=decimal,
+        list_separator=list_separator and _unescaped(list_separator),
         header=header,
         delimiter=delimiter and _unescaped(delimiter),
         escape=escape,
@@ -119,13 +132,14 @@ def build(
         offsets=_integers(offsets, "--offsets"),
         prefix=_unescaped(prefix or ""),
         suffix=_unescaped(suffix or ""),
+        mid_text=mid_text,
         prefix_ids=_integers(prefix_ids, "--prefix-ids"),
         suffix_ids=_integers(suffix_ids, "--suffix-ids"),
     )
     if (output := output or onto) is None:
         raise typer.BadParameter("name the trie file to write", param_hint="'--output' / '-o'")
     _check_output(output, catalog)
-    with progress_bar(shown=True) as report:
+    with warnings.catch_warnings(record=True) as caught, progress_bar(shown=True) as report:
         old = None if onto is None else Trie.load(onto)
         rows = (
             read_catalog(catalog, tokenizer, options, report)
@@ -138,24 +152,30 @@ def build(
             trie = old.merge(new, tokenizer=rows.encoder)
         report("Writing", None)
         trie.save(output)
+    account = rows.account
+    for message in [*(warning.message for warning in caught), *filter(None, [account.doubt])]:
+        typer.echo(f"warning: {catalog}: {message}".encode(errors="backslashreplace"), err=True)
     summary = {
-        "first item": rows.first,
+        "first item": account.first,
+        **({"header": account.header[:200]} if account.header else {}),
+        "rows read": f"{len(rows.sequences) + account.skipped:,}",
         "items": f"{item_count(trie):,}",
         "duplicates": f"{len(rows.sequences) - item_count(new):,}",
         "collisions": f"{item_count(trie) - len(trie):,}",
-        "skipped rows": f"{rows.skipped:,}",
+        "skipped rows": f"{account.skipped:,}",
         "size": filesize.decimal(output.stat().st_size),
     }
     if old is not None:
         replaced = item_count(old) + item_count(new) - item_count(trie)
         summary["merged"] = f"{item_count(new):,} items in, {replaced:,} out"
-    if rows.attributes:
-        summary["attributes"] = listed(schema_of(trie)["attributes"])
-    if rows.unknown:
-        summary["left out"] = rows.unknown_rows
-    if rows.multiline:
-        summary["line breaks"] = f"in {rows.multiline:,} of the items; look for stray quotes"
-    lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in summary.items())]
+        if absent := [name for name in schema_of(old)["attributes"] if name not in rows.attributes]:
+            summary["null in new"] = ", ".join(absent)
+    if kinds := schema_of(trie)["attributes"]:
+        summary["attributes"] = listed(kinds)
+    if account.multiline:
+        summary["line breaks"] = f"in {account.multiline:,} of the items; look for stray quotes"
+    shown = [*summary.items(), *(("left out", line) for line in account.left_out)]
+    lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in shown)]
     typer.echo("\n".join(lines).encode(errors="backslashreplace"))
 
 
@@ -164,13 +184,19 @@ def _read_for(
 ) -> Catalog:
     """Reads the ids and the attributes as `old` has them, unless the options say otherwise."""
     id_type, kinds = schema_of(old)["id_type"], schema_of(old)["attributes"]
-    options = replace(
-        options,
-        id_type=options.id_type or (id_type if id_type in get_args(IdType) else None),
-        attribute=options.attributes or list(kinds),
-    )
+    id_type = options.id_type or (id_type if id_type in get_args(IdType) else None)
     texts = [name for name, kind in kinds.items() if kind == "string"]
-    rows = read_catalog(path, tokenizer, options, report, texts)
+    encoder = None if tokenizer is None else Encoder(tokenizer, options.revision)
+    wanted, revision = options.attributes or list(kinds), None if encoder else options.revision
+    while True:
+        try:
+            own = replace(options, id_type=id_type, attribute=wanted, revision=revision)
+            rows = read_catalog(path, encoder, own, report, texts)
+            break
+        except MissingColumns as error:  # The merge gives nulls for an attribute that is not read.
+            if options.attributes or not set(wanted) & set(error.columns):
+                raise
+            wanted = [name for name in wanted if name not in error.columns]
     if rows.is_numbered:
         raise InputError(
             f"{path} has no ids, so its row numbers would replace the first items of the trie. "

@@ -1,4 +1,4 @@
-"""Reads attributes from a table in which every cell is text.
+"""Reads attributes whose cells are text: booleans, numbers and lists.
 
 A column's type is decided from all of its cells, so one odd cell never changes some of the others.
 """
@@ -8,10 +8,12 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.printed import NULL_WORDS
 from gen_plugins.errors import InputError
 from gen_plugins.rows.attributes import Attribute, as_attribute
@@ -22,26 +24,43 @@ _NULLS |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}  # Formul
 _TRUE = "true t wahr vrai verdadero verdadeiro vero waar".split()
 _FALSE = "false f falsch faux falso onwaar".split()
 _SPACES = "' \u00a0\u202f"
-_AROUND = re.compile(
-    rf"([-+\u2212]?)[$€£¥₹]?\s?([-+\u2212]?)([0-9.,{_SPACES}]+?(?:[eE][-+]?[0-9]+)?|inf)\s?([$€£¥₹%]?)"
+# ISO 4217. Any three capitals would also take in "12 PCS" and "500 GSM".
+_CURRENCY = "[$€£¥₹]|" + "|".join(
+    """AED ARS AUD BDT BGN BHD BOB BRL CAD CHF CLP CNY COP CRC CZK DKK DOP DZD EGP ETB EUR GBP GEL
+    GHS GTQ HKD HRK HUF IDR ILS INR IQD ISK JOD JPY KES KHR KRW KWD KZT LBP LKR MAD MMK MUR MXN MYR
+    NGN NIO NOK NPR NZD OMR PAB PEN PHP PKR PLN PYG QAR RON RSD RUB SAR SEK SGD THB TND TRY TWD TZS
+    UAH UGX USD UYU UZS VES VND XAF XOF ZAR ZMW""".split()
+)
+_UNITS = re.compile(_CURRENCY)
+_AMOUNT = re.compile(
+    rf"([-+\u2212]?)({_CURRENCY})?\s?([-+\u2212]?)"
+    rf"([0-9.,{_SPACES}]+?(?:[eE][-+]?[0-9]+)?|inf)\s?(%|{_CURRENCY})?"
 )
 
 
-def typed(name: str, column: Attribute, decimal: str | None, delimiter: str | None) -> Attribute:
-    """`column` holds the cells as strings, with the empty ones null."""
-    if column.words is None:
+def typed(name: str, column: Attribute, options: Options, delimiter: str | None) -> Attribute:
+    """Give a column of strings its type. Without a table's `delimiter`, it can only be split."""
+    if column.words is None or column.kind != "string":
         return column
     words = [word.decode() for word in column.words.tolist()]
     filled = [word for word in words if word.lower() not in _NULLS]
-    for read in (_booleans, lambda cells: _numbers(name, cells, decimal, delimiter), _lists):
-        if filled and (values := read(filled)) is not None:
-            known = dict(zip(filled, values, strict=True))
-            by_word = as_attribute(name, [*map(known.get, words), None])
-            nulls = False if column.nulls is None else column.nulls
-            result = by_word.select(np.where(nulls, len(words), column.values))
-            has_nulls = result.nulls is not None and result.nulls.any()
-            return result if has_nulls else replace(result, nulls=None)
-    return column
+    separator, values = options.list_separator, None
+    is_joined = separator is not None and any(separator in word for word in filled)
+    if delimiter and filled:
+        values = _booleans(filled) or _lists(filled)
+        if options.decimal or not is_joined:  # Otherwise "1,2" is two entries.
+            values = values or _numbers(name, filled, options.decimal, delimiter)
+    if values is None and is_joined:
+        filled = words
+        values = [[*filter(None, map(str.strip, word.split(separator)))] for word in words]
+    if values is None:
+        return column
+    known = dict(zip(filled, values, strict=True))
+    by_word = as_attribute(name, [*map(known.get, words), None])
+    nulls = False if column.nulls is None else column.nulls
+    result = by_word.select(np.where(nulls, len(words), column.values))
+    has_nulls = result.nulls is not None and result.nulls.any()
+    return result if has_nulls else replace(result, nulls=None)
 
 
 def _booleans(cells: list[str]) -> list[bool] | None:
@@ -50,11 +69,11 @@ def _booleans(cells: list[str]) -> list[bool] | None:
     return [name in _TRUE for name in names] if set(names) <= {*_TRUE, *_FALSE} else None
 
 
-def _numbers(
-    name: str, cells: list[str], decimal: str | None, delimiter: str | None
-) -> list[Any] | None:
+def _numbers(name: str, cells: list[str], decimal: str | None, delimiter: str) -> list[Any] | None:
     readings = {mark: _all(cells, _reader(mark)) for mark in decimal or ".,"}
     point, comma = readings.get("."), readings.get(",")
+    if (point or comma) and len({*map(frozenset, map(_UNITS.findall, cells))} - {frozenset()}) > 1:
+        return None  # Amounts in different currencies do not compare.
     if point is None or comma is None or point == comma:
         return comma if point is None else point
     doubtful = next(cell for cell, a, b in zip(cells, point, comma, strict=True) if a != b)
@@ -73,9 +92,9 @@ def _reader(decimal: str) -> Callable[[str], Any]:
 
     def read(cell: str) -> Any:
         is_debit = cell[0] + cell[-1] == "()"  # As accountants write a minus.
-        if not (parts := _AROUND.fullmatch(cell[1:-1] if is_debit else cell)):
+        if not (parts := _AMOUNT.fullmatch(cell[1:-1] if is_debit else cell)):
             return None
-        signs, digits, unit = parts[1] + parts[2], parts[3].strip(), parts[4]
+        signs, digits, unit = parts[1] + parts[3], parts[4].strip(), parts[5]
         if len(signs) + is_debit > 1:
             return None
         sign = -1 if is_debit or signs not in ("", "+") else 1
@@ -110,9 +129,6 @@ def _lists(cells: list[str]) -> list[Any] | None:
 
 
 def _all(cells: list[str], read: Callable[[str], Any]) -> list[Any] | None:
-    values = []
-    for cell in cells:
-        if (value := read(cell)) is None:
-            return None
-        values.append(value)
-    return values
+    """What `read` gives for every cell, or None as soon as it gives None for one."""
+    values = list(takewhile(lambda value: value is not None, map(read, cells)))
+    return values if len(values) == len(cells) else None

@@ -1,10 +1,14 @@
 """What a reader hands on: some rows of the columns of items, ids and attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from gen_plugins.catalog import limits
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.sequences import Place
 
@@ -17,10 +21,12 @@ class Batch:
     place: Place
     ids: Cells | None = None
     ids_are_untyped: bool = False  # The format writes 17 and "17" alike.
-    skipped: int = 0  # Empty rows, titles and repeated headers, which are not among the items.
+    is_json: bool = False
+    may_hold_header: bool = False  # The format does not say whether the first row is an item.
     done: float | None = None  # How much of the file has been read, from 0 to 1.
     attributes: dict[str, Cells] = field(default_factory=dict)
     delimiter: str | None = None  # Of a table in which every cell is text.
+    numbers: Array = field(default_factory=lambda: np.empty(0))  # [rows], among all of the file's.
 
     def take(self, rows: Array) -> "Batch":
         return replace(
@@ -28,6 +34,7 @@ class Batch:
             items=_take(self.items, rows),
             ids=None if self.ids is None else _take(self.ids, rows),
             attributes={name: _take(cells, rows) for name, cells in self.attributes.items()},
+            numbers=self.numbers[rows],
             place=among(rows, self.place),
         )
 
@@ -44,6 +51,25 @@ def among(rows: Array, place: Place) -> Place:
 
 def as_list(cells: Cells) -> list[Any]:
     return cells if isinstance(cells, list) else cells.tolist()
+
+
+def in_batches(rows: Iterable[Any]) -> Iterator[list[Any]]:
+    rest = iter(rows)
+    return iter(lambda: list(islice(rest, limits.BATCH_ROWS)), [])
+
+
+def empty_rows(cells: Cells, *, strip: bool = True) -> list[int]:
+    """The rows whose cell is null or empty, or with `strip` holds only spaces."""
+    if isinstance(cells, Ragged):
+        return np.flatnonzero(cells.lengths == 0).tolist()
+    if isinstance(cells, np.ndarray):
+        return np.flatnonzero(cells != cells).tolist() if cells.ndim == 1 else []
+    kinds = set(map(type, cells))
+    is_filled = map(str.strip, cells) if strip and kinds == {str} else cells
+    if kinds == {int} or (kinds in ({str}, {list}) and all(is_filled)):
+        return []
+    stripped = (cell.strip() if strip and isinstance(cell, str) else cell for cell in cells)
+    return [row for row, cell in enumerate(stripped) if cell in (None, "", [], ()) or cell != cell]
 
 
 def _take(cells: Cells, rows: Array) -> Cells:

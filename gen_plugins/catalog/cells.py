@@ -1,12 +1,25 @@
-"""What a cell holds: text, whole tokens or numbers."""
+"""What a cell holds: text, whole tokens or numbers.
 
+A cell's *shape* is one of these:
+    text, tokens, ids   It shows its kind: `nail`, `<a_3><b_200>`, `[3, 200]`.
+    numbers, digits     Text or ids: `3 200`, `3`.
+    integer, words      A number, or a list of strings, in a format that has types.
+    list                Text that only resembles a list: `['a', 'b']`, `<a_3>-<b_200>`.
+"""
+
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import dropwhile
+from statistics import median_high
 from typing import Any
 
 from gen_plugins.catalog import printed
-from gen_plugins.catalog.options import Kind, Options
+from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.options import Kind
+from gen_plugins.catalog.printed import is_null
 from gen_plugins.errors import InputError
 from gen_plugins.rows.sequences import Place
 
@@ -16,119 +29,113 @@ _TOKENS = re.compile(rf"""[\s\[('"]*+(?:{TOKEN.pattern}[\s,;'"]*+)++[\])]?\s*+""
 _JOINED_TOKENS = re.compile(rf"(?:(?:[^\w<]|_)*+{TOKEN.pattern}){{2,}}+\W*+")
 _NEXT_ITEM = re.compile(r""">\s*+[,;'"][\s,;'"]*+<""")
 _QUOTED_ENTRY = re.compile(r"""\[.*?(?<=[\[,\s])['"]|\(.*?['"],""", re.DOTALL)
-
-_GAPS = printed.NULL_WORDS | {"..."}
-
-_QUESTIONS = {
-    "words": "is a list of strings. If each is one whole token, pass --kind tokens; an item "
-    "of text is one string in one --column, or with --kind text all of the cell",
-    "joined tokens": "could be whole tokens, or a text with marks between them. Pass --kind tokens "
-    "to leave the marks out, or --kind text",
-}
+_FILLERS = printed.NULL_WORDS | {"-1", "-1.", "-1.0", "-100"}  # The usual padding.
+_OTHER_KINDS = "--kind ids, --kind tokens, or for codes --template or --offsets"
 
 
-def shape_of(cell: Any) -> str:
-    """One of "text", "tokens" and "ids", or of the shapes that can be read in two ways.
-
-    A list that only nearly holds tokens or ids counts as such, so that it is refused as such.
-    """
+def plain_shape(cell: Any) -> str:
+    """The shape of a cell, where only the plainest ways to write tokens and numbers count."""
     if isinstance(cell, list | tuple) and cell and isinstance(cell[0], str):
         return {"tokens": "tokens", "digits": "ids"}.get(shape_of(cell[0]), "words")
     if not isinstance(cell, str):
         return "integer" if type(cell) in (int, float) else "ids"
-    if _TOKENS.fullmatch(text := printed.unwrapped(cell)):
+    if not printed.PLAIN_NUMBERS.fullmatch(cell):
+        return "tokens" if _TOKENS.fullmatch(cell) else "text"
+    if printed.is_list(cell.strip()):  # "(1)" is a likely label.
+        return "ids" if len(printed.NUMBER.findall(cell)) > 1 else "numbers"
+    return "digits" if cell.strip().isdigit() else "numbers"
+
+
+def shape_of(cell: Any) -> str:
+    """The shape of a cell, where lists count however a program has printed or padded them."""
+    if (shape := plain_shape(cell)) != "text":
+        return shape
+    text = printed.unwrapped(cell)
+    if _TOKENS.fullmatch(text) or (
+        _is_printed_list(text) and TOKEN.fullmatch(next(iter(printed.entries(text)), ""))
+    ):
         return "tokens"
-    parts = printed.numerals(text)
-    if all(printed.whole_number(part) is not None for part in parts):
+    parts, is_list = printed.numerals(text), printed.is_list(text)
+    filled = [*dropwhile(_FILLERS.__contains__, reversed(parts))] if is_list else parts
+    if all(part[:1].isdigit() and printed.whole_number(part) is not None for part in filled):
         if len(parts) > 1:
-            return "ids" if printed.is_list(text) else "numbers"
-        if parts[0][0] not in "-+":
-            return "numbers" if printed.is_list(text) else "digits"  # "(1)" is a likely label.
-    left = [part.strip("[]()") for part in parts if part not in _GAPS]
-    is_numeric = len(parts) > 1 and left and all(map(printed.is_numeral, left))
-    if is_numeric and not printed.is_list(text) and (len(left) < len(parts) or "e+" in text):
+            return "ids" if is_list else "numbers"
+        return "numbers" if is_list else "digits"
+    parts = [part.strip("[]()") for part in parts]
+    if len(parts) > 1 and all(p == "..." or is_null(p) or printed.is_numeral(p) for p in parts):
         return "numbers"
-    if printed.is_list(text):
-        if is_numeric:
-            return "ids"
-        if TOKEN.match(text.lstrip("[( '\"")):
-            return "tokens"
-        if _QUOTED_ENTRY.match(text):
-            return "words"
-    return "joined tokens" if _JOINED_TOKENS.fullmatch(text) else "text"
+    is_words = is_list and _QUOTED_ENTRY.match(text) and '":' not in text
+    return "list" if is_words or _JOINED_TOKENS.fullmatch(text) else "text"
 
 
-def is_null(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.strip() in printed.NULL_WORDS
+def _shape_in_json(cell: Any) -> str:
+    """In a JSON file, a string that holds more JSON is not taken for a printed list."""
+    with suppress(RecursionError, TypeError, ValueError):
+        if isinstance(json.loads(cell), list | dict):
+            return plain_shape(cell)
+    return shape_of(cell)
 
 
-def kind_of(sample: list[Any], rows: list[int], place: Place, *, can_encode: bool) -> Kind:
-    """How to read a column, going by most of the cells at `rows`."""
-    shapes = [shape_of(sample[row]) for row in rows]
-    counts = Counter(shapes)
-    shape = max(counts, key=lambda shape: (counts[shape], shape == "tokens", shape == "text"))
-    row = rows[shapes.index(shape)]
-    found = f"{place(row)}: {sample[row]!r:.60}"
-    if shape == "tokens":
-        return "tokens"
-    if shape == "ids" or (shape == "numbers" and not can_encode):
-        return "ids"
-    if shape in _QUESTIONS:
-        raise InputError(f"{found} {_QUESTIONS[shape]}")
-    texts = [at for at, own in enumerate(shapes) if own == "text"]
-    # Among rows of numbers, a few texts may be a header or other strays.
-    are_strays = shape == "numbers" and (texts == [0] or len(texts) < len(rows) / 20)
-    if (texts and not are_strays) or (shape == "digits" and can_encode):
-        return "text"
-    raise InputError(
-        f"{found} could be text, token ids or codes. Pass --kind text with --tokenizer, "
-        "--kind ids, or for codes --template or --offsets"
-    )
+def kind_of(
+    sample: list[Any], place: Place, account: Account, may_be_text: bool, is_json: bool
+) -> Kind:
+    """How to read a column, going by most of the sample. Words such as NULL have no vote."""
+    shape = _shape_in_json if is_json and may_be_text else shape_of
+    shapes = ["null" if is_null(cell) else shape(cell) for cell in sample]
+    votes = Counter("text" if own == "list" else own for own in shapes if own != "null")
+    most = max(votes, key=lambda own: (votes[own], own == "tokens", own == "text"), default="null")
+    most = "list" if most == "text" and shapes.count("list") > votes[most] / 2 else most
+    found = f"{place(row := shapes.index(most))}: {sample[row]!r:.60}"
+    if most in ("tokens", "ids") or (most == "numbers" and not may_be_text):
+        return "tokens" if most == "tokens" else "ids"
+    if most == "words":
+        raise InputError(
+            f"{found} is a list of strings. If each is one whole token, pass --kind tokens; "
+            "an item of text is one string in one --column"
+        )
+    if not (most == "digits" and may_be_text) and "text" not in map(plain_shape, sample):
+        raise InputError(
+            f"{found} could be text, token ids or codes. Pass --kind text with --tokenizer, "
+            + _OTHER_KINDS
+        )
+    if most == "list" or (most == "numbers" and votes["text"] < len(sample) / 20 + 1):
+        account.suspect(
+            f"{sample[row]!r:.60} is read as text. Confirm with --kind text, or pass {_OTHER_KINDS}"
+        )
+    return "text"
 
 
 class TokenCells:
-    """Reads `<a_3><b_200>` as two tokens, and so `a3 b200`.
+    """Reads `<a_3><b_200>` as two tokens, and so `a3 b200`."""
 
-    Almost any word is some token. So where most rows of the sample have only tokens in angle
-    brackets, or some, every row must.
-    """
+    def __init__(
+        self, sample: list[Any], padding: int | str | None, is_token: Callable[[str], bool]
+    ) -> None:
+        self._padding, self._is_token = padding, is_token
+        rows = [row for cell in sample if not is_null(cell) and (row := self._split(cell))]
+        # Almost any word is some token. Among codes, though, NULL is a null and a word is a stray.
+        shares = [len(TOKEN.findall(" ".join(row))) / len(row) for row in rows]
+        self._share = median_high(shares or [0])  # Of a usual row's tokens, in angle brackets.
+        self._has_nulls = self._share or 2 * sum(len(row) > 1 for row in rows) >= len(rows)
 
-    def __init__(self, sample: list[Any], options: Options) -> None:
-        self._padding = options.padding
-        rows = [row for cell in sample if (row := self._split(cell))]
-
-        def most(holds: Iterable[bool]) -> bool:
-            return 2 * sum(holds) >= len(rows)
-
-        self._rule: Callable[[Iterable[Any]], bool] | None = None
-        if most(all(map(TOKEN.fullmatch, row)) for row in rows):
-            self._rule = all
-        elif most(any(map(TOKEN.fullmatch, row)) for row in rows):
-            self._rule = any
-        self._has_nulls = self._rule is not None or most(len(row) > 1 for row in rows)
-        self._bracketed: set[str] = set()
-
-    def read(self, cells: list[Any], place: Place) -> list[list[str]]:
-        """A null gives an empty row."""
+    def read(self, cells: list[Any], place: Place, account: Account) -> list[list[str]]:
+        """The tokens of each cell. A null gives an empty row."""
         rows = []
         for row, cell in enumerate(cells):
             if (tokens := self._split(cell)) is None:
                 raise InputError(f"{place(row)}: {cell!r:.60} is not a list of tokens")
-            if isinstance(cell, str) and "><" in cell and _NEXT_ITEM.search(cell):
-                raise InputError(
-                    f"{place(row)}: {cell!r:.60} holds several items. Give each a row; if the "
-                    "file is one JSON list, pass --format json"
-                )
-            if self._has_nulls and len(tokens) == 1 and is_null(tokens[0]):
+            if not tokens or (self._has_nulls and len(tokens) == 1 and is_null(tokens[0])):
                 tokens = []
-            elif self._rule and not self._bracketed.issuperset(tokens):
-                if not self._rule(map(TOKEN.fullmatch, tokens)):
-                    raise InputError(
-                        f"{place(row)}: {cell!r:.60} is not made of tokens in angle brackets, as "
-                        "the other items are. If this is a header, pass --header; if it ends in "
-                        "padding, --padding"
-                    )
-                self._bracketed.update(filter(TOKEN.fullmatch, tokens))
+            elif "".join(tokens).count("<") < (len(tokens) if self._share == 1 else self._share):
+                account.suspect(
+                    f"{cell!r:.60} is read as an item, though its tokens are not in angle brackets "
+                    "as the others' are. For a header, pass --header; for padding, --padding"
+                )
+            elif isinstance(cell, str) and "><" in cell and _NEXT_ITEM.search(cell):
+                account.suspect(
+                    f"{cell!r:.60} is read as one item. If it holds several, give each a row; if "
+                    "the file is one JSON list, pass --format json"
+                )
             rows.append(tokens)
         return rows
 
@@ -138,10 +145,12 @@ class TokenCells:
             tokens = list(cell) if isinstance(cell, list | tuple) else [None]
         elif _TOKENS.fullmatch(cell):
             tokens = TOKEN.findall(cell)
-        elif _TOKENS.fullmatch(text := printed.unwrapped(cell)) or _JOINED_TOKENS.fullmatch(text):
-            tokens = TOKEN.findall(text)
-        else:
-            tokens = printed.entries(text) if _is_printed_list(text) else cell.split()
+        elif not all(map(self._is_token, tokens := cell.split())):
+            text = printed.unwrapped(cell)
+            if _TOKENS.fullmatch(text) or _JOINED_TOKENS.fullmatch(text):
+                tokens = TOKEN.findall(text)
+            elif _is_printed_list(text):
+                tokens = printed.entries(text)
         while self._padding is not None and tokens and self._is_padding(tokens[-1]):
             tokens.pop()
         return tokens if set(map(type, tokens)) <= {str} else None

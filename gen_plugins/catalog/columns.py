@@ -8,11 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from gen_plugins.catalog.batch import Batch, Cells, as_list
+from gen_plugins.catalog.batch import Batch, Cells, as_list, empty_rows
 from gen_plugins.catalog.options import Column, Options
 from gen_plugins.errors import InputError
 from gen_plugins.rows.attributes import check_names
 from gen_plugins.rows.sequences import Place
+
+
+class MissingColumns(InputError):
+    """The file lacks columns that were asked for."""
+
+    def __init__(self, message: str, columns: Sequence[Column] = ()) -> None:
+        super().__init__(message)
+        self.columns = columns
 
 
 @dataclass(frozen=True)
@@ -25,16 +33,13 @@ class Choice:
 
     @property
     def used(self) -> list[int]:
-        return sorted(
-            {*self.items, *self.attributes.values(), *([] if self.ids is None else [self.ids])}
-        )
+        return [at for at in {*self.items, *self.attributes.values(), self.ids} if at is not None]
 
     def batch(self, column: Callable[[int], Cells], place: Place) -> Batch:
         ids = None if self.ids is None else column(self.ids)
         items = _side_by_side([column(at) for at in self.items])
-        return Batch(
-            items, place, ids, attributes={n: column(at) for n, at in self.attributes.items()}
-        )
+        attributes = {name: column(at) for name, at in self.attributes.items()}
+        return Batch(items, place, ids, attributes=attributes)
 
 
 def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: str = "") -> Choice:
@@ -42,26 +47,28 @@ def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: s
     shown = [f"{at}" + (f" {name!r:.40}" if name else "") for at, name in enumerate(names[:20], 1)]
     has = f"Its columns are: {', '.join(shown) or 'none'}{', ...' * (len(names) > 20)}{hint}"
 
+    def find(wanted: Column, by_name: bool = True) -> list[int]:
+        number = _number(wanted) or 0
+        return (by_name and named(names, wanted)) or [number - 1] * (1 <= number <= len(names))
+
     # Under pandas' header 0,1,2, columns 1, 2 and 3 must not be two names and a place.
-    numbers = [wanted for wanted in options.wanted if _is_number(wanted)]
-    are_places = all(1 <= int(number) <= len(names) for number in numbers)
-    are_places &= not all(named(names, number) for number in numbers if isinstance(number, str))
+    numbered = {wanted for wanted in options.columns if _number(wanted) is not None}
+    are_places = len({at for wanted in numbered for at in find(wanted)}) < len(numbered)
 
     def position(wanted: Column, flag: str) -> int:
-        found = [] if are_places and wanted in numbers else named(names, wanted)
+        found = find(wanted, by_name=not are_places or _number(wanted) is None)
         if len(found) > 1:
             raise InputError(f"{path} has several columns {wanted!r}; give {flag} a number. {has}")
-        if found:
-            return found[0]
-        if _is_number(wanted) and 1 <= int(wanted) <= len(names):
-            return int(wanted) - 1
-        raise InputError(f"{path} has no column {wanted!r:.60} for {flag}. {has}")
+        if not found:
+            missing = [column for column in options.wanted if not find(column)]
+            raise MissingColumns(f"{path} has no column {wanted!r:.60} for {flag}. {has}", missing)
+        return found[0]
 
-    ids = None if options.id_column is None else position(options.id_column, "--id-column")
     attributes = {}
     for wanted in options.attributes:
-        at = position(wanted, "--attribute")
-        attributes[str(wanted) if named(names, wanted) else names[at] or str(wanted)] = at
+        at, label = position(wanted, "--attribute"), str(wanted).rpartition("=")[0]
+        attributes[str(wanted) if named(names, wanted) else label or names[at] or str(wanted)] = at
+    ids = None if options.id_column is None else position(options.id_column, "--id-column")
     check_names(attributes)
     if options.columns:
         return Choice([position(wanted, "--column") for wanted in options.columns], ids, attributes)
@@ -89,22 +96,25 @@ def plain(name: str) -> str:
 
 def names_in(options: Options) -> list[Column]:
     """The columns that were asked for by name."""
-    return [column for column in options.wanted if not _is_number(column)]
+    return [column for column in options.wanted if _number(column) is None]
 
 
 def looks_transposed(rows: int, columns: int) -> bool:
     return rows <= 16 and columns > max(16, 4 * rows)
 
 
-def _is_number(column: Column) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]{1,9}", column)) if isinstance(column, str) else True
+def _number(column: Column) -> int | None:
+    """The number in `3`, or in `genres=3`, which also gives the column a name."""
+    found = re.fullmatch(r"(?:.+=)?(-?[0-9]{1,9})", str(column))
+    return int(found[1]) if found else None if isinstance(column, str) else 0
 
 
 def _side_by_side(columns: list[Cells]) -> Cells:
     if len(columns) == 1:
         return columns[0]
     arrays = [c for c in columns if isinstance(c, np.ndarray) and c.ndim == 1]
-    if len(arrays) == len(columns) and np.result_type(*arrays).kind in "iuf":
+    is_numeric = len(arrays) == len(columns) and np.result_type(*arrays).kind in "iuf"
+    if is_numeric and not empty_rows(arrays[-1]):
         return np.column_stack(arrays)
     rows: list[list[Any]] = [list(row) for row in zip(*map(as_list, columns), strict=True)]
     for row in rows:

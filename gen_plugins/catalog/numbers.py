@@ -1,6 +1,5 @@
 """Reads a column of token ids or codes, however its whole numbers are written or typed."""
 
-import re
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -9,15 +8,10 @@ import numpy as np
 
 from gen_plugins.catalog import printed
 from gen_plugins.catalog.batch import Cells, as_list
-from gen_plugins.catalog.cells import is_null
+from gen_plugins.catalog.printed import is_null
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, Ragged, spans, starts_of
 from gen_plugins.rows.sequences import Place, as_rows, packed
-
-# The usual forms, which are read without a loop over each number.
-_NUMBER = re.compile(r"[0-9]{1,18}+")
-_BARE = rf"\s*+{_NUMBER.pattern}(?:(?:\s*+[,;|_]\s*+|\s++|-){_NUMBER.pattern})*+\s*+"
-_USUAL = re.compile(rf"{_BARE}|\s*+[\[(]{_BARE},?[\])]\s*+")
 
 
 def numbers_in(items: Cells, padding: int | str | None, place: Place) -> Ragged:
@@ -47,9 +41,7 @@ def as_integers(values: Array, place: Place) -> Array:
     if not is_right.all():
         at = int(is_right.argmin())
         fault = f"too large for {values.dtype} to hold exactly" if is_whole[at] else "not whole"
-        raise InputTypeError(
-            f"{place(at)}: {values[at]} is {fault}. Ids and codes must be integers"
-        )
+        raise InputTypeError(f"{place(at)}: {values[at]} is {fault}. Ids must be integers")
     return values.astype(np.int64)
 
 
@@ -62,8 +54,8 @@ def _rows(items: Cells, place: Place) -> Ragged:
     kinds = set(map(type, cells))
     if kinds == {list} and set(map(type, chain.from_iterable(cells))) == {int}:
         return as_rows(cells, place)
-    if kinds == {str} and all(map(_USUAL.fullmatch, cells)):
-        digits = list(map(_NUMBER.findall, cells))
+    if kinds == {str} and all(map(printed.PLAIN_NUMBERS.fullmatch, cells)):
+        digits = list(map(printed.NUMBER.findall, cells))
         return packed(digits, map(int, chain.from_iterable(digits)))
     rows = [_numbers(cell, row, place) for row, cell in enumerate(cells)]
     return packed(rows, chain.from_iterable(rows), np.float64)

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 from gen_plugins.errors import InputError, InputTypeError
@@ -12,6 +12,14 @@ from gen_plugins.rows.limits import MAX_TOKEN_ID
 Kind = Literal["text", "tokens", "ids"]
 IdType = Literal["int", "text"]
 Column = str | int
+
+# For each annotation of an option: the types that it accepts, and what an error calls them.
+_SCALARS: dict[Any, tuple[Any, str]] = {
+    str: (str, "a string"),
+    **dict.fromkeys((str | None, Kind | None, IdType | None), (str | None, "a string")),
+    **dict.fromkeys((bool, bool | None), (bool | None, "True or False")),
+    Column | None: (Column | None, "a string or an integer"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +32,7 @@ class Options:
     id_type: IdType | None = None
     attribute: Column | Sequence[Column] = ()
     decimal: str | None = None
+    list_separator: str | None = None
     header: bool | None = None
     delimiter: str | None = None
     escape: bool | None = None
@@ -39,25 +48,14 @@ class Options:
     offsets: Sequence[int] = ()
     prefix: str = ""
     suffix: str = ""
+    mid_text: bool = False
     prefix_ids: Sequence[int] = ()
     suffix_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        for name in (
-            "format",
-            "delimiter",
-            "encoding",
-            "kind",
-            "id_type",
-            "decimal",
-            "comment",
-            "revision",
-        ):
-            _expect(name, getattr(self, name), str | None, "a string")
-        for name in ("prefix", "suffix"):
-            _expect(name, getattr(self, name), str, "a string")
-        for name in ("header", "escape", "transpose", "skip_empty", "skip_unknown"):
-            _expect(name, getattr(self, name), bool | None, "True or False")
+        for field in fields(self):
+            if described := _SCALARS.get(field.type):
+                _expect(field.name, getattr(self, field.name), described)
         for name in ("offsets", "prefix_ids", "suffix_ids"):
             numbers = _listed(getattr(self, name))
             if not all(type(number) is int for number in numbers):
@@ -66,14 +64,9 @@ class Options:
             if not all(low <= number <= MAX_TOKEN_ID for number in numbers):
                 raise InputError(f"{flag(name)} must be from {low} to {MAX_TOKEN_ID}")
             object.__setattr__(self, name, numbers)
-        for column in self.columns:
-            _expect("column", column, Column, "a name or a number")
-        for column in self.attributes:
-            _expect("attribute", column, Column, "a name or a number")
-        _expect("id_column", self.id_column, Column | None, "a name or a number")
-        for template in self.templates:
-            _expect("template", template, str, "a string")
-        _expect("padding", self.padding, int | str | None, "an integer or a token")
+        for name in ("column", "attribute", "template"):
+            for entry in _listed(getattr(self, name)):
+                _expect(name, entry, _SCALARS[str if name == "template" else Column | None])
         if isinstance(self.padding, str) and INTEGER.fullmatch(self.padding):
             object.__setattr__(self, "padding", int(self.padding))
         self._check_values()
@@ -91,10 +84,14 @@ class Options:
             raise InputError("--padding is an integer of up to 64 bits")
         if self.templates and self.offsets:
             raise InputError("codes become tokens by --template or by --offsets, not by both")
-        if self.has_codes and self.kind in ("text", "tokens"):
+        has_codes = self.templates or self.offsets
+        if has_codes and self.kind in ("text", "tokens"):
             raise InputError(f"--template and --offsets are for codes, not for --kind {self.kind}")
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n\0'):
-            raise InputError(f"--delimiter is one character between cells, not {self.delimiter!r}")
+        object.__setattr__(self, "kind", "ids" if has_codes else self.kind)
+        if self.delimiter == "" or set(self.delimiter or "") & set('"\r\n\0'):
+            raise InputError(f"--delimiter is the text between cells, not {self.delimiter!r:.60}")
+        if self.list_separator == "":
+            raise InputError("--list-separator is the text between the entries of an --attribute")
         try:
             io.TextIOWrapper(io.BytesIO(), "utf-8" if self.encoding is None else self.encoding)
         except (LookupError, ValueError):
@@ -113,10 +110,6 @@ class Options:
         return _listed(self.template)
 
     @property
-    def has_codes(self) -> bool:
-        return bool(self.templates or self.offsets)
-
-    @property
     def wanted(self) -> list[Column]:
         """Every column that was asked for."""
         return self.columns + _listed(self.id_column) + self.attributes
@@ -133,6 +126,6 @@ def _listed(given: Any) -> list[Any]:
     return [] if given is None else [given]
 
 
-def _expect(name: str, value: object, kind: Any, described: str) -> None:
-    if not isinstance(value, kind):
-        raise InputTypeError(f"{name} must be {described}, not {value!r:.60}")
+def _expect(name: str, value: object, expected: tuple[Any, str]) -> None:
+    if not isinstance(value, expected[0]):
+        raise InputTypeError(f"{name} must be {expected[1]}, not {value!r:.60}")

@@ -23,7 +23,15 @@ _WRAPPERS = [
 # Hive parts the entries of an array with \x02.
 _SEPARATOR = re.compile(r"\s*+[,;|_\x02]\s*+|\s++|(?<=[0-9])-")  # "3-200" is two codes.
 _NUMERAL = re.compile(r"[-+]?[0-9]{1,18}+(?:\.[0-9]{0,30}+)?+(?:[eE][-+]?[0-9]{1,2}+)?+")
+# The usual ways to write numbers, which are read without a loop over each.
+NUMBER = re.compile(r"[0-9]{1,18}+")
+_BARE = rf"\s*+{NUMBER.pattern}(?:(?:\s*+[,;|_]\s*+|\s++|-){NUMBER.pattern})*+\s*+"
+PLAIN_NUMBERS = re.compile(rf"{_BARE}|\s*+[\[(]{_BARE},?[\])]\s*+")
 _ENTRY = re.compile(r"""'([^']*+)'|"([^"]*+)"|([^\s,'"]++)""")
+
+
+def is_null(cell: object) -> bool:
+    return isinstance(cell, str) and cell.strip() in NULL_WORDS
 
 
 def unwrapped(cell: str) -> str:

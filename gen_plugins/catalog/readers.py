@@ -1,7 +1,7 @@
 """Picks the reader for a file, and adapts what a third party's reader yields."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins import registry
+from gen_plugins.catalog.account import Account
 from gen_plugins.catalog.batch import Batch, Cells, places
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.options import Options, flag
@@ -22,33 +23,28 @@ PICKLE_ADVICE = (
 
 _EXTENSIONS = {
     **dict.fromkeys(("", "txt", "lst", "list"), "text"),
-    "tab": "tsv",
-    "ndjson": "jsonl",
-    "jsonlines": "jsonl",
-    "pq": "parquet",
-    "parq": "parquet",
-    "pth": "pt",
+    **dict.fromkeys(("ndjson", "jsonlines"), "jsonl"),
+    **dict.fromkeys(("pq", "parq"), "parquet"),
     **dict.fromkeys(("arrows", "feather", "ipc"), "arrow"),
-}
+} | {"tab": "tsv", "pth": "pt"}
 _SIGNATURES = {rb"PAR1[\x00-\x08\x15]": "parquet", rb"\x93NUMPY": "npy", rb"ARROW1\x00": "arrow"}
 _LEFT_PACKED_FOR = ("zip", "zst")  # A third party's reader of this name gets the file as it is.
 _TABLES = ("text", "csv", "tsv")
 _APPLIES_TO = {
     "header": (*_TABLES, "id-text"),
-    "escape": _TABLES,
-    "comment": (*_TABLES, "id-text", "json", "jsonl"),
-    "delimiter": _TABLES,
-    "decimal": _TABLES,
-    "encoding": (*_TABLES, "id-text", "json", "jsonl"),
+    **dict.fromkeys(("delimiter", "escape", "decimal"), _TABLES),
+    **dict.fromkeys(("comment", "encoding"), (*_TABLES, "id-text", "json", "jsonl")),
     "transpose": ("json", "npy", "npz", "pt", "safetensors"),
 }
 
 
-def batches(path: Path, options: Options) -> Iterator[Batch]:
+def batches(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     installed = registry.entries(registry.FORMATS)
     is_parts = path.is_dir() and (options.format or "parquet").lower() == "parquet"
     start = b"" if is_parts else first_bytes(path)
-    name = "parquet" if is_parts else options.format or _format_of(path, start, list(installed))
+    name = (
+        "parquet" if is_parts else options.format or _format_of(path, start, options, [*installed])
+    )
     name = name if name in installed else _EXTENSIONS.get(name.lower(), name.lower())
     reader = registry.load(registry.FORMATS, name)
     for option, formats in _APPLIES_TO.items():
@@ -58,10 +54,10 @@ def batches(path: Path, options: Options) -> Iterator[Batch]:
         return _adapted(path, options, name, reader)
     if name != "pt":
         _refuse_containers(path, start, is_zip=name == "npz")
-    return reader(path, options)
+    return reader(path, options, account)
 
 
-def _format_of(path: Path, start: bytes, installed: list[str]) -> str:
+def _format_of(path: Path, start: bytes, options: Options, installed: list[str]) -> str:
     if (own := path.suffix[1:].lower()) in _LEFT_PACKED_FOR and own in installed:
         return own
     extension = plain_name(path).suffix[1:].lower()
@@ -70,6 +66,8 @@ def _format_of(path: Path, start: bytes, installed: list[str]) -> str:
     if name := (signed or named) if named in (None, *_TABLES) else named:
         return name
     _refuse_containers(path, start)
+    if options.delimiter:  # Only a table has one.
+        return "csv"
     raise InputError(
         f"{path}: no reader knows the extension .{extension}. "
         f"Name the format with --format: {', '.join(installed)}"
@@ -78,7 +76,7 @@ def _format_of(path: Path, start: bytes, installed: list[str]) -> str:
 
 def _refuse_containers(path: Path, start: bytes, *, is_zip: bool = False) -> None:
     framed = re.match(rb"\x80[\x02-\x05]", start) and start[8:9] != b"{"  # Or it is safetensors.
-    if framed or {".pkl", ".pickle"} & {suffix.lower() for suffix in path.suffixes[-1:]}:
+    if framed or path.suffix.lower() in (".pkl", ".pickle"):
         raise InputError(f"{path} is a pickle, {PICKLE_ADVICE}")
     if not is_zip and start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(
@@ -87,11 +85,15 @@ def _refuse_containers(path: Path, start: bytes, *, is_zip: bool = False) -> Non
         )
 
 
-def _adapted(
-    path: Path, options: Options, name: str, reader: Callable[[Path], Any]
-) -> Iterator[Batch]:
-    first = 0
-    for given in _third_party(path, name, reader):
+def _adapted(path: Path, options: Options, name: str, reader: Any) -> Iterator[Batch]:
+    """Turn the lists and dicts that a third party's reader yields into batches."""
+    first, unpacked = 0, nullcontext(path) if name in _LEFT_PACKED_FOR else uncompressed(path)
+
+    def tables() -> Iterator[Any]:
+        with unpacked as plain, registry.blaming(registry.FORMATS, name):
+            yield from reader(plain)
+
+    for given in tables():
         table = given if isinstance(given, Mapping) else {None: given}
         columns = [_as_cells(column, name) for column in table.values()]
         if len(set(map(len, columns))) > 1:
@@ -100,12 +102,6 @@ def _adapted(
         choice = choose(path, names, options)
         rows = range(first, first := first + len(columns[0]))
         yield choice.batch(columns.__getitem__, places(path, "row", rows))
-
-
-def _third_party(path: Path, name: str, reader: Callable[[Path], Any]) -> Iterator[Any]:
-    unpacked = nullcontext(path) if name in _LEFT_PACKED_FOR else uncompressed(path)
-    with unpacked as plain, registry.blaming(registry.FORMATS, name):
-        yield from reader(plain)
 
 
 def _as_cells(column: Any, name: str) -> Cells:

@@ -11,13 +11,14 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from gen_plugins.catalog.limits import CHUNK_CHARS, MAX_LINE_CHARS
+from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.limits import CHUNK_CHARS, MAX_LINE_CHARS, TOO_LONG
 from gen_plugins.errors import GenPluginsError, InputError, file_errors
 
 if sys.version_info >= (3, 14):
@@ -26,28 +27,15 @@ else:
     from backports import zstd
 
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
-_DAMAGE = (
-    EOFError,
-    gzip.BadGzipFile,
-    lzma.LZMAError,
-    zipfile.BadZipFile,
-    zlib.error,
-    zstd.ZstdError,
-)
-
+_DAMAGE = EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zlib.error, zstd.ZstdError
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,  # pzstd starts with the second.
 }
-_MARKS = {  # UTF-32's first, because one of them begins with UTF-16's.
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+# The byte-order marks. UTF-32's come first, because one of them begins with UTF-16's.
+_MARKS = {"\ufeff".encode(n): n for n in "utf-32-le utf-32-be utf-16-le utf-16-be utf-8".split()}
 # A decoder reads ahead, so its own error cannot tell the line. It leaves this mark instead.
 _UNDECODABLE = "\udfff"
 codecs.register_error("gen_plugins.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -138,14 +126,8 @@ class Text:
                     line += chunk.count("\n")
                     yield chunk
 
-    def blocks(self, comment: str | None = None) -> Iterator[list[str]]:
-        """Whole lines without their ends, many at a time. A comment becomes an empty line."""
-        for lines in self._blocks():
-            yield (
-                ["" if is_comment(line, comment) else line for line in lines] if comment else lines
-            )
-
-    def _blocks(self) -> Iterator[list[str]]:
+    def blocks(self) -> Iterator[list[str]]:
+        """Whole lines without their ends, many at a time."""
         chunks, line = self.chunks(), 1
         text = next(chunks, "")  # One chunk behind, so that an unended last line is no block alone.
         for chunk in chunks:
@@ -155,9 +137,7 @@ class Text:
                 line += len(lines)
                 yield lines
             if len(rest) > MAX_LINE_CHARS:
-                raise InputError(
-                    f"{self.path}, line {line}: over the limit of {MAX_LINE_CHARS:,} characters"
-                )
+                raise InputError(f"{self.path}, line {line}: {TOO_LONG}")
             text = rest + chunk
         if text := text.removesuffix("\x1a"):  # DOS ends a file with this.
             yield _split(text.removesuffix("\n"))
@@ -174,8 +154,27 @@ class Text:
                 )
 
 
-def is_comment(line: str, mark: str | None) -> bool:
-    return mark is not None and line.lstrip().startswith(mark)
+def content_lines(
+    text: Text, comment: str | None, account: Account
+) -> Iterator[tuple[Sequence[int], list[str]]]:
+    """The numbers and the stripped text of the lines that are neither empty nor comments."""
+    first = 1
+    for block in text.blocks():
+        lines = list(map(str.strip, block))
+        numbers: Sequence[int] = range(first, first := first + len(lines))
+        account.skipped += lines.count("")
+        if comment:
+            account.leave_out([line for line in block if is_comment(line, comment)], "as comments")
+            lines = ["" if is_comment(line, comment) else line.strip() for line in block]
+        if not all(lines):
+            numbers = [number for number, line in zip(numbers, lines, strict=True) if line]
+            lines = list(filter(None, lines))
+        if lines:
+            yield numbers, lines
+
+
+def is_comment(line: str, mark: str) -> bool:
+    return line.lstrip().startswith(mark)
 
 
 def _split(block: str) -> list[str]:

@@ -1,40 +1,33 @@
 """Turns the items of a batch into checked token ids."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gen_plugins.catalog import codes
-from gen_plugins.catalog.batch import Cells, among, as_list
-from gen_plugins.catalog.cells import TOKEN, TokenCells, is_null, kind_of
-from gen_plugins.catalog.limits import MAX_ITEM_CHARS
+from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.batch import Batch, Cells, among, as_list
+from gen_plugins.catalog.cells import TOKEN, TokenCells, kind_of, shape_of
+from gen_plugins.catalog.limits import MAX_ITEM_CHARS, SAMPLE_ROWS
 from gen_plugins.catalog.numbers import numbers_in
 from gen_plugins.catalog.options import Kind, Options
+from gen_plugins.catalog.printed import is_null
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.encoder import Encoder, unwritable
 from gen_plugins.rows.sequences import Place, as_sequences, packed
 
-_SAMPLE_ROWS = 1000
-
-
-class Converted(NamedTuple):
-    rows: Ragged
-    texts: list[str] | None  # If the items are text.
-    unknown: Array  # The items that `skip_unknown` has left out of both.
-
 
 class Converter:
-    """Settles on the kind of the items at the first batch, and holds the rest to it."""
+    """Settles on the kind of the items from the first rows, and holds the rest to it."""
 
-    def __init__(self, options: Options, encoder: Encoder | None) -> None:
-        self.options, self._encoder = options, encoder
-        self.kind: Kind | None = options.kind or ("ids" if options.has_codes else None)
-        self._is_settled = self.kind is not None
-        self._token_cells: TokenCells | None = None
+    def __init__(self, options: Options, encoder: Encoder | None, account: Account) -> None:
+        self.options, self._encoder, self._account = options, encoder, account
+        self.kind: Kind | None = options.kind
         self._ids: dict[str, int] = {}
         for template in options.templates:
             codes.check_template(template)
@@ -48,40 +41,51 @@ class Converter:
             raise InputError(f"{reason}, so name the model's tokenizer with --tokenizer")
         return self._encoder
 
+    def settle(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Take batches until they hold a sample that is not null, and hand them back."""
+        head: list[Batch] = []
+        sample: list[Any] = []
+        votes, padding = 0, self.options.padding
+        while votes < SAMPLE_ROWS and (batch := next(batches, None)) is not None:
+            head.append(batch)
+            for cell in as_list(batch.items):
+                sample += [cell] * (votes < SAMPLE_ROWS)
+                votes += not is_null(cell)
+
+        def place(row: int) -> str:
+            origins = ((batch, at) for batch in head for at in range(len(batch.items)))
+            return next(batch.place(at) for batch, at in islice(origins, row, None))
+
+        if head and self.kind is None:
+            may_be_text = self._encoder is not None and padding is None
+            self.kind = kind_of(sample, place, self._account, may_be_text, head[0].is_json)
+        if self.kind == "tokens":
+            self._token_cells = TokenCells(sample, padding, self._is_token)
+        elif head and self.kind == "text":
+            if padding is not None:
+                raise InputError(f"{place(0)}: {sample[0]!r:.60} is text, which has no --padding")
+            is_open = head[0].may_hold_header and self.options.header is None
+            if is_open and sample[0] == "0" and {*map(shape_of, sample[1:])} == {"text"}:
+                self._account.suspect(
+                    "its first item is '0'. If that is pandas' name for the column, pass --header, "
+                    "and if not, --no-header"
+                )
+        return (head.pop(0) for _ in range(len(head)))
+
     def parse(self, items: Cells, place: Place) -> Cells:
-        """Text as it is, lists of tokens, or rows of integers. A null becomes an empty row."""
-        if not self._is_settled:
-            self._settle(as_list(items), place)
+        """Lists of tokens, or rows of integers. A null becomes an empty row."""
         if self.kind == "ids":
             return numbers_in(items, self.options.padding, place)
-        cells = as_list(items)
-        if self.kind == "tokens":
-            if self._token_cells is None:
-                self._token_cells = TokenCells([cells[row] for row in _sample(cells)], self.options)
-            return self._token_cells.read(cells, place)
-        if self.options.padding is not None:
-            raise InputError(f"{place(0)}: {cells[0]!r:.60} is text, which has no --padding")
-        return cells
+        return self._token_cells.read(as_list(items), place, self._account)
 
-    def _settle(self, cells: list[Any], place: Place) -> None:
-        """Words such as NULL say nothing of the kind. Until something else comes, they are text."""
-        rows, before = _sample(cells), self.kind
-        self.kind, self._is_settled = "text", bool(rows)
-        if rows:
-            self.kind = kind_of(cells, rows, place, can_encode=self._encoder is not None)
-        if before not in (None, self.kind):
-            raise InputError(
-                f"{place(rows[0])}: the rows before this one are all null. To leave them out, pass "
-                f"--kind {self.kind} and --skip-empty"
-            )
-
-    def convert(self, items: Any, place: Place) -> Converted:
-        """`items` come from `parse`, and none is empty."""
+    def convert(self, items: Any, place: Place) -> tuple[Ragged, list[str] | None, Array]:
+        """The token ids, any texts, and the rows that `skip_unknown` has left out of both."""
         options, texts, unknown = self.options, None, np.empty(0, np.int64)
         if self.kind == "text":
             texts = _texts(as_list(items), place)
             encoder = self.encoder(f"{place(0)}: {texts[0]!r:.60} is text")
-            rows, unknown = encoder.encode_all(texts, options.prefix, options.suffix, place)
+            around = options.prefix, options.suffix
+            rows, unknown = encoder.encode_all(texts, *around, place, options.mid_text)
             if len(unknown):
                 if not options.skip_unknown:
                     advice = ". --skip-unknown leaves such rows out, and counts them"
@@ -97,7 +101,7 @@ class Converter:
             rows = as_sequences(_between(before, rows, after), place)
         if self._encoder is not None:
             self._encoder.check(rows, place)
-        return Converted(rows, texts, unknown)
+        return rows, texts, unknown
 
     def _ids_of(self, numbers: Any, place: Place) -> Ragged:
         rows = as_sequences(numbers, place)
@@ -114,14 +118,18 @@ class Converter:
                         self._look_up(token, place(row))
         return as_sequences(packed(rows, map(known.__getitem__, chain.from_iterable(rows))), place)
 
+    def _is_token(self, word: str) -> bool:
+        encoder = self._encoder
+        return word in self._ids or (encoder is not None and encoder.token_id(word) is not None)
+
     def _look_up(self, token: str, where: str) -> int:
         if token not in self._ids:
             found = self.encoder(f"{where}: {token!r:.60} is a token").token_id(token)
+            is_item = self.kind == "tokens" and where not in ("--prefix", "--suffix")
             if found is None:
-                is_item = self.kind == "tokens" and where not in ("--prefix", "--suffix")
                 raise InputError(
                     f"{where}: the tokenizer has no token {token!r:.60}. Use the tokenizer that "
-                    f"the code tokens were added to{', or pass --kind text' if is_item else ''}"
+                    "the code tokens were added to" + ", or pass --kind text" * is_item
                 )
             self._ids[token] = found
         return self._ids[token]
@@ -129,11 +137,8 @@ class Converter:
     @cached_property
     def _surround(self) -> tuple[list[int], list[int]]:
         """The fixed tokens around an item that is not text."""
-        options = self.options
-        return (
-            [*options.prefix_ids, *self._fixed(options.prefix, "--prefix")],
-            [*self._fixed(options.suffix, "--suffix"), *options.suffix_ids],
-        )
+        before = [*self.options.prefix_ids, *self._fixed(self.options.prefix, "--prefix")]
+        return before, [*self._fixed(self.options.suffix, "--suffix"), *self.options.suffix_ids]
 
     def _fixed(self, text: str, flag: str) -> list[int]:
         """Each `<token>` is looked up, and the text between them is encoded."""
@@ -143,13 +148,9 @@ class Converter:
             if TOKEN.fullmatch(piece):
                 ids.append(self._look_up(piece, flag))
             else:
-                ids += encoder.encode([piece], place=_called(flag)).values.tolist()
+                ids += encoder.encode([piece], mid_text=None, place=_called(flag)).values.tolist()
             encoder.check(as_sequences([ids]), _called(flag))
         return ids
-
-
-def _sample(cells: list[Any]) -> list[int]:
-    return list(islice((row for row, cell in enumerate(cells) if not is_null(cell)), _SAMPLE_ROWS))
 
 
 def _called(name: str) -> Place:
@@ -164,9 +165,7 @@ def _texts(items: list[Any], place: Place) -> list[str]:
                 raise InputError(f"{place(row)}: {item!r:.60} is not text, as the other items are")
     if max(map(len, items)) > MAX_ITEM_CHARS:
         row = next(row for row, item in enumerate(items) if len(item) > MAX_ITEM_CHARS)
-        raise InputError(
-            f"{place(row)}: the item is over the limit of {MAX_ITEM_CHARS:,} characters"
-        )
+        raise InputError(f"{place(row)}: it is over the limit of {MAX_ITEM_CHARS:,} characters")
     return items
 
 

@@ -32,8 +32,8 @@ class Encoder:
         if revision is not None and not is_name:
             raise InputError("--revision is for a tokenizer that is given by its name on the Hub")
         loaded = load_tokenizer(os.fspath(tokenizer), revision) if is_name else Loaded(tokenizer)
-        tokenizer, self._cannot_encode = loaded.tokenizer, loaded.cannot_encode
-        self._twin = None if loaded.twin is None else Encoder(loaded.twin)
+        tokenizer = loaded.tokenizer
+        self._cannot_encode: Exception | None = None
         self._seen: Array = np.empty(0, np.int32)  # Ids that `check` found in the vocabulary.
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         if self._backend is not None:
@@ -53,7 +53,7 @@ class Encoder:
                 "tokenizer must be a transformers tokenizer, a tokenizers.Tokenizer, or the name "
                 f"or path of one, not {type(tokenizer).__name__}"
             )
-        self.spell, self._is_bare_file = self._backend.id_to_token, loaded.is_bare_file
+        self.spell, self._is_file = self._backend.id_to_token, loaded.is_file
 
     @staticmethod
     def of(tokenizer: Any, revision: str | None = None) -> "Encoder":
@@ -71,33 +71,41 @@ class Encoder:
         *,
         prefix: str = "",
         suffix: str = "",
+        mid_text: bool | None = False,
         place: Place = row_number,
     ) -> Ragged:
         """Checked token rows for `prefix + string + suffix`, without added special tokens."""
-        rows, unknown = self.encode_all(strings, prefix, suffix, place)
+        rows, unknown = self.encode_all(strings, prefix, suffix, place, mid_text)
         if len(unknown):
             raise unwritable(strings, int(unknown[0]), place)
         return as_sequences(rows, place)
 
     def encode_all(
-        self, strings: Sequence[str], prefix: str, suffix: str, place: Place
+        self, strings: Sequence[str], prefix: str, suffix: str, place: Place, mid_text: bool | None
     ) -> tuple[Ragged, Array]:
-        """Unchecked rows, and those of them that hold a character which the tokenizer lacks."""
+        """Unchecked rows, and the numbers of those with a character that the tokenizer lacks.
+
+        With a prefix, or with `mid_text`, the rows continue a text: they lack the space that some
+        tokenizers put at the start of one. A `mid_text` of None asks for that only where possible.
+        """
         if not isinstance(prefix, str) or not isinstance(suffix, str):
             raise InputTypeError("prefix and suffix must be strings")
         if not _is_unicode(prefix + suffix):
             raise InputError("prefix and suffix must be valid Unicode")
         _check_text(strings, place)
-        if self._cannot_encode is not None and not self._twin_agrees(strings, prefix, suffix):
+        if self._cannot_encode is not None:
             raise self._cannot_encode
+        if mid_text and self._adds_a_space and not self._newline:
+            raise InputError("--mid-text does not apply: this tokenizer cannot continue a line")
+        continues = (prefix or mid_text is not False) and self._adds_a_space and self._newline
         values, starts = array("I"), array("q", [0])
         unknown: list[int] = []
         try:
             for at, texts in _batches(strings, prefix, suffix):
                 unknown += (at + row for row in self._with_a_dropped_byte(texts))
-                if self._is_bare_file and self._doubles_a_space:
+                if not continues and self._is_file and self._doubles_a_space:
                     texts = [text.removeprefix(" ") for text in texts]
-                for ids in self._rows(texts):
+                for ids in self._continued(texts) if continues else self._rows(texts):
                     values.fromlist(ids)  # One list lives at a time, so the collector stays idle.
                     starts.append(len(values))
         except MissingExtraError:
@@ -110,11 +118,28 @@ class Encoder:
             unknown += (np.searchsorted(rows.starts, places, "right") - 1).tolist()
         return rows, distinct(np.array(unknown, np.int64))
 
-    def _twin_agrees(self, strings: Sequence[str], prefix: str, suffix: str) -> bool:
-        return (twin := self._twin) is not None and all(
-            list(self._rows(texts)) == list(twin._rows(texts))
-            for _, texts in _batches(strings, prefix, suffix)
-        )
+    def _continued(self, texts: list[str]) -> Iterator[list[int]]:
+        """Encode each text after a line break, whose tokens take up the added space."""
+        lead = self._newline
+        for text, ids in zip(texts, self._rows(["\n" + text for text in texts]), strict=True):
+            is_apart = ids[: len(lead)] == lead and len(ids) > len(lead)
+            yield ids[len(lead) :] if is_apart else next(self._rows([text]))
+
+    @cached_property
+    def _adds_a_space(self) -> bool:
+        """Whether the tokenizer puts a space before every text, as Llama 2's does."""
+        if self.token_id("▁") is None and self.token_id("Ġ") is None:
+            return False
+        with suppress(Exception):  # A small vocabulary may lack the letter.
+            return self._spelled("a").startswith(("▁", "Ġ"))
+        return False
+
+    @cached_property
+    def _newline(self) -> list[int]:
+        """The tokens of a text that is one line break. Empty if it becomes a space, as in T5."""
+        ids = next(self._rows(["\n"]))
+        is_lost = self._unknown_id in ids or self._spelled("\na").endswith(("▁a", "Ġa"))
+        return [] if is_lost else ids
 
     def _rows(self, texts: list[str]) -> Iterator[list[int]]:
         backend, options = self._backend, dict[str, Any](add_special_tokens=False)

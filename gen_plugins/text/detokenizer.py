@@ -57,8 +57,8 @@ class Detokenizer:
                 path == found or path.name == files.JSON or files.is_sentence_piece(path)
             ):
                 own = auto.load(os.path.expanduser(name_or_path), revision, found, path)
-                if own.tokenizer is not None:
-                    return cls.from_tokenizer(own.tokenizer)
+                if own is not None:
+                    return cls.from_tokenizer(own)
             return cls(files.describe(path))
 
     @property

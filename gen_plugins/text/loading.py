@@ -1,6 +1,5 @@
 """Loads a tokenizer that can encode, from a name, a folder or any file that `Detokenizer` takes."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +13,7 @@ from gen_plugins.text.file_tokenizers import Ranks, SentencePieces
 class Loaded(NamedTuple):
     tokenizer: Any
     eos_token: str | None = None  # Where the tokenizer itself does not know it.
-    cannot_encode: Exception | None = None
-    twin: Any = None  # With it, `cannot_encode` holds only where the two encode differently.
-    is_bare_file: bool = False  # No configuration says how it is meant to be used.
+    is_file: bool = False  # No class of transformers has adjusted it.
 
 
 def load_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None = None) -> Loaded:
@@ -26,16 +23,14 @@ def load_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None = 
             found, name = found.parent, str(found.parent)
         path = files.choose(found)
         with files.blame(path):
-            own = auto.load(name, revision, found, path) if found.is_dir() else auto.Found(None)
-            if own.tokenizer is not None:
-                return Loaded(own.tokenizer)
+            own = auto.load(name, revision, found, path) if found.is_dir() else None
+            if own is not None:
+                return Loaded(own)
             config = files.read_config(path.with_name(files.CONFIG))
             eos = config.get("eos_token")
             eos = eos.get("content") if isinstance(eos, dict) else eos
             eos = eos if isinstance(eos, str) else None
-            is_bare = not (found.is_dir() and auto.is_configured(found))
-            twin = own.twin and _from_json(json.dumps(own.twin))
-            return Loaded(_from_file(path, config, eos), eos, own.cannot_encode, twin, is_bare)
+            return Loaded(_from_file(path, config, eos), eos, is_file=True)
     except (FileError, InputError) as error:
         raise InputError(f"cannot load the tokenizer {name_or_path}: {error}") from error
 
@@ -57,14 +52,10 @@ def _from_file(path: Path, config: dict[str, Any], eos: str | None) -> Any:
             listed = ranks.listed(text)
             return Ranks(ranks.from_rank_file(listed, config), list(listed), eos)
         case {"model": _}:
-            return _from_json(files.read_text(path))
+            from tokenizers import Tokenizer
+
+            return Tokenizer.from_str(files.read_text(path))
         case document:
             vocabulary = ranks.from_tekken_json(document)
             merged = range(len(vocabulary.special), len(vocabulary.pieces))
             return Ranks(vocabulary, merged, "</s>", document["config"]["pattern"])
-
-
-def _from_json(text: str) -> Any:
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_str(text)

@@ -71,9 +71,13 @@ class Trie:
         item_ids: Iterable[ItemId] | None = None,
         prefix: str = "",
         suffix: str = "",
+        mid_text: bool = False,
         attributes: Mapping[str, Any] | None = None,
     ) -> "Trie":
-        """From the tokens of `prefix + string + suffix`. Ids default to the strings."""
+        """From the tokens of `prefix + string + suffix`. Ids default to the strings.
+
+        With `mid_text`, or a prefix, a tokenizer such as Llama 2's adds no space before an item.
+        """
         if isinstance(strings, Mapping):
             raise InputTypeError(
                 "strings is a mapping: give its texts as strings, and its ids as item_ids"
@@ -81,7 +85,7 @@ class Trie:
         if isinstance(strings, str | bytes) or not isinstance(strings, Iterable):
             raise InputTypeError(f"strings must be a list of strings, not {strings!r:.60}")
         texts, encoder = list(strings), Encoder.of(tokenizer)
-        rows = encoder.encode(texts, prefix=prefix, suffix=suffix)
+        rows = encoder.encode(texts, prefix=prefix, suffix=suffix, mid_text=bool(mid_text))
         encoder.check(rows)
         ids = as_ids(texts if item_ids is None else item_ids)
         return assemble(rows, ids, encoder, as_attributes(attributes, len(rows)))
@@ -99,6 +103,7 @@ class Trie:
         id_type: IdType | None = None,
         attribute: Column | Sequence[Column] = (),
         decimal: str | None = None,
+        list_separator: str | None = None,
         header: bool | None = None,
         delimiter: str | None = None,
         escape: bool | None = None,
@@ -113,6 +118,7 @@ class Trie:
         offsets: Sequence[int] = (),
         prefix: str = "",
         suffix: str = "",
+        mid_text: bool = False,
         prefix_ids: Sequence[int] = (),
         suffix_ids: Sequence[int] = (),
         progress: bool = False,
@@ -129,19 +135,21 @@ class Trie:
             id_type: "int" or "text", so that one new id cannot change the type of all.
             attribute: The columns to keep as attributes, for `where` and `boost`.
             decimal: "." or ",": the decimal mark of a table's numbers.
+            list_separator: What stands between the entries of an attribute, such as "|".
             header: Whether a table has a header.
             delimiter: What separates a table's cells.
             escape: Whether a backslash escapes a quote inside a quoted cell, as Spark writes.
             comment: Lines that start with this are left out.
             encoding: For text that is not UTF-8 or UTF-16.
             transpose: Whether an array is levels x items, or the keys of a JSON object are columns.
-            skip_empty: Leave out the rows that have no item, and do not refuse them.
+            skip_empty: Leave out the rows that have no item or no id, and do not refuse them.
             skip_unknown: Leave out the items with a character that the tokenizer lacks, and warn.
             kind: Whether the items are "text", whole "tokens" such as `<a_3>`, or token "ids".
             padding: The number or token that fills up shorter items, such as -1 or "nan".
             template: The token of a raw code, such as `<s_{level}_{code}>`, or one for each level.
             offsets: What to add to the raw codes of each level to get token ids.
             prefix, suffix: Text before and after each item.
+            mid_text: Leave out the space that a tokenizer such as Llama 2's puts before a text.
             prefix_ids, suffix_ids: Token ids before and after all that.
             progress: Show a bar on standard error.
         """
@@ -152,6 +160,7 @@ class Trie:
             id_type=id_type,
             attribute=attribute,
             decimal=decimal,
+            list_separator=list_separator,
             header=header,
             delimiter=delimiter,
             escape=escape,
@@ -167,13 +176,15 @@ class Trie:
             offsets=offsets,
             prefix=prefix,
             suffix=suffix,
+            mid_text=mid_text,
             prefix_ids=prefix_ids,
             suffix_ids=suffix_ids,
         )
         with progress_bar(shown=progress) as report:
             catalog = read_catalog(as_path(path), tokenizer, options, report)
-            if catalog.unknown:
-                warnings.warn(f"{path}: left out {catalog.unknown_rows}", stacklevel=2)
+            left_out = map("left out {}".format, catalog.account.left_out)
+            for message in filter(None, [catalog.account.doubt, *left_out]):
+                warnings.warn(f"{path}: {message}", stacklevel=2)
             return build_trie(catalog, report)
 
     @classmethod

@@ -8,9 +8,9 @@ import pyarrow.parquet
 import pytest
 
 from gen_plugins import Trie
-from gen_plugins.catalog.formats import delimited
+from gen_plugins.catalog import limits
 from gen_plugins.trie.facts import schema_of
-from tests.catalog.support import table
+from tests.catalog.support import ENCODER, table
 from tests.oracles import refused
 
 RECORDS = [
@@ -70,6 +70,11 @@ def read_cells(folder, cells, delimiter=",", **options):
         (["WAHR", "FALSCH", "#N/A"], [True, False, None]),
         (["1", "-2", "NaN", "+3", "#DIV/0!"], [1, -2, None, 3, None]),
         (["1.0", "1e-05", "1.5E+03", ".5", "inf"], [1, 1e-5, 1500, 0.5, np.inf]),
+        (["14.00 GBP", "GBP 5", "-1,299.50GBP", "3", "N/A"], [14, 5, -1299.5, 3, None]),
+        (["14,50 EUR", "1.299,00 EUR"], [14.5, 1299]),
+        (["14.00 GBP", "15.00 USD"], ["14.00 GBP", "15.00 USD"]),
+        (["$14.00", "€15.00"], ["$14.00", "€15.00"]),
+        (["12 PCS", "6 PCS"], ["12 PCS", "6 PCS"]),
         (["$1,299.00", "($5.00)", "12%", "-$2"], [1299, -5, 0.12, -2]),
         (["1.299,50 €", "0,5"], [1299.5, 0.5]),
         (["007", "12"], ["007", "12"]),
@@ -78,11 +83,41 @@ def read_cells(folder, cells, delimiter=",", **options):
     ],
 )
 def test_a_table_is_read_as_spreadsheets_and_pandas_write_it(tmp_path, monkeypatch, cells, values):
-    monkeypatch.setattr(delimited, "BATCH_ROWS", 2)  # The type comes from all batches.
+    monkeypatch.setattr(limits, "BATCH_ROWS", 2)  # The type comes from all batches.
     trie = read_cells(tmp_path, cells)
     for row, value in enumerate(values):
         assert row in ids(trie, {"x": value})
         assert len(ids(trie, {"x": value})) == values.count(value)
+
+
+def test_movielens(tmp_path):
+    (path := tmp_path / "movies.dat").write_text(
+        '1::Dusk: Part 2 (1995)::Drama|Comedy\n2::"Heroes" live (1977)::Musical\n'
+        '3::"a::b"::Comedy\n4::Heat, The (1995)::\n'
+    )
+    options = {"delimiter": "::", "id_column": 1, "attribute": "genres=3", "list_separator": "|"}
+    trie = Trie.from_catalog(path, tokenizer=ENCODER, **options)
+    titles = ["Dusk: Part 2 (1995)", '"Heroes" live (1977)', "a::b", "Heat, The (1995)"]
+    assert [*trie.items()] == [*Trie.from_strings(titles, ENCODER, item_ids=[1, 2, 3, 4]).items()]
+    assert (ids(trie, {"genres": "Comedy"}), ids(trie, {"genres": None})) == ([1, 3], [4])
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_list_separator_splits_only_the_columns_that_hold_it(tmp_path, name):
+    rows = [{"code": 1, "tags": "1, 2,", "kind": "a"}, {"code": 2, "tags": "2", "kind": "b"}]
+    content = table([rows[0], *(row.values() for row in rows)])
+    (tmp_path / name).write_text(content if name == "a.csv" else "\n".join(map(json.dumps, rows)))
+    options = {"attribute": ["tags", "kind"], "list_separator": ",", "kind": "ids"}
+    trie = Trie.from_catalog(tmp_path / name, **options)
+    assert schema_of(trie)["attributes"] == {"tags": "strings", "kind": "string"}
+    assert [ids(trie, {"tags": tag}) for tag in ("1", "2")] == [[0], [0, 1]]
+
+
+def test_a_float32_attribute_is_the_same_beside_a_null(tmp_path):
+    prices = pyarrow.array([19.99, None], pyarrow.float32())
+    pyarrow.parquet.write_table(pyarrow.table({"code": [1, 2], "x": prices}), tmp_path / "a.pq")
+    trie = Trie.from_catalog(tmp_path / "a.pq", attribute="x", kind="ids")
+    assert (ids(trie, {"x": 19.99}), ids(trie, {"x": None})) == ([0], [1])
 
 
 def test_a_mark_that_could_be_either_is_asked_about(tmp_path):

@@ -8,10 +8,12 @@ import pytest
 
 from gen_plugins import Trie
 from gen_plugins.catalog import source
-from gen_plugins.catalog.formats import json_stream
+from gen_plugins.catalog.formats import json_files, json_stream
 from tests.catalog.support import CODES, ENCODER, SEQUENCES, TEMPLATE, TOKENS, items_of, table
 from tests.oracles import refused
 from tests.text.families import T5, rust
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*left out")
 
 BY_ROW = items_of(Trie.from_sequences(SEQUENCES))
 JOINED = list(map("".join, TOKENS))
@@ -53,16 +55,17 @@ def test_rows_keep_their_numbers_whichever_way_they_are_left_out(read):
 def test_nulls_do_not_decide_the_kind(read):
     content = "NULL\n" * 2000 + JOINED[0]
     assert read("a.txt", content, skip_empty=True) == {tuple(SEQUENCES[0]): [2000]}
-    with refused("row 5000: the rows before this one are all null.*--kind tokens"):
-        read("a.json", json.dumps(["NULL"] * 5000 + JOINED))
+    found = read("a.json", json.dumps(["NULL"] * 5000 + JOINED[:1]), skip_empty=True)
+    assert found == {tuple(SEQUENCES[0]): [5000]}
     assert read("a.txt", "NULL\nNone\nnail") == texts(["NULL", "None", "nail"])
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": "tokens"}])
 @pytest.mark.parametrize("stray", ["a", "<s_0_1> a", ["<s_0_1>", "a"], "['<s_0_1>', a]"])
-def test_a_word_that_is_a_token_is_no_item_among_codes(read, stray, options):
-    with refused("row 8: .* is not made of tokens in angle brackets"):
-        read("a.json", json.dumps([*JOINED, stray]), **options)
+def test_a_word_that_is_a_token_is_pointed_out_among_codes(read, stray, options):
+    with pytest.warns(UserWarning, match="its tokens are not in angle brackets"):
+        found = read("a.json", json.dumps([*JOINED, stray]), **options)
+    assert [tokens[-1] for tokens in found if tokens not in BY_ROW] == [ENCODER.token_id("a")]
 
 
 PRINTED_CODES = [
@@ -171,8 +174,8 @@ def test_keys_that_are_numbers_too(read):
         Trie.from_sequences(CODES * 3)
     )
     few = '{"1": ["n01", "otter", 5], "2": ["n02", "seal", 6]}'
-    with refused("its keys could be columns or rows"):
-        read("a.json", few, column="2")
+    with pytest.warns(UserWarning, match="its keys are read as columns.*--no-transpose"):
+        assert read("a.json", few, column="2") == texts(["n02", "seal", "6"])
     assert read("a.json", few, column="2", transpose=False) == texts(ANIMALS[:2], [1, 2])
 
 
@@ -180,7 +183,7 @@ def test_pandas_numbered_columns(read):
     frame, expected = pd.DataFrame(CODES), items_of(Trie.from_sequences(CODES))
     for columns in ["0", "1", "2"], ["1", "2", "3"]:
         assert read("a.csv", frame.to_csv(index=False), header=True, column=columns) == expected
-        with refused("its keys could be columns or rows"):
+        with pytest.warns(UserWarning, match="its keys are read as rows. Pass --transpose"):
             read("a.json", frame.to_json(), column=columns)
         assert read("a.json", frame.to_json(), column=columns, transpose=True) == expected
         by_row = frame.to_json(orient="index")
@@ -193,8 +196,8 @@ def test_a_wrapper_is_told_from_rows(read):
     assert read("a.json", '{"1984": 0, "Dune": 1}') == texts(["1984", "Dune"], [0, 1])
     assert read("a.json", '{"a": [{"value": "x"}]}', column="value") == texts(["x"])
     mixed = '{"Paris": "Q90", "NYC": ["Q60", "Q61"]}'
-    with refused("does 'NYC' hold the catalog"):
-        read("a.json", mixed)
+    with pytest.warns(UserWarning, match="left out 1 of the keys, beside 'NYC': 'Paris'"):
+        assert read("a.json", mixed) == texts(["Q60", "Q61"])
     assert read("a.json", mixed, column="NYC") == texts(["Q60", "Q61"])
     assert read("a.json", mixed, column="key") == texts(
         ["Paris", "NYC", "NYC"], ["Q90", "Q60", "Q61"]
@@ -220,19 +223,17 @@ def test_hive_s_null_among_strings(tmp_path):
 @pytest.mark.parametrize("index", [False, True])
 def test_pandas_header_of_one_column(read, name, index):
     content, options = pd.Series(ANIMALS).to_csv(index=index), {"column": 2} if index else {}
-    with refused("line 1: is .*0' a header"):
-        read(name, content, **options)
+    with pytest.warns(UserWarning, match="its first item is '0'.*--header"):
+        assert read(name, content, **options) == texts(["0", *ANIMALS])
     assert read(name, content, header=True, **options) == texts(ANIMALS)
     assert read(name, "0\n1\n2\n") == texts(["0", "1", "2"])
 
 
 @pytest.mark.parametrize("name", ["a", "a.txt", "part-00000.gz"])
-def test_json_with_no_extension(read, name):
+def test_json_with_no_extension_is_read_for_a_column(read, name):
     rows = [{"id": id, "title": title} for id, title in zip(NAMES, ANIMALS, strict=True)]
     for content in "\n".join(map(json.dumps, rows)), json.dumps(rows), json.dumps(rows, indent=1):
         assert read(name, content, id_column="id") == texts(ANIMALS, NAMES)
-        with refused("say which column"):
-            read(name, content)
 
 
 @pytest.mark.parametrize(
@@ -303,23 +304,21 @@ def test_items_that_the_tokenizer_cannot_write_are_skipped_and_counted(read):
     with pytest.warns(UserWarning, match="left out 2 of the rows"):
         found = read("a.csv", content, skip_unknown=True, **options)
     assert found == items_of(Trie.from_strings(["a", "b"], rust(T5), item_ids=[1, 5]))
-    with refused("empty once 1 rows with unknown characters"):
+    with refused("is empty.*Left out: 1 of the rows, for a character"):
         read("a.txt", "日本", tokenizer=rust(T5), skip_unknown=True)
 
 
 @pytest.fixture
 def short_limit(monkeypatch):
     monkeypatch.setattr(source, "CHUNK_CHARS", 50)
-    monkeypatch.setattr(json_stream, "MAX_LINE_CHARS", 500)
+    for module in json_files, json_stream:
+        monkeypatch.setattr(module, "MAX_LINE_CHARS", 500)
 
 
-@pytest.mark.parametrize(
-    "start", ["[", '{"1": ', '{"items": [', '{"1": {"title": ', '{"a": 1, "b": ']
-)
 @pytest.mark.parametrize("value", ['"' + "a" * 5000, "[" + "1," * 2500], ids=["text", "ids"])
-def test_a_value_over_the_limit_is_refused_before_its_end(read, short_limit, start, value):
-    with refused("line 1: a value is over the limit of 500"):
-        read("a.json", (start + value).encode() + b"\0")  # Which would be another error.
+def test_a_value_over_the_limit_is_refused_before_its_end(read, short_limit, value):
+    with refused("line 1: the row is over the limit"):
+        read("a.json", f"[{value}\0")  # Which would be another error.
 
 
 @pytest.mark.parametrize("orient", ["split", "table", "columns", "list", "wrapped"])
@@ -338,41 +337,18 @@ def test_a_table_inside_an_object_may_be_over_the_limit(read, short_limit, orien
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.txt", "codes\n3 200\n4 100", {}, "line 2: '3 200' could be text, token ids or codes"),
-        ("a.txt", "3,200,-1\n4,100,-1", {}, "could be text, token ids or codes"),
-        ("a.txt", "1 2 nan\n3 4 nan\n5 6 7", {}, "could be text, token ids or codes"),
-        ("a.txt", "1.5194e+05 1.2000e+01", {}, "could be text, token ids or codes"),
         ("a.txt", "1e+06 12", {"kind": "ids"}, "is not a list of whole numbers"),
-        ("a.txt", json.dumps(JOINED), {}, "holds several items"),
         ("a.csv", "id,title\n1.2345678901234568e+17,a", {"id_column": "id"}, "being a float"),
         ("a.json", '{"version": 2, "a": [[1]], "b": [[2], [3]]}', {}, "does 'a' hold the catalog"),
         ("a.json", "[[1, 2]]", {"transpose": True}, "--transpose does not apply"),
-        ("a.txt", "[0.5, 0.25]\n[1.5, 2]", {}, "line 1: .* is not a list of whole numbers"),
-        ("a.txt", "[1 2 ... 8 9]", {}, "is not a list of whole numbers"),
-        ("a.txt", "tensor([1.5194e+05, 3.0000e+00])", {}, "is not a list of whole numbers"),
-        ("a.csv", column(["[[1, 2], [3, 4]]"]), {"column": "item"}, "is not a list of whole"),
         ("a.txt", "['<s_0_1>', None]", {}, "line 1: .* (not made of tokens|no token 'None')"),
-        ("a.txt", "<s_0_1>|<s_1_2>", {}, "could be whole tokens, or a text"),
-        ("a.txt", '[17, "nail"]\n[18, "vise"]', {}, "is a list of strings"),
-        ("a.txt", "{'id': 17, 'title': 'nail'}", {}, "is a list of strings"),
-        ("a.txt", '"nail"\n"vise"', {}, "every line is in quotes"),
-        ("a.txt", "sku,title\nB01,nail\nB02,vise", {}, "separated by ','. .*--format text"),
-        ("a.txt", 'B01,"nail, 9"\nB02,vise', {}, "separated by ','"),
-        ("a.txt", "17, nail\n18, vise", {}, "separated by ','"),
-        ("a.txt", "nail;2\nvise;3", {}, "separated by ';'"),
-        ("a.txt", "17 <s_0_1>\n18 <s_0_2>", {}, "separated by a space.*--format id-text"),
-        ("a", "1\x01nail\n2\x01vise", {}, "has columns separated by"),
         ("a.txt", "1 a b\n2 c\n3 d", {"delimiter": " ", "column": 2}, "--format id-text"),
         ("a.txt", "B01 nail\nB02", {"format": "id-text"}, "line 2: the item is empty"),
         ("a.csv", "id,title\n\\N,a\n\\N,b", {"id_column": "id"}, "line 2: the item has no id"),
         ("a.csv", "id,title\n1,a\nNULL,b", {"id_column": "id"}, "line 3: .* no id.*--id-type text"),
-        ("a.csv", "ref,0\nB01,nail\nB02,vise", {"column": 2}, "is 'ref, 0' a header"),
-        (
-            "a.json",
-            '{"nail": ["B01", "B02"], "vise": ["B03"]}',
-            {"column": 1},
-            "the key or the first value",
-        ),
+        ("a.txt", "[1 2 ... 8 9]", {"tokenizer": None}, "is not a list of whole numbers"),
+        ("a.txt", "tensor([1.5194e+05, 3.0e+00])", {"kind": "ids"}, "is not a list of whole"),
+        ("a.txt", "[[1, 2], [3, 4]]", {"kind": "ids"}, "is not a list of .*pass --format json"),
         ("a.txt", "nail", {"padding": -1}, "is text, which has no --padding"),
         ("a.txt", "[1, 2]", {"padding": "<pad>"}, "an integer or nan"),
         ("a.txt", "nail", {"comment": " "}, "--comment is the text"),

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -95,6 +97,23 @@ def test_a_repeated_key_loses_no_item(read):
     assert read("a.json", '{"3,200": "a", "3,200": 7.0, "1,2": []}') == {(3, 200): ["a", 7]}
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("write", [json.dumps, lines])
+@pytest.mark.parametrize("text", ['{"name": "get_time"}', '["a", "b"]', "[[1, 2]]", "[1.0, 2.0]"])
+def test_a_string_that_holds_json_is_that_string(read, write, text):
+    expected = items_of(Trie.from_strings([text, text + " "], ENCODER))
+    assert read("a.json", write([text, text + " "])) == expected
+
+
+def test_the_conversion_of_python_literals_works(read, tmp_path):
+    with pytest.raises(ValueError) as error:
+        read("OLD", "{'asin': '01', 'title': \"Joe's\"}\n", format="json")
+    command = str(error.value).partition("with: python")[2]
+    subprocess.run(f"'{sys.executable}'{command}", shell=True, check=True, cwd=tmp_path)
+    found = read("NEW.jsonl", lambda path: None, id_column="asin")
+    assert found == items_of(Trie.from_strings(["Joe's"], ENCODER, item_ids=["01"]))
+
+
 def test_an_unquoted_number_among_text_is_text(read):
     expected = Trie.from_strings(["1984", " Dune "], ENCODER)
     assert read("a.json", '[1984, " Dune "]') == items_of(expected)
@@ -120,7 +139,7 @@ def test_the_stream_agrees_with_the_json_module(tmp_path_factory, values, chunk,
     path.write_text(json.dumps(dict(entries) if as_object else entries, indent=chunk % 2 or None))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "CHUNK_CHARS", chunk)
-        assert list(JsonStream(source.Text(path, None)).entries()) == entries
+        assert list(JsonStream(source.Text(path, None))) == entries
 
 
 @pytest.mark.parametrize(
@@ -130,6 +149,15 @@ def test_the_stream_agrees_with_the_json_module(tmp_path_factory, values, chunk,
         ("a.json", '["a",\n\nb]', {}, "line 3: not valid JSON at 'b]'"),
         ("a.json", '["a"] ["b"]', {}, "more follows its end"),
         ("a.json", lambda path: path.write_text("[" * 100_000), {}, "too deep"),
+        *(
+            (
+                name,
+                "{'asin': '01', 'title': 'nail'}\n" * n,
+                {},
+                "line 1: .*Python literal.*python -c",
+            )
+            for name, n in (("a.json", 1), ("a.json", 2), ("a.jsonl", 2))
+        ),
         ("a.json", "{}", {}, "the catalog is empty"),
         ("a.json", '{"B01": "nail"}', {}, "--column key or --column value"),
         ("a.json", '{"1": ["a3", "b7"]}', {}, "key '1': .* pass --kind tokens"),

@@ -22,6 +22,8 @@ from tests.catalog.support import (
 )
 from tests.oracles import refused
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*above the header")
+
 HEADER = ["item_id", "title", "price"]
 ROWS = [[id, title, 1.5] for id, title in zip(IDS, TITLES, strict=True)]
 CLEAN = table([HEADER, *ROWS])
@@ -129,6 +131,15 @@ def test_tokens_in_one_cell(read, spell):
     assert read("a.csv", table(zip(IDS, map(spell, TOKENS), strict=True)), id_column=1) == BY_CODES
 
 
+def test_the_csv_module_s_limit_is_neither_changed_nor_used(read):
+    before = csv.field_size_limit(5)
+    try:
+        assert read("a.csv", ANY_TABLE["long cell"], **NAMED) == BY_TITLE
+        assert csv.field_size_limit() == 5
+    finally:
+        csv.field_size_limit(before)
+
+
 def test_a_column_for_each_level(read):
     content = "id,a,b,c\n7,1,2,3\n8,4,5,\n"
     assert read("a.csv", content, column=["a", "b", "c"]) == {(1, 2, 3): [0], (4, 5): [1]}
@@ -182,12 +193,11 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, titles, d
         ("a.csv", CLEAN + "1,a,\n7,nail, steel,\n", NAMED, "line 11: .* has 4 cells"),
         ("a.csv", CLEAN + '7,"nail,2\n8,x,2\n', NAMED, "line 10: the quotes of"),
         ("a.csv", CLEAN + '7,"a\nb",2\n8,,2\n', NAMED, "line 12: the item is empty. --skip-empty"),
-        ("a.csv", CLEAN + ",nail,2\n", NAMED, "line 10: the item has no id"),
+        ("a.csv", CLEAN + ",nail,2\n", NAMED, "line 10: the item has no id. --skip-empty"),
         ("a.csv", CLEAN + "1.23457E+18,a,2\n", NAMED, "line 10: .* spoiled by a spreadsheet"),
         ("a.csv", CLEAN + "#N/A,a,2\n", NAMED, "line 10: the item id #N/A was spoiled"),
         ("a.csv", "item_id,title\n", NAMED, "the catalog is empty"),
         ("a.csv", "", {}, "the catalog is empty"),
-        ("a.txt", "a\t1\nb\t2\n", {}, "tabs. Pick one with --column.*--format text"),
         ("a.txt", "a\nCafé\n".encode("cp1252"), {}, "line 2: what follows 'Caf' .*--encoding"),
         ("a.txt", b"a\nb\0c\nand some more", {}, "line 2: .* is not utf-8 text"),
         ("a.txt", gzip.compress(b"a\nb\n", mtime=0)[:-6], {}, "cut off or damaged"),

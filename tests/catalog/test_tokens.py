@@ -87,7 +87,7 @@ def test_the_kind_is_found_or_given(read, content, options, text):
         ("1", {"kind": "codes"}, "--kind is text, tokens or ids"),
         ("a", {"transpose": True}, "read as text, to which --transpose does not apply"),
         ("a", {"encoding": "base64"}, "not a text encoding"),
-        ("a", {"delimiter": "::"}, "--delimiter is one character"),
+        ("a", {"delimiter": ""}, "--delimiter is the text between cells"),
     ],
 )
 def test_what_is_wrong_or_unclear_is_named(read, content, options, message):

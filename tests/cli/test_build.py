@@ -47,11 +47,14 @@ def test_the_summary_counts_every_row(folder):
     assert build(f"a.csv -o [red].trie {flags}").splitlines() == [
         "Wrote [red].trie",
         "  first item    '[/b] nail' with id 1",
+        "  header        'id', 'title'",
+        "  rows read     7",
         "  items         3",
         "  duplicates    1",
         "  collisions    1",
         "  skipped rows  3",
         f"  size          {os.path.getsize('[red].trie') / 1000:.1f} kB",
+        "  left out      1 of the rows, above the header: 'Catalog'",
     ]
     titles, around = ["[/b] nail", "vise", "vise"], {"prefix": " ", "suffix": "\n"}
     expected = Trie.from_strings(titles, ENCODER, item_ids=[1, 2, 3], **around)
@@ -132,3 +135,48 @@ def test_onto_updates_a_trie_as_it_was_built(folder):
     with refused("has no ids"):
         build("new.csv --onto a.trie --column code")
     assert len(Trie.load("a.trie")) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "absent"),
+    [
+        ("new.csv", "id,title,stock\n2,saw,false\n", "--id-column id", "size"),
+        ("new.csv", "Shop\n\nid,title\n2,saw\n", "--id-column id", "size, stock"),
+        ("new.csv", "2,saw\n", "--id-column 1", "size, stock"),
+        ("new.jsonl", '{"id": 2, "title": "saw", "stock": false}', "--id-column id", "size"),
+        ("new.json", '{"2": "saw"}', "", "size, stock"),
+        ("new.json", '{"id": [2], "title": ["saw"]}', "--id-column id", "size, stock"),
+        ("new.txt", "2 saw", "--format id-text", "size, stock"),
+    ],
+)
+def test_onto_gives_nulls_for_an_attribute_that_the_file_lacks(
+    folder, name, content, flags, absent
+):
+    attributes = {"size": ["XL", "S"], "stock": [True, True]}
+    Trie.from_strings(["nail", "vise"], ENCODER, item_ids=[1, 2], attributes=attributes).save("a")
+    (folder / name).write_text(content)
+    command = f"{name} --onto a --tokenizer tokenizer.json {flags}"
+    with refused("for --attribute"):
+        build(f"{command} --attribute size")
+    assert f"null in new   {absent}\n" in build(command)
+    trie, saw = Trie.load("a"), ENCODER.encode(["saw"]).tolist()[0]
+    where = {"size": None, "stock": None if "stock" in absent else False}
+    assert list(trie.filter(where=where).items()) == [(2, saw)]
+    assert [name for name, _ in trie.filter(where={"size": "XL"}).items()] == [1]
+
+
+@pytest.mark.parametrize(("name", "content"), [("b.txt", "a, b\nc"), ("b.json", '["a, b", "c"]')])
+def test_onto_takes_a_file_with_no_columns(folder, name, content):
+    Trie.from_strings(["nail"], ENCODER, attributes={"size": [1]}).save("a")
+    (folder / name).write_text(content)
+    build(f"{name} --onto a --tokenizer tokenizer.json")
+    assert [id for id, _ in Trie.load("a").filter(where={"size": None}).items()] == ["a, b", "c"]
+
+
+def test_a_doubt_is_one_line_on_standard_error(folder):
+    (folder / "a.txt").write_text("Smith,John\nDoe,Jane\n")
+    result = CliRunner().invoke(app, "build a.txt -o a.trie --tokenizer tokenizer.json")
+    assert result.stderr.splitlines() == [
+        "warning: a.txt: each line is read as one item, but the file looks like a table; "
+        "pass --column to read it so, or --format text to keep the lines"
+    ]

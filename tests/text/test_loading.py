@@ -14,7 +14,7 @@ import pytest
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.rows.fingerprint import Fingerprint
-from gen_plugins.text import files
+from gen_plugins.text import auto, files
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.trie import contents_of, from_contents
 from tests.oracles import refused
@@ -75,48 +75,72 @@ def saved_anew(folder):
     return folder
 
 
-# What holds without transformers: both encoding and decoding, decoding alone, or neither.
-SOURCES = {
-    GPT2: 2,
-    T5: 2,
-    "FacebookAI/roberta-base": 2,
-    old_qwen: 2,
-    saved_anew: 2,
-    SMOL: 1,  # Its file sets digits apart, and its class does not.
-    BERT: 1,
-    old_llama: 1,
-    "openai/whisper-tiny": 0,
-    with_a_token_in_its_config: 0,
-}
+SOURCES = [GPT2, T5, SMOL, BERT, "FacebookAI/roberta-base", "openai/whisper-tiny"]
+SOURCES += [old_qwen, old_llama, saved_anew, with_a_token_in_its_config]
 
 
 @pytest.mark.engine
+@pytest.mark.filterwarnings("error:.*tokenizer.json")
 @pytest.mark.parametrize("source", SOURCES)
-def test_a_name_or_folder_is_what_auto_tokenizer_gives_or_asks_for_it(source, tmp_path):
+def test_a_name_or_folder_is_what_auto_tokenizer_gives(source, tmp_path):
     name = source if isinstance(source, str) else str(source(tmp_path))
-    auto = families.auto(name)
-    rows = [auto.encode(" " + text, add_special_tokens=False) for text in TEXTS]
-    ids = [*rows[1], len(auto) - 1, *rows[3]]
-    text = auto.decode(ids, clean_up_tokenization_spaces=False)
-    jobs = [
-        (lambda: Detokenizer.from_pretrained(name).decode(ids), text),
-        (lambda: tokens_of(name, prefix=" "), rows),
+    own = families.auto(name)
+    rows = [own.encode(" " + text, add_special_tokens=False) for text in TEXTS]
+    ids = [*rows[1], len(own) - 1, *rows[3]]
+    text = own.decode(ids, clean_up_tokenization_spaces=False)
+    assert Detokenizer.from_pretrained(name).decode(ids) == text
+    assert tokens_of(name, prefix=" ") == rows
+
+
+@pytest.mark.parametrize("name", [SMOL, BERT, T5, "openai/whisper-tiny"])
+def test_without_transformers_the_file_serves_with_one_warning(name):
+    auto._warn_once.cache_clear()
+    with without_transformers(), pytest.warns(UserWarning) as caught:
+        assert tokens_of(name) == tokens_of(name) == tokens_of(families.rust(name))
+        assert Detokenizer.from_pretrained(name).decode(tokens_of(name, ["paris"])[0]) == "paris"
+    assert sum("class may split text differently" in str(each.message) for each in caught) == 1
+
+
+def llama_forms(folder):
+    """One vocabulary: by its folder, as its file alone, as a live tokenizer and as a .model."""
+    from tokenizers import Tokenizer
+
+    bare = old_llama(folder / "bare", configured=False) / "tokenizer.json"
+    return [
+        old_llama(folder / "old"),
+        bare,
+        Tokenizer.from_file(str(bare)),
+        families.llama_v1(),
+        V1,
     ]
-    for number, (job, expected) in enumerate(jobs):
-        assert job() == expected
-        with without_transformers():
-            if number < SOURCES[source]:
-                assert job() == expected
-            else:
-                with refused("'transformers' extra", ImportError):
-                    job()
 
 
-def test_without_transformers_a_file_serves_where_its_class_would_encode_alike():
-    with without_transformers():
-        assert tokens_of(SMOL, ["Room 12"]) == tokens_of(families.rust(SMOL), ["Room 12"])
-        with refused("'transformers' extra", ImportError):
-            tokens_of(SMOL, ["Room  12"])
+@pytest.mark.engine
+def test_items_continue_a_text(tmp_path):
+    model = families.processor(V1)
+    lead = len(model.encode("Answer"))
+    for tokenizer in llama_forms(tmp_path):
+        for prefix in "\n", "\n\n", "[", " ", " [", "\n- ":
+            expected = model.encode(f"Answer{prefix}Paris")[lead:]
+            assert tokens_of(tokenizer, ["Paris"], prefix=prefix) == [expected]
+        after_newline = model.encode("Answer\nParis")[lead + 1 :]
+        assert tokens_of(tokenizer, ["Paris"], mid_text=True) == [after_newline]
+        assert tokens_of(tokenizer, ["Paris"]) == [model.encode("Paris")]
+
+
+def test_text_around_codes_has_no_stray_space(tmp_path):
+    (path := tmp_path / "a.json").write_text("[[500, 600]]")
+    newline = families.processor(V1).piece_to_id("<0x0A>")
+    trie = Trie.from_catalog(path, tokenizer=V1, prefix="\n", suffix="\n")
+    assert list(trie.items()) == [(0, [newline, 500, 600, newline])]
+
+
+def test_other_tokenizers_keep_their_own_start():
+    gpt2, t5 = families.rust(GPT2), families.rust(T5)
+    assert tokens_of(gpt2, mid_text=True) == tokens_of(gpt2)
+    assert tokens_of(t5, ["Paris"], prefix="city: ") == tokens_of(t5, ["city: Paris"])
+    with refused("--mid-text does not apply"):
+        tokens_of(t5, mid_text=True)
 
 
 @pytest.mark.engine

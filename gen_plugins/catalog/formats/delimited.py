@@ -5,58 +5,55 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
-from gen_plugins.catalog.batch import Batch, places
+from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.batch import Batch, in_batches, places
 from gen_plugins.catalog.columns import choose
-from gen_plugins.catalog.formats.layout import SAMPLE_LINES, Layout, layout_of
+from gen_plugins.catalog.formats.layout import Layout, layout_of
 from gen_plugins.catalog.formats.records import Record, records
-from gen_plugins.catalog.limits import BATCH_ROWS
+from gen_plugins.catalog.limits import SAMPLE_ROWS
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import Text
 from gen_plugins.errors import InputError
 
 
-def read_csv(path: Path, options: Options) -> Iterator[Batch]:
-    return read_table(path, options, ",")
+def read_csv(path: Path, options: Options, account: Account) -> Iterator[Batch]:
+    return read_table(path, options, account, ",")
 
 
-def read_tsv(path: Path, options: Options) -> Iterator[Batch]:
+def read_tsv(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     """Where a single column would do, its commas are part of the cells."""
     if options.delimiter is None and set(options.wanted) <= {1, "1"}:
         options = replace(options, delimiter="\t")
-    return read_table(path, options, "\t")
+    return read_table(path, options, account, "\t")
 
 
-def read_table(path: Path, options: Options, usual: str) -> Iterator[Batch]:
+def read_table(path: Path, options: Options, account: Account, usual: str) -> Iterator[Batch]:
     """`usual` is the delimiter of a file that shows none."""
     text = Text(path, options.encoding)
     lines = chain.from_iterable(text.blocks())
-    sample = list(islice(lines, SAMPLE_LINES))
-    while sample and not any(map(str.strip, sample[-SAMPLE_LINES:])):
-        sample += (more := list(islice(lines, SAMPLE_LINES)))
+    sample = list(islice(lines, SAMPLE_ROWS))
+    while sample and not any(map(str.strip, sample[-SAMPLE_ROWS:])):
+        sample += (more := list(islice(lines, SAMPLE_ROWS)))
         if not more:
             return
     if not sample:
         return
-    layout = layout_of(path, sample, options, usual)
+    layout = layout_of(path, sample, options, account, usual)
     hint = f". It is split at {layout.delimiter!r}, which --delimiter changes"
     choice = choose(path, layout.names, options, hint=hint)
-    body = islice(chain(sample, lines), layout.first_line - 1, None)
-    rest = records(path, body, layout.delimiter, options, first_line=layout.first_line)
-    above = layout.rows_above
-    while part := list(islice(rest, BATCH_ROWS)):
-        kept = list(_data_rows(path, part, layout))
-        columns = {at: with_nulls([cells[at].strip() for _, cells in kept]) for at in choice.used}
+    body = islice(chain(sample, lines), layout.top - 1, None)
+    rows = records(path, body, layout.delimiter, options, account, first_line=layout.top)
+    for kept in in_batches(_data_rows(path, rows, layout, account)):
+        columns = {at: [cells[at].strip() for _, cells in kept] for at in choice.used}
+        for at, cells in columns.items():
+            if choice.items != [at] or options.skip_empty or layout.delimiter == "\x01":
+                columns[at] = with_nulls(cells)
+            elif "\\N" in cells:
+                account.suspect("\\N is read as an item. If it is a null, pass --skip-empty")
         batch = choice.batch(columns.__getitem__, places(path, "line", [n for n, _ in kept]))
         batch.ids_are_untyped, batch.delimiter, batch.done = True, layout.delimiter, text.done
-        batch.skipped, above = above + len(part) - len(kept), 0
+        batch.may_hold_header = layout.header is None
         yield batch
-
-
-def id_text_advice(delimiter: str) -> str:
-    """The end of an error about a table's columns."""
-    return (
-        ". For an id, a space and then the item, pass --format id-text" if delimiter == " " else ""
-    )
 
 
 def with_nulls(cells: list[str]) -> list[str]:
@@ -64,16 +61,22 @@ def with_nulls(cells: list[str]) -> list[str]:
     return ["" if cell == "\\N" else cell for cell in cells] if "\\N" in cells else cells
 
 
-def _data_rows(path: Path, rows: Iterable[Record], layout: Layout) -> Iterator[Record]:
-    """Leave out empty rows and repeats of the header, and hold the rest to the table's width."""
+def _data_rows(
+    path: Path, rows: Iterable[Record], layout: Layout, account: Account
+) -> Iterator[Record]:
+    """Leave out the header, titles and empty rows, and hold the rest to the table's width."""
     width, named = layout.width, len(layout.names)
     header = layout.header if named > 1 else None  # Alone, it could be an item.
     fewest = named if header is None else 2  # Some programs leave out a row's last empty cells.
     for row in rows:
         line, cells = row
-        if cells == header or not (cells[0].strip() or "".join(cells).strip()):
-            continue
-        if len(cells) == width:
+        if line == layout.header_line:
+            account.header = ", ".join(map(repr, layout.names))
+        elif cells == header or not (cells[0].strip() or "".join(cells).strip()):
+            account.skipped += 1
+        elif line < layout.header_line:
+            account.leave_out([layout.delimiter.join(cells)], "above the header")
+        elif len(cells) == width:
             yield row
         elif fewest <= len(cells) < width or (
             layout.is_full and len(cells) > width and not "".join(cells[width:]).strip()
@@ -84,5 +87,7 @@ def _data_rows(path: Path, rows: Iterable[Record], layout: Layout) -> Iterator[R
                 f"{path}, line {line}: {layout.delimiter.join(cells)!r:.80} has {len(cells)} "
                 f"cells, where the table has {width}. Quote any cell that holds "
                 f"{layout.delimiter!r}, name another --delimiter, or take whole lines as the items "
-                "with --format text" + id_text_advice(layout.delimiter)
+                "with --format text"
+                + (". For an id, a space and the item, pass --format id-text")
+                * (layout.delimiter == " ")
             )

@@ -1,149 +1,142 @@
 """JSON and JSON Lines."""
 
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from gen_plugins.catalog.batch import Batch, places
-from gen_plugins.catalog.cells import shape_of
-from gen_plugins.catalog.columns import choose
-from gen_plugins.catalog.formats.json_objects import (
-    has_columns,
-    is_keyed_by_item,
-    is_one_item,
-    wrapped_rows,
-)
+from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.batch import Batch, in_batches, places
+from gen_plugins.catalog.cells import plain_shape
+from gen_plugins.catalog.columns import Choice, MissingColumns, choose
+from gen_plugins.catalog.formats.json_objects import JsonObject
 from gen_plugins.catalog.formats.json_stream import JsonStream
-from gen_plugins.catalog.limits import BATCH_ROWS
+from gen_plugins.catalog.limits import MAX_LINE_CHARS, MAX_WRAPPER_KEYS, SAMPLE_ROWS
 from gen_plugins.catalog.options import Options
-from gen_plugins.catalog.source import Text
+from gen_plugins.catalog.source import Text, content_lines
 from gen_plugins.errors import InputError
-from gen_plugins.rows.sequences import Place
+
+Rows = Iterable[tuple[Any, Any]]  # The line number, row number or key of each row, and its value.
+
+_PYTHON_LITERAL = re.compile(r"\s*+\{\s*+u?'")
+_CONVERSION = (
+    'Each line is a Python literal. Convert them with: python -c "import ast, json, sys; '
+    '[print(json.dumps(ast.literal_eval(line))) for line in sys.stdin]" < OLD > NEW.jsonl'
+)
 
 
-def read_lines(path: Path, options: Options) -> Iterator[Batch]:
-    text, table, first = Text(path, options.encoding), _Table(path, options), 1
-    for lines in text.blocks(options.comment):
-        numbers = [number for number, line in enumerate(lines, first) if line.strip()]
-        values = [_parse(path, number, lines[number - first]) for number in numbers]
-        batch = table.batch(values, places(path, "line", numbers))
-        batch.skipped, batch.done = len(lines) - len(values), text.done
-        first += len(lines)
-        yield batch
-
-
-def _parse(path: Path, number: int, line: str) -> Any:
-    try:
-        return json.loads(line)
-    except (RecursionError, ValueError) as error:
-        raise InputError(
-            f"{path}, line {number}: {line!r:.60} is not valid JSON: "
-            f"{getattr(error, 'msg', error)}. If the file is one value, pass --format json"
-        ) from None
-
-
-def read(path: Path, options: Options) -> Iterator[Batch]:
-    is_lines = options.comment or _is_json_lines(Text(path, options.encoding))
+def read_lines(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     text = Text(path, options.encoding)
-    stream = JsonStream(
-        text, lambda key, first: bool(options.wanted) or key == "index" or not is_one_item(first)
-    )
-    if options.transpose and (is_lines or stream.peek() != "{"):
+
+    def rows(account: Account) -> Rows:
+        for numbers, lines in content_lines(text, options.comment, account):
+            for number, line in zip(numbers, lines, strict=True):
+                try:
+                    yield number, json.loads(line)
+                except (RecursionError, ValueError) as error:
+                    advice = "If the file is one value, pass --format json"
+                    raise InputError(
+                        f"{path}, line {number}: {line!r:.60} is not valid JSON: "
+                        f"{getattr(error, 'msg', error)}. "
+                        + (_CONVERSION if _PYTHON_LITERAL.match(line) else advice)
+                    ) from None
+
+    accounts = iter([account, Account()])  # A second reading must not count its rows again.
+    return _batches(text, "line", lambda: rows(next(accounts)), options)
+
+
+def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
+    text = Text(path, options.encoding)
+    is_lines, stream = options.comment or _is_json_lines(text), JsonStream(text)
+    if options.transpose and (is_lines or stream.opener != "{"):
         raise InputError(f"{path} is a list of rows, to which --transpose does not apply")
     if is_lines:
-        yield from read_lines(path, options)
-        return
-    if opener := stream.peek():
-        parts = _parts(stream.entries())
-        for batch in (_list if opener == "[" else _object)(path, parts, options):
-            batch.done = text.done
-            yield batch
+        yield from read_lines(path, options, account)
+    elif stream.opener == "[":
+        yield from _batches(text, "row", lambda: enumerate(JsonStream(text)), options)
+    elif stream.opener and (head := list(islice(pairs := iter(stream), MAX_WRAPPER_KEYS))):
+        top = JsonObject(path, head, options, account)
+        if (rows := top.wrapped_rows()) is not None:
+            yield from _batches(text, "row", lambda: enumerate(rows), options)
+        elif not (has_columns := top.has_columns()) and top.is_keyed_by_item():
+            yield from _keyed_by_item(text, head, pairs, options, account)
+        else:
+            fields = replace(options, id_column=None) if options.id_column == "key" else options
+            fields = fields if has_columns else Options()
+            yield from _batches(text, "key", lambda: JsonStream(text), fields)
 
 
 def _is_json_lines(text: Text) -> bool:
     """Many tools write JSON Lines into a .json file."""
-    first, _, rest = next(text.chunks(), "").lstrip("\ufeff \t\n").partition("\n")
-    try:
-        return bool(rest.strip("\x1a \t\n")) and json.loads(first) is not None
-    except (RecursionError, ValueError):
-        return False
+    start = ""
+    for chunk in text.chunks():
+        first, _, rest = (start := (start + chunk).lstrip("\ufeff \t\n")).partition("\n")
+        if _PYTHON_LITERAL.match(first):
+            return True
+        if rest.strip("\x1a \t\n"):
+            with suppress(RecursionError, ValueError):
+                return json.loads(first) is not None
+            break
+        if len(start) > MAX_LINE_CHARS // 8:  # Longer than any row, so it is a file of one line.
+            break
+    return False
 
 
-def _parts(values: Iterator[Any]) -> Iterator[list[Any]]:
-    return iter(lambda: list(islice(values, BATCH_ROWS)), [])
+def _keyed_by_item(
+    text: Text, head: list[tuple[str, Any]], rest: Rows, options: Options, account: Account
+) -> Iterator[Batch]:
+    """A key's value is the id of its item, or a list of the ids of all that share it."""
+    # As a key, "3,200,41" is the only way to write a list.
+    listed = options.kind != "text" and all(plain_shape(key) == "numbers" for key, _ in head[:10])
+    for pairs in in_batches(chain(head, rest)):
+        keys, ids = [], []
+        for key, value in pairs:
+            shared = value if isinstance(value, list) else [value]
+            keys += [key] * len(shared)
+            ids += shared
+        account.leave_out([key for key, value in pairs if value == []], "with no id")
+        items = [f"[{key}]" for key in keys] if listed else keys
+        yield Batch(items, places(text.path, "key", keys), ids, is_json=True, done=text.done)
 
 
-def _list(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterator[Batch]:
-    table, first = _Table(path, options), 0
-    for values in parts:
-        yield table.batch(values, places(path, "row", range(first, first := first + len(values))))
-
-
-def _object(path: Path, parts: Iterator[list[Any]], options: Options) -> Iterator[Batch]:
-    if not (pairs := next(parts, None)):
+def _batches(text: Text, unit: str, read: Callable[[], Rows], options: Options) -> Iterator[Batch]:
+    """Take the chosen columns from objects or lists. With no columns, each value is an item."""
+    if not (head := list(islice(rows := iter(read()), SAMPLE_ROWS))):
         return
-    if (rows := wrapped_rows(path, pairs, options)) is not None:
-        yield from _list(path, _parts(iter(rows)), options)
-        return
-    key, value = pairs[0]
-    chooses = has_columns(path, key, value, options)
-    keyed_by_item = not chooses and is_keyed_by_item(path, pairs, options)
-    fields = options if options.id_column != "key" else replace(options, id_column=None)
-    table = _Table(path, fields if chooses else Options())
-    for part in chain([pairs], parts):
-        if keyed_by_item:
-            yield _keyed_by_item(path, part, options)
-            continue
-        keys, values = map(list, zip(*part, strict=True))
-        batch = table.batch(values, places(path, "key", keys))
-        if batch.ids is None:
-            batch.ids, batch.ids_are_untyped = keys, True
+    row_type = dict if any(isinstance(value, dict) and value for _, value in head) else list
+
+    def choose_among(rows: Rows) -> tuple[list[Any], Choice]:
+        values: Any = (value for _, value in rows if isinstance(value, row_type))
+        keys = values if row_type is dict else map(range, map(len, values))
+        found: list[Any] = list(dict.fromkeys(chain.from_iterable(keys)))
+        return found, choose(text.path, found if row_type is dict else [None] * len(found), options)
+
+    choice = None
+    if row_type is dict or options.wanted:
+        try:
+            names, choice = choose_among(head)
+        except MissingColumns:  # A rare field may first appear anywhere.
+            names, choice = choose_among(read())
+    for part in in_batches(chain(head, rows)):
+        labels, values = [label for label, _ in part], [value for _, value in part]
+        batch = Batch(values, place := places(text.path, unit, labels))
+        if choice is not None:
+            for row, value in enumerate(values):
+                if not isinstance(value, row_type):
+                    raise InputError(f"{place(row)}: {value!r:.60} has no columns to choose from")
+            columns = {at: _column(values, names[at]) for at in choice.used}
+            batch = choice.batch(columns.__getitem__, place)
+        if unit == "key" and batch.ids is None:
+            batch.ids, batch.ids_are_untyped = labels, True
+        batch.is_json, batch.done = True, text.done
         yield batch
 
 
-def _keyed_by_item(path: Path, pairs: list[tuple[str, Any]], options: Options) -> Batch:
-    """A key's value is the id of its item, or a list of the ids of all that share it."""
-    keys, ids = [], []
-    for key, value in pairs:
-        shared = value if isinstance(value, list) else [value]
-        keys += [key] * len(shared)
-        ids += shared
-    # As a key, "3,200,41" is the only way to write a list.
-    listed = options.kind != "text" and all(shape_of(key) == "numbers" for key in keys[:10])
-    items = [f"[{key}]" for key in keys] if listed else keys
-    skipped = sum(value == [] for _, value in pairs)
-    return Batch(items, places(path, "key", keys), ids, skipped=skipped)
-
-
-class _Table:
-    """Takes the chosen fields from objects. Any other value is the item itself."""
-
-    def __init__(self, path: Path, options: Options) -> None:
-        self._path, self._options = path, options
-        self._names: list[str] | None = None
-
-    def batch(self, values: list[Any], place: Place) -> Batch:
-        if not values:
-            return Batch([], place)
-        if self._names is None:
-            objects = (value for value in values if isinstance(value, dict))
-            self._names = list(dict.fromkeys(chain.from_iterable(objects)))
-        if not self._names and not self._options.wanted:
-            return Batch(values, place)
-        kind = dict if self._names else list
-        for row, value in enumerate(values):
-            if not isinstance(value, kind):
-                raise InputError(f"{place(row)}: {value!r:.60} has no columns to choose from")
-        names = self._names
-        if names:
-            choice = choose(self._path, names, self._options)
-            return choice.batch(lambda at: [value.get(names[at]) for value in values], place)
-        choice = choose(self._path, [None] * max(map(len, values)), self._options)
-        return choice.batch(lambda at: [_at(value, at) for value in values], place)
-
-
-def _at(values: Sequence[Any], at: int) -> Any:
-    return values[at] if at < len(values) else None
+def _column(rows: list[Any], key: str | int) -> list[Any]:
+    if isinstance(key, int):
+        return [row[key] if key < len(row) else None for row in rows]
+    return [row.get(key) for row in rows]

@@ -1,168 +1,163 @@
 """Tells what the keys of a JSON object are: ids, items, columns, or the parts of a wrapper."""
 
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gen_plugins.catalog.cells import shape_of
+from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.cells import plain_shape, shape_of
 from gen_plugins.catalog.columns import choose, looks_transposed, named, names_in, plain
-from gen_plugins.catalog.limits import BATCH_ROWS
+from gen_plugins.catalog.limits import MAX_WRAPPER_KEYS
 from gen_plugins.catalog.options import Options
 from gen_plugins.errors import InputError
-
-Pairs = list[tuple[str, Any]]
 
 # What a wrapper usually calls its rows, and its notes on them.
 _ROWS = re.compile("items|data|rows|records|results|entries|catalog|products|labels|titles")
 _NOTE = re.compile(r".*version|(item)?count|total|date|name|description|meta(data)?|info|schema")
+_EITHER_WAY = "its keys are read as {}. Pass --transpose if they are columns, else --no-transpose"
 
 
-def wrapped_rows(path: Path, pairs: Pairs, options: Options) -> list[Any] | None:
-    """The rows of `{"version": 2, "items": [...]}`, or of a table. None if each key is a row."""
-    parts = dict(pairs)
-    lists = {key: value for key, value in pairs if isinstance(value, list) and value}
-    if (table := _rows_of_split(parts, options)) is not None:
-        return table
-    if len(pairs) == BATCH_ROWS:  # Too many for columns or a wrapper.
-        if options.transpose:
-            raise InputError(f"{path} has too many keys for --transpose to make columns of")
+@dataclass
+class JsonObject:
+    path: Path
+    pairs: list[tuple[str, Any]]  # The first keys and their values.
+    options: Options
+    account: Account
+
+    def wrapped_rows(self) -> list[Any] | None:
+        """The rows of `{"version": 2, "items": [...]}` or of a table. None if each key is a row."""
+        parts, transpose = dict(self.pairs), self.options.transpose
+        lists = {key: value for key, value in self.pairs if isinstance(value, list) and value}
+        if (rows := self._split_rows(parts)) is not None:
+            return self._keeping(rows, ("columns", "index", "data", "name"))
+        is_whole = len(self.pairs) < MAX_WRAPPER_KEYS
+        if is_whole and transpose is not False:
+            if self._are_pandas_columns(parts):
+                labels = next(iter(parts.values()))
+                rows = [{name: cells[label] for name, cells in parts.items()} for label in labels]
+                return self._keeping(rows, parts)
+            if self._are_columns(lists):
+                cells = zip(*lists.values(), strict=True)
+                return self._keeping([dict(zip(lists, row, strict=True)) for row in cells], lists)
+        if transpose:
+            raise InputError(
+                f"{self.path}: --transpose needs a column of the same rows under each key, and "
+                f"fewer than {MAX_WRAPPER_KEYS:,} keys"
+            )
+        if is_whole and lists and self._is_wrapper(lists, parts.keys() - lists.keys()):
+            return self._keeping(next(iter(lists.values())), lists)
         return None
-    if options.transpose is not False:
-        if (table := _rows_of_columns(path, parts, options)) is not None:
-            return table
-        is_wrapper = len(lists) == 1 and isinstance(next(iter(lists.values()))[0], dict)
-        is_even = len(set(map(len, lists.values()))) == 1
-        if is_even and not is_wrapper and _are_columns(path, lists, options):
-            return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    if options.transpose:
-        raise InputError(f"{path}: --transpose needs a column of the same rows under each key")
-    return _unwrapped(path, parts, lists, options) if lists else None
 
+    def _keeping(self, rows: list[Any], keys: Collection[str]) -> list[Any]:
+        """Report every pair that `rows` did not come from. Of a repeated key, the last is used."""
+        used = {key: at for at, (key, _) in enumerate(self.pairs) if key in keys}
+        others = [key for at, (key, _) in enumerate(self.pairs) if used.get(key) != at]
+        self.account.leave_out(others, f"beside {next(iter(used))!r:.40}", "keys")
+        return rows
 
-def _unwrapped(
-    path: Path, parts: dict[str, Any], lists: dict[str, list[Any]], options: Options
-) -> list[Any] | None:
-    """The other keys are left out, so they must not look like rows themselves."""
-    (key, values), others = next(iter(lists.items())), parts.keys() - lists.keys()
-    are_notes = all(_NOTE.fullmatch(plain(name)) for name in others)
-    if {"key", "value"} & set(options.columns) and not isinstance(values[0], dict):
-        return None
-    if len(lists) > 1:
-        if not others or not are_notes:
+    def _is_wrapper(self, lists: dict[str, list[Any]], others: set[str]) -> bool:
+        options, key = self.options, next(iter(lists))
+        first, are_notes = lists[key][0], all(_NOTE.fullmatch(plain(name)) for name in others)
+        is_chosen = {"key", "value"} & set(options.columns) and not isinstance(first, dict)
+        if is_chosen or plain_shape(key) != "text":
+            return False
+        if len(lists) > 1:
+            if others and are_notes and not options.wanted and type(first) is not int:
+                raise InputError(
+                    f"{self.path}: does {key!r:.40} hold the catalog, or is it one row of it? Name "
+                    "the key that holds the items with --column, or say --column key or value"
+                )
+            return False
+        # A list of tokens or numbers is one item, unless the names around it say otherwise.
+        shape = (shape_of if options.wanted or options.kind == "ids" else plain_shape)(first)
+        if isinstance(first, str) and shape not in ("tokens", "digits"):
+            is_one_item = options.kind == "tokens"
+        else:
+            is_one_item = not isinstance(first, list | dict)
+        has_notes = bool(others) and (isinstance(first, str) or options.kind == "ids")
+        is_named = are_notes and (has_notes or bool(_ROWS.fullmatch(plain(key))))
+        return not is_one_item or (is_named and not options.wanted)
+
+    def _are_columns(self, lists: dict[str, list[Any]]) -> bool:
+        """Whether this is `{"id": [17, 18], "title": ["nail", "vise"]}`."""
+        options, first = self.options, next(iter(lists.values()), [])
+        is_wrapper = len(lists) == 1 and isinstance(first[0], dict)
+        if is_wrapper or len(set(map(len, lists.values()))) != 1:
+            return False
+        asked = [column for column in options.wanted if named(list(lists), column)]
+        if options.transpose or "0" in asked or set(asked) & set(names_in(options)):
+            return True
+        # `--column 2` may mean the key "2", or the second value of every key.
+        if asked and len(first) > len(lists) and not looks_transposed(len(lists), len(first)):
+            self.account.suspect(_EITHER_WAY.format("columns"))
+        return bool(asked) and len(first) > len(lists)
+
+    def _are_pandas_columns(self, parts: dict[str, Any]) -> bool:
+        """Whether this is `{"id": {"0": 17}, "title": {"0": "nail"}}`."""
+        names, first = names_in(self.options), next(iter(parts.values()))
+        if not all(isinstance(own, dict) and own.keys() == first.keys() for own in parts.values()):
+            return False
+        if self.options.transpose:
+            return True
+        if not names and self.options.wanted and first and all(map(str.isdigit, first)):
+            self.account.suspect(_EITHER_WAY.format("rows"))
+        return bool(names) and all(
+            named(list(parts), name) and not named(list(first), name) for name in names
+        )
+
+    def _split_rows(self, parts: dict[str, Any]) -> list[Any] | None:
+        """pandas' `orient="split"`: `{"columns": [...], "index": [...], "data": [[...], ...]}`."""
+        data, columns, wanted = parts.get("data"), parts.get("columns"), self.options.wanted
+        if isinstance(data, list) and parts.keys() == {"name", "index", "data"}:  # A Series.
+            is_named = parts["name"] is not None and "data" not in wanted
+            columns, data = [parts["name"] if is_named else "data"], [[value] for value in data]
+        if not isinstance(data, list) or not isinstance(columns, list):
             return None
-    elif shape_of(key) != "text":
-        return None
-    elif are_notes and (others or _ROWS.fullmatch(plain(key))):
-        return values
-    elif is_one_item(values[0]) or options.kind == "tokens":
-        return None
-    elif not others or _ROWS.fullmatch(plain(key)) or isinstance(values[0], list | dict):
-        return values
-    raise InputError(
-        f"{path}: does {key!r:.40} hold the catalog, or is it one row of it? Name the key that "
-        "holds the items with --column, or if each key is a row, say --column key or --column value"
-    )
-
-
-def is_one_item(first: Any) -> bool:
-    """Whether a list that starts so holds the tokens of one item, and not rows."""
-    return not isinstance(first, list | dict) and shape_of([first]) != "words"
-
-
-def _are_columns(path: Path, lists: dict[str, list[Any]], options: Options) -> bool:
-    """`--column 2` may mean the key "2", or the second value of every key."""
-    asked = [column for column in options.wanted if named(list(lists), column)]
-    if options.transpose or "0" in asked or set(asked) & set(names_in(options)):
-        return True
-    length = len(next(iter(lists.values())))
-    if not asked or length <= len(lists):
-        return False
-    if looks_transposed(len(lists), length):
-        return True
-    raise _rows_or_columns(path)
-
-
-def _rows_or_columns(path: Path) -> InputError:
-    return InputError(
-        f"{path}: its keys could be columns or rows. Pass --transpose if each is a column, and "
-        "--no-transpose if each is a row"
-    )
-
-
-def _rows_of_split(parts: dict[str, Any], options: Options) -> list[Any] | None:
-    """pandas' `orient="split"`: `{"columns": [...], "index": [...], "data": [[...], ...]}`."""
-    data, columns = parts.get("data"), parts.get("columns")
-    if not isinstance(data, list):
-        return None
-    if parts.keys() == {"name", "index", "data"}:  # Of a Series.
-        is_named = parts["name"] is not None and "data" not in options.wanted
-        columns, data = [parts["name"] if is_named else "data"], [[value] for value in data]
-    if not isinstance(columns, list) or len(set(names := list(map(str, columns)))) < len(columns):
-        return None
-    if not all(isinstance(row, list) and len(row) == len(names) for row in data):
-        return None
-    rows, index = [dict(zip(names, row, strict=True)) for row in data], parts.get("index")
-    is_asked = any(named(["index"], name) for name in options.wanted) and not named(names, "index")
-    if is_asked and isinstance(index, list) and len(index) == len(rows):
-        return [row | {"index": label} for row, label in zip(rows, index, strict=True)]
-    return rows
-
-
-def _rows_of_columns(path: Path, columns: dict[str, Any], options: Options) -> list[Any] | None:
-    """The rows of `{"id": {"0": 17}, "title": {"0": "nail"}}`, which is how pandas writes."""
-    names, first = names_in(options), next(iter(columns.values()))
-    if not all(
-        isinstance(column, dict) and column.keys() == first.keys() for column in columns.values()
-    ):
-        return None
-    if not options.transpose:
-        if not names and options.wanted and first and all(map(str.isdigit, first)):
-            raise _rows_or_columns(path)
-        if not names or not all(named(list(columns), name) for name in names):
+        names, index = list(dict.fromkeys(map(str, columns))), parts.get("index")
+        if not all(isinstance(row, list) and len(row) == len(names) for row in [columns, *data]):
             return None
-        if any(named(list(first), name) for name in names):  # The inner keys are the fields.
-            return None
-    return [{name: column[row] for name, column in columns.items()} for row in first]
+        is_asked = any(named(["index"], name) for name in wanted) and not named(names, "index")
+        if is_asked and isinstance(index, list) and len(index) == len(data):
+            names, data = [*names, "index"], [[*row, index[at]] for at, row in enumerate(data)]
+        return [dict(zip(names, row, strict=True)) for row in data]
 
+    def has_columns(self) -> bool:
+        """Whether the options choose among a key's values, as in `{"0": ["n01", "otter"]}`."""
+        (key, value), options = self.pairs[0], self.options
+        if not isinstance(value, list) or not value:
+            return isinstance(value, dict)
+        by_key = options.id_column == "key"
+        numbers = {str(column) for column in options.wanted} - ({"key"} if by_key else set())
+        if not numbers or numbers & set(names_in(options)):
+            return False
+        if options.attributes or len(options.columns) > 1 or numbers - {"1", "2"}:
+            return True
+        # Columns 1 and 2 may also be the key and the value. They are if either looks like an item.
+        shapes = set(map(shape_of, value))
+        if options.kind == "tokens" or shapes in ({"tokens"}, {"digits"}, {"integer"}):
+            return False
+        is_key_chosen = not by_key and choose(self.path, [None, None], options).items == [0]
+        return not is_key_chosen or plain_shape(key) == "digits"
 
-def has_columns(path: Path, key: str, value: Any, options: Options) -> bool:
-    """Whether the options choose among a key's values, as in `{"0": ["n01", "otter"]}`."""
-    if not isinstance(value, list) or not value:
-        return isinstance(value, dict)
-    by_key = options.id_column == "key"
-    if not (numbers := [c for c in options.wanted if c != "key" or not by_key]):
-        return False
-    if set(numbers) & set(names_in(options)):
-        return False
-    if options.attributes or len(options.columns) > 1 or {*map(int, numbers)} - {1, 2}:
-        return True
-    # Now 1 and 2 may also be the key and the value, which they are where the value is an item.
-    if options.kind == "tokens" or {*map(shape_of, value)} in ({"tokens"}, {"digits"}, {"integer"}):
-        return False
-    if by_key or [*map(int, options.columns)] != [1] or shape_of(key) == "digits":
-        return True
-    if shape_of(key) != "text":
-        return False
-    raise InputError(
-        f"{path}: in {key!r:.40}: {value!r:.40}, is column 1 the key or the first value? "
-        "Say --column key, or for the value add --id-column key"
-    )
-
-
-def is_keyed_by_item(path: Path, pairs: Pairs, options: Options) -> bool:
-    if options.wanted:
-        return choose(path, ["key", "value"], options).items == [0]
-    # In `{"1984": 0, "Dune": 1}`, the first key does not tell.
-    telling = (pair for pair in pairs if type(pair[1]) is int and shape_of(pair[0]) == "text")
-    key, value = next(telling, pairs[0])
-    key_shape, value_shape = shape_of(key), shape_of(value)
-    if key_shape in ("tokens", "ids") or (key_shape == "numbers" and "," in key):
-        return True
-    if key_shape == "digits" or value_shape == "tokens":
-        return False
-    if key_shape == "text" and value_shape in ("ids", "integer"):
-        return value_shape == "integer"
-    raise InputError(
-        f"{path}: in {key!r:.40}: {value!r:.40}, which is the item and which its id? "
-        "Say with --column key or --column value"
-    )
+    def is_keyed_by_item(self) -> bool:
+        """Whether this is `{"nail": 17}`, and not `{"17": "nail"}`."""
+        if self.options.wanted:
+            return choose(self.path, ["key", "value"], self.options).items == [0]
+        (key, value), are_ids = self.pairs[0], self.options.kind == "ids"
+        if type(value) is int and not (are_ids and shape_of(key) == "digits"):
+            # In `{"1984": 0, "Dune": 1}`, the first key does not tell.
+            texts = (pair for pair in self.pairs if plain_shape(pair[0]) == "text")
+            key, value = next((pair for pair in texts if type(pair[1]) is int), (key, value))
+        for shape in (shape_of, plain_shape) if are_ids else (plain_shape, shape_of):
+            if shape(key) in ("tokens", "ids") or (shape(key) == "numbers" and "," in key):
+                return True
+            if shape(key) == "digits" or shape(value) == "tokens":
+                return False
+            if shape(key) == "text" and shape(value) in ("ids", "integer"):
+                return shape(value) == "integer"
+        raise InputError(
+            f"{self.path}: in {key!r:.40}: {value!r:.40}, which is the item and which its id? "
+            "Say with --column key or --column value"
+        )

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from gen_plugins.catalog.account import Account
 from gen_plugins.catalog.batch import Batch
-from gen_plugins.catalog.formats.arrow_tables import Derived, Table, pandas_index
+from gen_plugins.catalog.formats.arrow import Derived, Table, pandas_index
 from gen_plugins.catalog.limits import ARRAY_ROWS
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import first_bytes, parsing, uncompressed
@@ -25,7 +26,7 @@ _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _TYPED_VALUES = (r"0|-?[1-9][0-9]{0,17}", r"-?(0|[1-9][0-9]{0,17})\.[0-9]+", "true|false")
 
 
-def read(path: Path, options: Options) -> Iterator[Batch]:
+def read(path: Path, options: Options, _: Account) -> Iterator[Batch]:
     parts = _parts(path) if path.is_dir() else [path]
     parquet = require("pyarrow.parquet", "pyarrow")
     partitions, names = _partitions(path, parts), None

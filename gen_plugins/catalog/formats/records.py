@@ -1,11 +1,13 @@
 """Splits lines into cells."""
 
-import csv
+import importlib.util
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from gen_plugins.catalog.account import Account
 from gen_plugins.catalog.limits import MAX_LINE_CHARS
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import is_comment
@@ -13,20 +15,31 @@ from gen_plugins.errors import InputError
 
 Record = tuple[int, list[str]]  # The line where it starts, and its cells.
 
+# The limit on a cell is a setting of the whole `csv` module, so we load a copy of our own.
+_SPEC: Any = importlib.util.find_spec("_csv")
+csv: Any = importlib.util.module_from_spec(_SPEC)
+_SPEC.loader.exec_module(csv)
+csv.field_size_limit(MAX_LINE_CHARS)
+
 
 def records(
-    path: Path, lines: Iterable[str], delimiter: str, options: Options, *, first_line: int = 1
+    path: Path,
+    lines: Iterable[str],
+    delimiter: str,
+    options: Options,
+    account: Account,
+    first_line: int,
 ) -> Iterator[Record]:
     """Quotes follow RFC 4180, or Spark's backslashes from the first line that needs them.
 
-    Between tabs, many programs never quote, and a title may well begin with a quotation mark. So
-    there, a line that breaks the rules is taken as it stands.
+    Between tabs or a delimiter such as `::`, many programs never quote, and a title may well begin
+    with a quotation mark. So there, a line that breaks the rules is taken as it stands.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+    mark = delimiter if len(delimiter) == 1 else "\0"  # `csv` takes one character. No text has NUL.
     source, number = iter(lines), first_line
     pending: deque[str] = deque()
     taken: list[str] = []
-    backslashes = _Backslashes(delimiter, options.escape)
+    backslashes = _Backslashes(mark, options.escape)
 
     def onward() -> str | None:
         return pending.popleft() if pending else next(source, None)
@@ -35,20 +48,18 @@ def records(
         if (line := onward()) is None:
             return None
         taken.append(line)
+        line = line.replace(delimiter, mark)
         if "\\" in line:
             line = backslashes.translated(line, f"{path}, line {number}", is_inside=len(taken) > 1)
         return line + "\n"
 
-    def new_parser() -> Iterator[list[str]]:
-        spaces = delimiter != " "
-        return csv.reader(
-            iter(feed, None), delimiter=delimiter, strict=True, skipinitialspace=spaces
-        )
-
-    parser = new_parser()
+    dialect = {"delimiter": mark, "strict": True, "skipinitialspace": mark != " "}
+    parser = csv.reader(iter(feed, None), **dialect)
     while (line := onward()) is not None:
         if options.comment and is_comment(line, options.comment):
-            line = ""
+            account.leave_out([line], "as comments")
+            number += 1
+            continue
         if '"' not in line:
             yield number, line.split(delimiter)
             number += 1
@@ -57,10 +68,11 @@ def records(
         taken.clear()
         try:
             cells = next(parser)
-            if len(taken) > 1 and delimiter == "\t" and any("\t" in cell for cell in cells):
+            if len(taken) > 1 and mark in "\t\0" and any(mark in cell for cell in cells):
                 raise csv.Error("two stray quotes enclose whole rows")
+            cells = cells if mark == delimiter else [c.replace(mark, delimiter) for c in cells]
         except csv.Error as error:
-            if delimiter != "\t":
+            if mark not in "\t\0":
                 raise InputError(
                     f"{path}, line {number}: the quotes of {line!r:.80} do not pair up ({error}). "
                     "Double each quote inside a quoted cell, pass --escape if a backslash stands "
@@ -68,7 +80,7 @@ def records(
                 ) from None
             pending.extendleft(reversed(taken[1:]))
             del taken[1:]
-            cells, parser = line.split(delimiter), new_parser()
+            cells, parser = line.split(delimiter), csv.reader(iter(feed, None), **dialect)
         yield number, cells
         number += len(taken)
 
@@ -81,12 +93,9 @@ class _Backslashes:
 
     def __init__(self, delimiter: str, escape: bool | None) -> None:
         self._escape, self._were_plain = escape, False
-        self._spark, self._rfc = (
-            re.compile(
-                rf"(?:(?: *+{quoted}|[^\"{re.escape(delimiter)}]*+)(?:{re.escape(delimiter)}|\Z))*+"
-            )
-            for quoted in (r'"(?:[^"\\]|\\.)*+"', r'"(?:[^"]|"")*+"')
-        )
+        line = r'(?:(?: *+{0}|[^"{1}]*+)(?:{1}|\Z))*+'  # Cells that are quoted as in {0}.
+        self._spark = re.compile(line.format(r'"(?:[^"\\]|\\.)*+"', re.escape(delimiter)))
+        self._rfc = re.compile(line.format(r'"(?:[^"]|"")*+"', re.escape(delimiter)))
 
     def translated(self, line: str, where: str, *, is_inside: bool) -> str:
         """`is_inside` a quoted cell that began on an earlier line."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gen_plugins.catalog.account import Account
 from gen_plugins.catalog.batch import Batch, Cells, places
 from gen_plugins.catalog.columns import Choice, choose, looks_transposed, names_in
 from gen_plugins.catalog.limits import ARRAY_ROWS
@@ -30,9 +31,8 @@ class _Rounded(np.ndarray):
     """float32 values that were of a narrower type."""
 
 
-def read_npy(path: Path, options: Options) -> Iterator[Batch]:
-    if not first_bytes(path).startswith(b"\x93NUMPY"):
-        raise InputError(f"{path} is not a file from numpy.save; name its format with --format")
+def read_npy(path: Path, options: Options, _: Account) -> Iterator[Batch]:
+    _expect(path, b"\x93NUMPY", "numpy.save")
     with uncompressed(path) as plain:
         with _loading(path, "npy"):
             array = np.load(plain, mmap_mode="r", allow_pickle=False)
@@ -40,21 +40,19 @@ def read_npy(path: Path, options: Options) -> Iterator[Batch]:
         yield from _batches(path, {f: array[f] for f in fields} if fields else array, options)
 
 
-def read_npz(path: Path, options: Options) -> Iterator[Batch]:
-    """Only the chosen arrays are unpacked."""
-    with uncompressed(path) as plain, open(plain, "rb") as file:
-        if not zipfile.is_zipfile(plain):
-            raise InputError(
-                f"{path} is not a file from numpy.savez; name its format with --format"
-            )
-        with _loading(path, "npz"), np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
-            names = list(saved)
-            is_unnamed = names == ["arr_0"] and not names_in(options)
-            used = [0] if is_unnamed else choose(path, names, options).used
-            arrays = {
-                name: np.asarray(saved[name]) if at in used else "" for at, name in enumerate(names)
-            }
+def read_npz(path: Path, options: Options, _: Account) -> Iterator[Batch]:
+    """Only the chosen arrays are unpacked. `np.load` refuses pickles by default."""
+    _expect(path, b"PK", "numpy.savez")
+    with uncompressed(path) as file, _loading(path, "npz"), np.load(file) as saved:
+        is_unnamed = (names := list(saved)) == ["arr_0"] and not names_in(options)
+        used = [0] if is_unnamed else choose(path, names, options).used
+        arrays = {n: np.asarray(saved[n]) if at in used else "" for at, n in enumerate(names)}
     yield from _batches(path, {"": arrays["arr_0"]} if is_unnamed else arrays, options)
+
+
+def _expect(path: Path, signature: bytes, writer: str) -> None:
+    if not first_bytes(path).startswith(signature):
+        raise InputError(f"{path} is not a file from {writer}; name its format with --format")
 
 
 @contextmanager
@@ -68,7 +66,7 @@ def _loading(path: Path, format: str) -> Iterator[None]:
             raise
 
 
-def read_pt(path: Path, options: Options) -> Iterator[Batch]:
+def read_pt(path: Path, options: Options, _: Account) -> Iterator[Batch]:
     torch = require("torch", "torch")
     with uncompressed(path) as plain, parsing(path, "pt"):
         try:
@@ -77,15 +75,11 @@ def read_pt(path: Path, options: Options) -> Iterator[Batch]:
                 saved = torch.load(plain, map_location="cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError:
             raise InputError(f"{path} holds more than tensors, {PICKLE_ADVICE}") from None
-        if isinstance(saved, Mapping):
-            tensors = {str(k): v for k, v in saved.items() if isinstance(v, torch.Tensor)}
-        elif isinstance(saved, torch.Tensor):
-            tensors = {"": saved}
-        else:
-            raise InputError(
-                f"{path} holds a {type(saved).__name__}, not a tensor or a dict of them"
-            )
-        arrays = {name: _as_array(tensor) for name, tensor in tensors.items()}
+        if not isinstance(saved, Mapping | torch.Tensor):
+            held = type(saved).__name__
+            raise InputError(f"{path} holds a {held}, not a tensor or a dict of them")
+        named = saved.items() if isinstance(saved, Mapping) else [("", saved)]
+        arrays = {str(name): _as_array(t) for name, t in named if isinstance(t, torch.Tensor)}
         yield from _batches(path, arrays, options)
 
 
@@ -93,20 +87,17 @@ def _as_array(tensor: Any) -> Array | str:
     """A float that NumPy lacks, and that rounds from 257 up, can only be an attribute."""
     if not tensor.is_floating_point() or str(tensor.dtype) in _FLOATS:
         return tensor.numpy(force=True)
-    return (
-        tensor.float().numpy(force=True).view(_Rounded) if tensor.ndim == 1 else str(tensor.dtype)
-    )
+    is_column = tensor.ndim == 1
+    return tensor.float().numpy(force=True).view(_Rounded) if is_column else str(tensor.dtype)
 
 
-def read_safetensors(path: Path, options: Options) -> Iterator[Batch]:
+def read_safetensors(path: Path, options: Options, _: Account) -> Iterator[Batch]:
     with uncompressed(path) as plain:
         with parsing(path, "safetensors"), open(plain, "rb") as file:
             header = safetensors.read_header(file, _MAX_HEADER_BYTES)
             header.check_spans()
             data = np.memmap(plain, np.uint8, "r")[len(header.raw) :]
-            arrays = {
-                name: header.array(name, data, safetensors.NUMBERS) for name in header.entries
-            }
+            arrays = {n: header.array(n, data, safetensors.NUMBERS) for n in header.entries}
         yield from _batches(path, arrays, options)
 
 
@@ -160,9 +151,7 @@ def _checked(path: Path, array: Array | str, options: Options) -> Array:
 def _cells(array: Array) -> Cells:
     if array.dtype.kind in "iubf":
         return np.ascontiguousarray(array)
-    if (
-        array.dtype.kind == "U"
-        and array.astype(array.dtype.newbyteorder("=")).ravel().view("u4").max() > sys.maxunicode
-    ):
+    native = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind == "U" and native.ravel().view("u4").max() > sys.maxunicode:
         raise ValueError("its strings are not Unicode")
     return (np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()
