@@ -2,9 +2,12 @@
 
 import datetime
 import decimal
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -22,9 +25,41 @@ _KINDS: dict[Any, Kind] = {
     bool | np.bool_: "boolean",
     int | np.integer: "integer",
     float | np.floating | decimal.Decimal: "number",
-    str | datetime.date: "string",  # Dates are kept in ISO 8601, which sorts as they do.
+    str | datetime.date: "string",  # Dates and times are kept in ISO 8601.
     list | tuple | set | frozenset | np.ndarray: "strings",
 }
+_EXACT_IN_A_FLOAT = 2**53
+_TIME = re.compile(
+    rb"(\d{4}-\d\d-\d\d(?:[Tt ]\d\d:\d\d(?::\d\d)?)?)(?:[.,](\d+))? ?([Zz]|[+-]\d[\d:]+)?"
+)
+_DATE_LENGTH = len("2020-01-01")
+
+
+def instant(text: bytes) -> complex | None:
+    """The moment that an ISO 8601 date or time names, or None. Without an offset, it is in UTC.
+
+    The real part is the whole seconds since 1970, and the imaginary part their fraction. NumPy
+    orders complex numbers by one part and then the other, so nanoseconds are not rounded away.
+    """
+    if not (found := _TIME.fullmatch(text)) or (len(found[1]) == _DATE_LENGTH and found[1] != text):
+        return None
+    try:
+        time = datetime.datetime.fromisoformat((found[1] + (found[3] or b"")).decode().upper())
+    except ValueError:
+        return None
+    seconds = (time if time.tzinfo else time.replace(tzinfo=datetime.UTC)).timestamp()
+    return complex(seconds, float(b"0." + (found[2] or b"0")))
+
+
+def is_time(text: bytes) -> bool:
+    """Whether a string is an ISO 8601 date with a time of day."""
+    return len(text) > _DATE_LENGTH and instant(text) is not None
+
+
+def remainder(number: Any) -> float:
+    """What a whole number loses by becoming a float. It is 0 for any other number."""
+    is_large = _EXACT_IN_A_FLOAT < abs(number) < 2**1023
+    return float(int(number) - int(float(number))) if is_large and number == int(number) else 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +80,13 @@ class Words:
     def around(self, word: bytes) -> tuple[int, int]:
         """How many are below `word`, and how many are not above it."""
         return bisect_left(self, word), bisect_right(self, word)
+
+    @cached_property
+    def instants(self) -> Array:
+        """complex128 [words]: the `instant` of each word, or NaN if it is no date or time."""
+        text, starts = self.text.values.tobytes(), self.text.starts.tolist()
+        found = (instant(text[start:end]) for start, end in pairwise(starts))
+        return np.fromiter((np.nan if each is None else each for each in found), complex, len(self))
 
     @staticmethod
     def of(words: Sequence[bytes]) -> "Words":
@@ -74,6 +116,8 @@ class Attribute:
     nulls: Array | None = None  # bool [items]
     words: Words | None = None  # For strings and lists of them.
     starts: Array | None = None  # For lists: int64 [items + 1], into `values`.
+    # For numbers, if a float rounds some integers: float64 [items], the `remainder` of each.
+    remainders: Array | None = None
 
     def __len__(self) -> int:
         return len(self.values) if self.starts is None else len(self.starts) - 1
@@ -82,7 +126,8 @@ class Attribute:
         """The values of some items, given as their numbers or as a mask."""
         nulls = None if self.nulls is None else self.nulls[items]
         if self.starts is None:
-            return replace(self, values=self.values[items], nulls=nulls)
+            remainders = None if self.remainders is None else self.remainders[items]
+            return replace(self, values=self.values[items], nulls=nulls, remainders=remainders)
         lists = Ragged(self.values, self.starts)
         lists = lists.keep(items) if items.dtype == bool else lists.take(items)
         return replace(self, values=lists.values, starts=lists.starts, nulls=nulls)
@@ -92,7 +137,7 @@ class Attribute:
         one, other = self.select(items), self.select(others)
         differs = one._nulls() != other._nulls()
         if one.starts is None or other.starts is None:
-            return differs | (one.values != other.values)
+            return differs | (one.exact() != other.exact())
         lengths = np.diff(one.starts)
         differs |= lengths != np.diff(other.starts)
         lengths[differs] = 0
@@ -103,6 +148,10 @@ class Attribute:
         differs[np.repeat(np.arange(len(items)), lengths)[np.not_equal(*entries)]] = True
         return differs
 
+    def exact(self) -> Array:
+        """The values. Any remainders become their imaginary parts, by which NumPy breaks ties."""
+        return self.values if self.remainders is None else self.values + 1j * self.remainders
+
     def _nulls(self) -> Array:
         return np.zeros(len(self), bool) if self.nulls is None else self.nulls
 
@@ -112,6 +161,8 @@ class Attribute:
             return self
         words = self.words or (Words.of([]) if kind in ("string", "strings") else None)
         values = self.values.astype(DTYPES[kind])
+        if self.kind == "integer":
+            return Attribute(kind, values, self.nulls, remainders=_remainders(self.values, values))
         if kind != "strings":
             return Attribute(kind, values, self.nulls, words)
         filled = ~self._nulls()
@@ -130,7 +181,10 @@ class Attribute:
         if any(part.nulls is not None for part in parts):
             nulls = np.concatenate([part._nulls() for part in parts])
         if (words := parts[0].words) is None:
-            return Attribute(kind, np.concatenate([part.values for part in parts]), nulls)
+            exact = np.concatenate([part.exact() for part in parts])
+            if exact.dtype == complex:
+                return Attribute(kind, exact.real.copy(), nulls, remainders=exact.imag.copy())
+            return Attribute(kind, exact, nulls)
         listed = [part.words.tolist() if part.words else [] for part in parts[1:]]
         later = sorted({word for own in listed for word in own})
         words, first, places = words.merged(Words.of(later))
@@ -194,14 +248,16 @@ def as_attribute(name: str, given: Any, place: Callable[[int], str] = "row {}".f
         raise InputTypeError(f"the attribute {name!r} must be a list of values, not {given!r:.60}")
     if hasattr(given, "to_pylist"):  # Arrow
         given = given.to_pylist()
+    elif hasattr(given, "to_list") and _would_round(given):
+        given = given.to_list()
     elif hasattr(given, "__array__"):
         array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
         if array.ndim == 1 and array.dtype.kind in "biuf" and not np.ma.is_masked(given):
             return _of_numbers(name, array)
-        is_time = array.dtype.kind == "M"
+        is_datetime = array.dtype.kind == "M"
         given = (
             array.astype("M8[us]" if array.dtype != "M8[D]" else "M8[D]")
-            if is_time
+            if is_datetime
             else np.ma.asarray(given, object)
         ).tolist()
     values = [None if _is_missing(value) else value for value in given]
@@ -221,9 +277,26 @@ def as_attribute(name: str, given: Any, place: Callable[[int], str] = "row {}".f
     if kind in ("string", "strings"):
         return _of_strings(name, kind, values, nulls, place)
     try:
-        return Attribute(kind, np.array([value or 0 for value in values], DTYPES[kind]), nulls)
+        packed = np.array([value or 0 for value in values], DTYPES[kind])
     except OverflowError:
         raise _too_large(name) from None
+    remainders = _remainders(values, packed) if kind == "number" else None
+    return Attribute(kind, packed, nulls, remainders=remainders)
+
+
+def _remainders(given: Any, rounded: Array) -> Array | None:
+    """float64 [items]: what each number lost in `rounded`. None if nothing was lost."""
+    lost = np.zeros(len(rounded))
+    for row in np.flatnonzero(abs(rounded) >= _EXACT_IN_A_FLOAT).tolist():
+        value = given[row]
+        lost[row] = remainder(value.item() if isinstance(value, np.generic) else value)
+    return lost if lost.any() else None
+
+
+def _would_round(series: Any) -> bool:
+    """Whether NumPy could round a data frame's column: it makes floats of integers with nulls."""
+    array = np.asarray(series)
+    return array.dtype == np.float64 and bool((abs(array) >= _EXACT_IN_A_FLOAT).any())
 
 
 def _is_missing(value: Any) -> bool:

@@ -21,6 +21,7 @@ def arrays_of(attributes: Attributes) -> tuple[dict[str, Array], dict[str, str]]
     arrays = {}
     for number, column in enumerate(attributes.values()):
         parts = {"values": column.values, "nulls": column.nulls, "starts": column.starts}
+        parts["remainders"] = column.remainders
         if column.words is not None:
             parts |= {"words": column.words.text.values, "word_starts": column.words.text.starts}
         for part, array in parts.items():
@@ -55,6 +56,8 @@ def _read(reader: "Reader", prefix: str, kind: str, items: int) -> Attribute:
     values = array("values", DTYPES[kind], None if kind == "strings" else items)
     nulls = array("nulls", bool, items) if prefix + "nulls" in reader.arrays else None
     starts = reader.starts(prefix + "starts", len(values), items) if kind == "strings" else None
+    has_remainders = kind == "number" and prefix + "remainders" in reader.arrays
+    remainders = array("remainders", np.float64, items) if has_remainders else None
     words = None
     if kind in ("string", "strings"):
         text = array("words", np.uint8)
@@ -64,4 +67,4 @@ def _read(reader: "Reader", prefix: str, kind: str, items: int) -> Attribute:
             lambda: not len(values) or 0 <= values.min() <= values.max() <= most,
             f"{prefix}values names a missing word",
         )
-    return Attribute(kind, values, nulls, words, starts)  # type: ignore[arg-type]
+    return Attribute(kind, values, nulls, words, starts, remainders)  # type: ignore[arg-type]

@@ -1,5 +1,7 @@
 """Merges one trie into another without sorting either again."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gen_plugins.errors import InputError
@@ -20,7 +22,9 @@ def merge(old: View, new_nodes: Nodes, new_items: Items) -> tuple[Nodes, Items]:
     new_ids = new_items.ids_of(np.arange(len(new_items)))
     replaced = old.named(new_ids)
     if len(replaced) == old.count:
-        return new_nodes, new_items
+        kept = np.zeros(len(old.contents.items), bool)
+        attributes = _joined_attributes(old.contents.items, kept, new_items)
+        return new_nodes, replace(new_items, attributes=attributes)
     old = old.without(replaced)
     (nodes, items, _), kept = old.contents, old.mask()
     check_item_count(old.count + len(new_items))
@@ -50,21 +54,27 @@ def merge(old: View, new_nodes: Nodes, new_items: Items) -> tuple[Nodes, Items]:
     by_node = order(item_nodes, items.by_node, new_items.by_node)
     parts = items.ids_of(kept), new_ids
     ids = Ids.join(parts)
-    names = dict.fromkeys([*items.attributes, *new_items.attributes])
-    check_names(names)
-    attributes = {}
-    for name in names:
-        first = (
-            items.attributes[name].select(kept)
-            if name in items.attributes
-            else Attribute.of_nulls(count)
-        )
-        second = new_items.attributes.get(name) or Attribute.of_nulls(len(new_items))
-        attributes[name] = Attribute.join(name, [first, second])
+    attributes = _joined_attributes(items, kept, new_items)
     if any((part.text is None) != (ids.text is None) for part in parts):  # Then the keys are new.
         return merged, index_items(item_nodes, by_node, ids, attributes)
     by_id = order(ids.keys, items.by_id, new_items.by_id)
     return merged, Items(item_nodes, by_node, ids, by_id, attributes)
+
+
+def _joined_attributes(old: Items, kept: Array, new: Items) -> dict[str, Attribute]:
+    """The columns of the old items that are `kept` (bool [old items]), then of the new ones."""
+    names = dict.fromkeys([*old.attributes, *new.attributes])
+    check_names(names)
+    joined = {}
+    for name in names:
+        first = (
+            old.attributes[name].select(kept)
+            if name in old.attributes
+            else Attribute.of_nulls(int(np.count_nonzero(kept)))
+        )
+        second = new.attributes.get(name) or Attribute.of_nulls(len(new))
+        joined[name] = Attribute.join(name, [first, second])
+    return joined
 
 
 def _renumbered(order: Array, numbers: Array) -> Array:

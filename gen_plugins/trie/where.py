@@ -10,7 +10,15 @@ import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, starts_of
-from gen_plugins.rows.attributes import DESCRIPTIONS, Attribute, Attributes
+from gen_plugins.rows.attributes import (
+    DESCRIPTIONS,
+    Attribute,
+    Attributes,
+    Words,
+    instant,
+    is_time,
+    remainder,
+)
 
 MAX_DEPTH, MAX_CONDITIONS, MAX_VALUES = 16, 256, 100_000
 
@@ -142,23 +150,54 @@ def evaluate(where: Where, attributes: Attributes) -> Array:
 
 
 def _matches(column: Attribute, operator: str, values: list[Any]) -> Array:
+    """bool, for each stored value: whether it is among `values`, or lies so to the one value."""
     stored = column.values
     if column.kind == "null" or not values:
         return np.zeros(len(stored), bool)
-    if column.words is not None:  # Strings compare as their places among the sorted words do.
-        spots = list(map(column.words.around, values))
-        if operator in _ORDERINGS:
-            ((below, through),) = spots
-            bound = below if operator in ("$lt", "$gte") else through
-            return stored < bound if operator in ("$lt", "$lte") else stored >= bound
-        values = [below for below, through in spots if below < through]
+    if column.words is not None:
+        return _strings_match(stored, column.words, operator, values)
+    if column.kind == "integer":
+        return _integers_match(stored, operator, values)
+    if column.remainders is None and not any(map(remainder, values)):
+        return _compared(stored, operator, values)
+    return _compared(column.exact() + 0j, operator, [complex(v, remainder(v)) for v in values])
+
+
+def _integers_match(stored: Array, operator: str, values: list[Any]) -> Array:
+    """Floats are made integers first, since NumPy would round the column to compare with one."""
+    if operator not in _ORDERINGS:
+        whole = [int(value) for value in values if -(2**63) <= value < 2**63 and value % 1 == 0]
+        return _compared(stored, operator, whole)
+    rounded = math.ceil if operator in ("$lt", "$gte") else math.floor
+    return _compared(stored, operator, [rounded(min(max(values[0], -(2**64)), 2**64))])
+
+
+def _strings_match(places: Array, words: Words, operator: str, values: list[bytes]) -> Array:
+    """Strings compare as their places among the sorted words do, and times as moments do."""
+    spots = list(map(words.around, values))
+    if operator in _ORDERINGS:
+        ((below, through),) = spots
+        bound = below if operator in ("$lt", "$gte") else through
+        matches = places < bound if operator in ("$lt", "$lte") else places >= bound
+    else:
+        matches = _compared(places, operator, [below for below, end in spots if below < end])
+    if not (times := [instant(value) for value in values if is_time(value)]) or not len(words):
+        return matches
+    is_dated = ~np.isnan(words.instants)
+    in_time = (_compared(np.nan_to_num(words.instants), operator, times) & is_dated)[places]
+    return (
+        np.where(is_dated[places], in_time, matches)
+        if operator in _ORDERINGS
+        else matches | in_time
+    )
+
+
+def _compared(stored: Array, operator: str, values: list[Any]) -> Array:
     if operator in _ORDERINGS:
         return _ORDERINGS[operator](stored, values[0])
-    if len(values) <= _FEW:
-        matches = np.zeros(len(stored), bool) if not values else stored == values[0]
-        for value in values[1:]:
-            matches |= stored == value
-        return matches
-    if stored.dtype.kind == "i":
-        values = [int(v) for v in values if -(2**63) <= v < 2**63 and v == int(v)]
-    return np.isin(stored, np.array(values, stored.dtype))
+    if len(values) > _FEW:
+        return np.isin(stored, np.array(values, stored.dtype))
+    matches = np.zeros(len(stored), bool) if not values else stored == values[0]
+    for value in values[1:]:
+        matches |= stored == value
+    return matches

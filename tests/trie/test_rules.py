@@ -1,11 +1,13 @@
 """Attributes, `where`, reading and merging, against plain Python."""
 
+import datetime
 import operator
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -159,6 +161,101 @@ def test_a_merge_fills_missing_attributes_with_null_and_refuses_a_change_of_type
     assert list(merged.filter(where={"kind": None}).items()) == [("a", [1])]
     with refused("'price' mixes numbers and strings", TypeError):
         old.merge(Trie.from_sequences([[2]], item_ids=["b"], attributes={"price": ["low"]}))
+
+
+def test_a_merge_that_replaces_every_item_keeps_the_attributes_and_their_types(tmp_path):
+    def shop(**attributes):
+        return Trie.from_sequences([[1], [2]], item_ids=["a", "b"], attributes=attributes)
+
+    old = shop(price=[1.5, 2], kind=["x", "y"], tags=[["x"], []], stock=[True, False])
+    old.filter(exclude=["a"]).merge(shop(price=[3, 4], size=[5, 6])).save(tmp_path / "new.trie")
+    merged = Trie.load(tmp_path / "new.trie")
+    assert {name: each.kind for name, each in contents_of(merged).items.attributes.items()} == {
+        "price": "number",
+        "kind": "string",
+        "tags": "strings",
+        "stock": "boolean",
+        "size": "integer",
+    }
+    nulls = dict.fromkeys(["kind", "tags", "stock"])
+    assert list(merged.filter(where=nulls | {"price": 4}).items()) == [("b", [2])]
+    with refused("mixes numbers and strings", TypeError):
+        old.merge(shop(price=["3", "4"]))
+
+
+def assert_compares_exactly(trie, meant, asked):
+    """`meant` has each row's value, and `asked` pairs of a filter's value and what that means."""
+
+    def rows(test):
+        where = {"$or": [{"v": test}, {"last": True}]}  # So that no filter is empty.
+        return [row for row, _ in trie.filter(where=where).items()][:-1]
+
+    for value, means in asked:
+        for name, test in (ORDERINGS | {"$eq": operator.eq}).items():
+            expected = [n for n, own in enumerate(meant) if own is not None and test(own, means)]
+            assert rows({name: value}) == expected, (name, value)
+    for some in asked[::2], asked[:2], asked * 2:
+        expected = [n for n, own in enumerate(meant) if own in [means for _, means in some]]
+        assert rows({"$in": [value for value, _ in some]}) == expected
+
+
+def column(values, first=0):
+    last = [False] * (len(values) - 1) + [True]
+    rows = range(first, first + len(values))
+    return Trie.from_sequences(
+        [[n] for n in rows], item_ids=rows, attributes={"v": values, "last": last}
+    )
+
+
+LARGE = [sign * (2**power + n) for sign in (1, -1) for power in (53, 62) for n in (-1, 0, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [*LARGE, 2**63 - 1, 3],
+        [*map(float, LARGE), 2.0**63, 0.5, np.inf],
+        [*LARGE, 2**70 + 1, 0.5],
+    ],
+    ids=["integers", "floats", "both"],
+)
+def test_integers_and_floats_compare_without_rounding(tmp_path, values):
+    asked = [*LARGE, *map(float, LARGE), 2**63, 2.0**63, 2**70, 2**70 + 1, 2.5, np.inf, -np.inf]
+    column([*values, None]).save(tmp_path / "numbers.trie")
+    assert_compares_exactly(Trie.load(tmp_path / "numbers.trie"), values, [(v, v) for v in asked])
+
+
+def test_integers_stay_exact_in_a_data_frame_with_nulls_and_in_a_merge_with_floats():
+    asked = [(value, value) for value in LARGE]
+    assert_compares_exactly(column(pandas.Series([*LARGE, None], dtype="Int64")), LARGE, asked)
+    merged = column([*LARGE, 0]).merge(column([0.5, None], first=len(LARGE)))
+    assert_compares_exactly(merged, [*LARGE, 0.5], asked)
+
+
+def test_times_compare_as_moments_whatever_their_zone_or_spelling():
+    texts = [
+        "2020-01-01T23:00:00+09:00",
+        "2020-01-01T21:00:00+00:00",
+        "2020-01-01T21:00:00Z",
+        "2020-01-01 21:00",
+        "2020-01-01T16:00:00.000-05:00",
+        "2020-01-01T21:00:00.5Z",
+        "2020-01-02T05:00:00+0900",
+        "1969-12-31T23:59:59.25",
+        "2020-01-02T00:00:00",
+    ]
+    times = list(map(datetime.datetime.fromisoformat, texts))
+    meant = [time if time.tzinfo else time.replace(tzinfo=datetime.UTC) for time in times]
+    for values in texts, times, [[text] for text in texts]:
+        assert_compares_exactly(
+            column([*values, None]), meant, list(zip(texts, meant, strict=True))
+        )
+
+
+def test_a_date_alone_and_other_strings_still_compare_as_text():
+    texts = ["2020-01-02T05:00:00+09:00", "2020-01-01", "soon", "1999-13-45T00:00"]
+    asked = ["2020-01-02", "2020-01-01", "soon", "2020-01-01T06:00:00Z"]
+    assert_compares_exactly(column([*texts, None]), texts, [(text, text) for text in asked])
 
 
 def test_a_merge_refuses_two_tokenizers_and_remembers_one():
