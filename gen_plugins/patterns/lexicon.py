@@ -93,6 +93,13 @@ class Lexicon:
             first, dict(respelled), np.flatnonzero(first == SILENT).tolist(), bytes(is_plain)
         )
 
+    def text(self, tokens: list[int]) -> str:
+        """The text of an item, whose first token may lose its leading space."""
+        if max(tokens) >= len(self.pieces):
+            raise InputError(f"the trie has token id {max(tokens)}, which the tokenizer lacks")
+        pieces = [self.openers[tokens[0]], *(self.pieces[token] for token in tokens[1:])]
+        return b"".join(pieces).decode(errors="replace")
+
     def write(self, text: bytes) -> list[int] | None:
         """Ordinary tokens that spell `text`, the longest first. None if it has a byte they lack."""
         tokens = []

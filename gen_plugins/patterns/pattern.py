@@ -54,10 +54,10 @@ class Pattern:
                 raise InputError(f"unknown trie {name!r:.60}. There are: {known:.500}")
             return as_trie(tries[name])
 
-        if not (marked := Marked(schema, named)).has_items:
-            raise InputError(f"the schema has no field with {KEYWORD}")
         lexicon = _lexicon(tokenizer)
-        return _made(*marked.plan(lexicon, any_whitespace=False), tokenizer, lexicon)
+        if not (marked := Marked(schema, lambda: lexicon, named)).has_items:
+            raise InputError(f"the schema has no field with {KEYWORD}")
+        return _made(*marked.plan(any_whitespace=False), tokenizer, lexicon)
 
     @classmethod
     def list(

@@ -4,25 +4,34 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.patterns.grammar import MAX_SLOTS, placeholder, xgrammar
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan, Slot
+from gen_plugins.patterns.schema.document import KEYWORD as KEYWORD
+from gen_plugins.patterns.schema.document import Document, Keyword, Node
+from gen_plugins.patterns.schema.shapes import Shape, misplaced
+from gen_plugins.patterns.schema.writer import Writer, unreached
 from gen_plugins.trie.trie import Trie
 
-KEYWORD = "x-trie"
-MAX_SCHEMA_DEPTH = 128
 LARGE_ENUM = 256
-_MOST_IN_AN_ANSWER = 65_536  # A larger catalog is never used up.
+# xgrammar's time to compile a string grows faster than its length: 2 s at 64,000 characters.
+MAX_LITERAL = 100_000
+MAX_ITEMS_READ = 10_000  # Of a trie, to see whether its items satisfy another keyword.
 
-_DEFINITIONS = ("$defs", "definitions")
-_MAPS = (*_DEFINITIONS, "properties", "patternProperties", "dependentSchemas")
-_DATA = ("const", "default", "enum", "example", "examples")
+_SPELLED_OUT = ("const", "enum", "pattern", "patternProperties", "properties", "required")
 _OF_STRINGS = ("const", "enum", "format", "maxLength", "minLength", "pattern")
-_UNIONS = ("anyOf", "oneOf")
+# Where response formats and tool definitions keep their schema.
+_WRAPPERS = """response_format format json_schema schema function parameters input_schema
+    inputSchema structured_outputs json""".split()
+_OF_SCHEMAS = ("properties", "items", "$ref", "allOf", "anyOf", "oneOf", "additionalProperties")
 _MARKER = re.compile(r'(\\"|)slot-([0-9a-f]{20})-([0-9]+)-')  # In EBNF, after any opening quote.
+# The rule for a character of a string with a length bound, which lets control characters in.
+_COUNTED_CHARACTER = re.compile(r'(?m)^(\w*_characters\w* ::= \(\(\[\^)(?=\\"\\\\\\r\\n\])')
+_NO_CONTROLS = r"\1\\0-\\x1f"
 
 
 class _Field(NamedTuple):
@@ -32,118 +41,104 @@ class _Field(NamedTuple):
 
 
 class Marked:
-    """A schema in which each field that holds an item has become a constant, its *marker*.
+    """A schema, rewritten so that each field that holds an item is a constant, its *marker*.
 
-    `named` finds the trie that `x-trie` names. `listed` may make one of a large enum.
+    `named` finds the trie that `x-trie` names. `listed` may make one of a large enum. With
+    `is_tag`, the schema is a structural tag, and each schema inside it is rewritten.
     """
 
     def __init__(
         self,
         schema: Any,
+        lexicon: Callable[[], Lexicon],
         named: Callable[[str], Trie],
         listed: Callable[[list[str]], Trie | None] = lambda _: None,
+        *,
+        is_tag: bool = False,
     ) -> None:
-        self._named, self._listed = named, listed
+        self._lexicon, self._named, self._listed, self._is_tag = lexicon, named, listed, is_tag
         text = as_text(schema)
         # The same for the same schema, so that its grammar is cached. No schema can hold its own.
         self._prefix = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:20]
         self._fields: list[_Field] = []
-        self._needed: set[int] = set()  # Those outside `$defs`, which the grammar must have.
+        self._texts: dict[str, tuple[list[str], bool]] = {}
         self._arrays = 0
-        parsed = parse(text)
-        self.schema = self._mark(parsed, parsed, 0, is_used=True)
-
-    @property
-    def has_items(self) -> bool:
-        return bool(self._fields)
-
-    def _mark(self, node: Any, root: Any, depth: int, *, is_used: bool) -> Any:
-        if depth > MAX_SCHEMA_DEPTH:
-            raise InputError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep")
-        if isinstance(node, list):
-            return [self._mark(each, root, depth + 1, is_used=is_used) for each in node]
-        if not isinstance(node, dict):
-            return node
-        if (replaced := self._replaced(node, root, is_used)) is not None:
-            node = {key: value for key, value in node.items() if key in _DEFINITIONS}
-        marked = {}
-        for key, value in node.items():
-            own_root = value if key in ("json_schema", "schema") else root  # In a structural tag.
-            if key in _MAPS and isinstance(value, dict):
-                used = is_used and key not in _DEFINITIONS
-                marked[key] = {
-                    n: self._mark(v, root, depth + 1, is_used=used) for n, v in value.items()
-                }
+        self.loose: list[Keyword] = []  # What is left to xgrammar, away from the catalog.
+        self._schema = parse(text)
+        if not isinstance(self._schema, dict):
+            raise InputTypeError(f"expected a JSON schema, which is an object, not {text!r:.60}")
+        document = Document(self._schema)
+        self._first_field = next(iter(document.fields), document.root)
+        for field in document.fields:
+            _check_field(field)
+            named(field.keywords[KEYWORD])
+        self.has_items = bool(document.fields)
+        if not self.has_items and not any(map(_is_large_enum, document.nodes)):
+            return
+        try:
+            if is_tag:
+                self._rewrite_tag(document)
             else:
-                marked[key] = (
-                    value
-                    if key in _DATA
-                    else self._mark(value, own_root, depth + 1, is_used=is_used)
-                )
-        return marked | (replaced or {})
+                _check_unwrapped(document)
+                self._schema = self._rewritten(document, is_json=True)
+        except RecursionError:
+            raise InputError("the schema's references are nested too deep") from None
+        except OverflowError:
+            raise InputError("the schema has a number that is too large") from None
+        self.has_items |= bool(self._fields)
 
-    def _replaced(self, node: dict[str, Any], root: Any, is_used: bool) -> dict[str, Any] | None:
-        """None unless the node is a field of items, or an array of distinct ones."""
-        if node.get("uniqueItems") is True and (entry := self._entry(node.get("items"), root)):
-            self._arrays += 1
-            marker = self._marker(entry._replace(array=self._arrays), is_used)
-            return _of_distinct(node, len(entry.trie)) | {"items": marker}
-        if (field := self._field(node)) is None:
+    def _rewritten(self, document: Document, *, is_json: bool) -> dict[str, Any]:
+        writer = Writer(document, self, is_json=is_json)
+        schema = writer.write()
+        self.loose += writer.loose
+        return schema
+
+    def _rewrite_tag(self, tag: Document) -> None:
+        inside: set[int] = set()  # The subschemas of the schemas that are rewritten.
+        for holder in tag.nodes:
+            own = holder.keywords
+            key = "json_schema" if "json_schema" in own else "schema"
+            if id(own) not in inside and isinstance(own.get(key), dict):
+                document = Document(own[key], f"{holder.path}/{key}")
+                inside.update(id(node.keywords) for node in document.nodes)
+                is_json = own.get("style", "json") == "json" and not own.get("excludes")
+                is_json &= own.get("type") != "qwen_xml_parameter"
+                if document.fields or any(map(_is_large_enum, document.nodes)):
+                    own[key] = self._rewritten(document, is_json=is_json)
+        for field in tag.fields:
+            if id(field.keywords) not in inside:
+                raise unreached(field)
+
+    def texts(self, name: str) -> tuple[list[str], bool]:
+        """The texts of a trie's first items, and whether those are all of them."""
+        if name not in self._texts:
+            lexicon = self._lexicon()
+            items = [tokens for _, tokens in islice(self._named(name).items(), MAX_ITEMS_READ + 1)]
+            self._texts[name] = list(map(lexicon.text, items)), len(items) <= MAX_ITEMS_READ
+        return self._texts[name]
+
+    def marker(self, shape: Shape, *, distinct: bool) -> tuple[dict[str, Any], int] | None:
+        """The schema that stands for the shape's trie, and its size. None if it has no trie."""
+        trie, values = None, shape.values or []
+        if shape.trie is not None:
+            trie = self._named(shape.trie)
+        elif shape.type == "string" and len(values) >= LARGE_ENUM - 1 and all(values):
+            trie = self._listed(values) if any(map(_is_large_enum, shape.nodes)) else None
+        if trie is None:
             return None
-        marker = self._marker(field, is_used)
-        return {"anyOf": [marker, {"type": "null"}]} if _is_nullable(node) else marker
+        self._arrays += distinct
+        self._fields.append(_Field(trie, shape.trie is None, self._arrays * distinct))
+        return {"const": f"slot-{self._prefix}-{len(self._fields) - 1}-"}, len(trie)
 
-    def _field(self, node: dict[str, Any]) -> _Field | None:
-        if KEYWORD in node:
-            _check_string(node)
-            return _Field(self._named(node[KEYWORD]), False)
-        values = node.get("enum")
-        if not isinstance(values, list) or len(values) < LARGE_ENUM:
-            return None
-        strings = [value for value in values if value is not None]
-        is_plain = node.keys() & {*_OF_STRINGS, *_UNIONS, "allOf", "$ref"} == {"enum"}
-        if not is_plain or _types(node) - {"null"} not in ({"string"}, set()):
-            return None
-        trie = self._listed(strings) if set(map(type, strings)) == {str} and all(strings) else None
-        return None if trie is None else _Field(trie, True)
-
-    def _entry(self, node: Any, root: Any) -> _Field | None:
-        """The field that the entries of an array are. Nulls are left out, lest they repeat."""
-        for _ in range(MAX_SCHEMA_DEPTH):
-            if not isinstance(node, dict) or (field := self._field(node)):
-                return field if isinstance(node, dict) else None
-            branches = [
-                b
-                for key in (*_UNIONS, "allOf")
-                for b in _list(node.get(key))
-                if b != {"type": "null"}
-            ]
-            if len(branches) > 1 and any(
-                KEYWORD in _list_of_keys(_target(b, root)) for b in branches
-            ):
-                raise InputError(f"with uniqueItems, an entry that has {KEYWORD} cannot be a union")
-            if len(branches) != 1 and "$ref" not in node:
-                break
-            node = branches[0] if len(branches) == 1 else _target(node, root)
-        return None
-
-    def _marker(self, field: _Field, is_used: bool) -> dict[str, str]:
-        self._fields.append(field)
-        self._needed |= {len(self._fields) - 1} if is_used else set()
-        return {"const": f"slot-{self._prefix}-{len(self._fields) - 1}-"}
-
-    def plan(
-        self, lexicon: Lexicon, *, is_tag: bool = False, **style: Any
-    ) -> tuple[Plan, list[Trie]]:
-        """`style` is for xgrammar: how a schema's answer is spaced."""
+    def plan(self, **style: Any) -> tuple[Plan, list[Trie]]:
+        """The plan and its tries. `style` is for xgrammar: how a schema's answer is spaced."""
+        lexicon = self._lexicon()
         tries: dict[int, Trie] = {}
         slots: dict[tuple[Slot, int], int] = {}
-        seen = set()
 
         def slot_for(found: re.Match[str]) -> str:
             if found[2] != self._prefix:
                 return found[0]
-            seen.add(int(found[3]))
             field = self._fields[int(found[3])]
             tries.setdefault(id(field.trie), field.trie)
             # Tags that write arguments as XML leave a string unquoted.
@@ -156,35 +151,52 @@ class Marked:
             number = slots.setdefault((slot, field.array), len(slots))
             return f'{found[1]}" Token({placeholder(lexicon, number)}) "'
 
-        text = _MARKER.sub(slot_for, self._grammar(is_tag, style))
-        if self._needed - seen or not slots:
-            raise InputError(
-                f"{KEYWORD} stands where no answer would be held to it: under a keyword that "
-                "xgrammar ignores, such as not or if, or in a definition that nothing uses"
-            )
+        text = _MARKER.sub(slot_for, _COUNTED_CHARACTER.sub(_NO_CONTROLS, self._grammar(style)))
+        if not slots:
+            raise unreached(self._first_field)
         if len(slots) > MAX_SLOTS:
             raise InputError(f"the schema has over {MAX_SLOTS} tries and arrays of distinct items")
         return Plan("grammar", tuple(slot for slot, _ in slots), text), list(tries.values())
 
-    def _grammar(self, is_tag: bool, style: dict[str, Any]) -> str:
+    def _grammar(self, style: dict[str, Any]) -> str:
         with xgrammar() as module:
-            if not is_tag:
-                return str(module.Grammar.from_json_schema(json.dumps(self.schema), **style))
-            if "structures" not in self.schema:
-                return str(module.Grammar.from_structural_tag(json.dumps(self.schema)))
+            if not self._is_tag:
+                return str(module.Grammar.from_json_schema(json.dumps(self._schema), **style))
+            if "structures" not in self._schema:
+                return str(module.Grammar.from_structural_tag(json.dumps(self._schema)))
             tags = [  # The older form.
                 module.StructuralTagItem(
                     begin=tag["begin"], schema=json.dumps(tag["schema"]), end=tag["end"]
                 )
-                for tag in self.schema["structures"]
+                for tag in self._schema["structures"]
             ]
-            return str(module.Grammar.from_structural_tag(tags, self.schema["triggers"]))
+            return str(module.Grammar.from_structural_tag(tags, self._schema["triggers"]))
 
 
 def as_text(schema: Any) -> str:
-    """`schema` is JSON, a mapping, or a Pydantic model."""
-    if isinstance(schema, str):
-        return schema
+    """A schema's JSON, checked against `MAX_LITERAL`. It may be a mapping or a Pydantic model."""
+    text = schema if isinstance(schema, str) else _dumped(schema)
+    # Splitting is much quicker than parsing, and few schemas have a long string of any kind.
+    if len(text) > MAX_LITERAL:
+        unescaped = text.replace("\\\\", "_").replace('\\"', "_")
+        if max(map(len, unescaped.split('"'))) > MAX_LITERAL:
+            _check_literals(parse(text))
+    return text
+
+
+def _check_literals(schema: Any) -> None:
+    for node in Document(schema).nodes if isinstance(schema, dict) else ():
+        for name in _SPELLED_OUT:
+            given = node.keywords.get(name)
+            for value in given if isinstance(given, list | dict) and name != "const" else [given]:
+                if (size := len(value if isinstance(value, str) else str(value))) > MAX_LITERAL:
+                    raise InputError(
+                        f"{Keyword(node, name)} has a string of {size:,} characters, and the "
+                        f"limit is {MAX_LITERAL:,}"
+                    )
+
+
+def _dumped(schema: Any) -> str:
     schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     if not isinstance(schema, Mapping):
         raise InputTypeError(f"expected a JSON schema or a Pydantic model, not {schema!r:.60}")
@@ -201,59 +213,32 @@ def parse(text: str) -> Any:
         raise InputError(f"the schema is not valid JSON: {error!s:.200}") from None
 
 
-def _list(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [] if given is None else [given]
+def _is_large_enum(node: Node) -> bool:
+    return isinstance(values := node.keywords.get("enum"), list) and len(values) >= LARGE_ENUM
 
 
-def _list_of_keys(node: Any) -> list[str]:
-    return list(node) if isinstance(node, dict) else []
+def _check_field(node: Node) -> None:
+    """Refuses the mistakes that can be seen in the subschema that has `x-trie` itself."""
+    where, stated = Keyword(node, KEYWORD), node.keywords.get("type", "string")
+    if not isinstance(name := node.keywords[KEYWORD], str):
+        raise InputTypeError(f"{where} must be the name of a trie, not {name!r:.60}")
+    types = stated if isinstance(stated, list) else [stated]
+    if {str(each) for each in types} - {"null"} not in ({"string"}, set()):
+        raise misplaced(node, types)
+    if other := sorted(node.keywords.keys() & _OF_STRINGS):
+        raise InputError(f"{where} decides the whole string, so drop {other[0]}")
 
 
-def _types(node: dict[str, Any]) -> set[str]:
-    """Pydantic writes an optional string as a union, with the field's keywords beside it."""
-    branches = [branch for key in _UNIONS for branch in _list(node.get(key))]
-    plain = [b["type"] if _list_of_keys(b) == ["type"] else "other" for b in branches]
-    return set(map(str, [*_list(node.get("type")), *plain]))
-
-
-def _is_nullable(node: dict[str, Any]) -> bool:
-    if KEYWORD in node:
-        return "null" in _types(node)
-    return None in node["enum"] and _types(node) != {"string"}
-
-
-def _check_string(node: dict[str, Any]) -> None:
-    if not isinstance(name := node[KEYWORD], str):
-        raise InputTypeError(f"{KEYWORD} must be the name of a trie, not {name!r:.60}")
-    if _types(node) - {"null"} != {"string"}:
-        hint = ". For an array, put it on the items" if "array" in _types(node) else ""
-        raise InputError(f'{KEYWORD} {name!r:.60} must stand beside "type": "string"{hint}')
-    if other := sorted(node.keys() & {*_OF_STRINGS, "allOf", "$ref"}):
-        raise InputError(f"{KEYWORD} {name!r:.60} decides the whole string, so drop {other[0]}")
-
-
-def _target(node: Any, root: Any) -> Any:
-    """What a local `$ref` points at, or else the node itself."""
-    if not isinstance(node, dict) or not isinstance(path := node.get("$ref"), str):
-        return node
-    for part in path.split("/")[1:]:
-        root = (
-            root.get(part.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-        )
-    return root
-
-
-def _of_distinct(array: dict[str, Any], items: int) -> dict[str, Any]:
-    """Bounded by the catalog, so that no comma leads to a dead end."""
-    if "prefixItems" in array:
-        raise InputError(f"with uniqueItems, an array of {KEYWORD} cannot have prefixItems")
-    bounds: dict[str, int] = {key: array[key] for key in ("minItems", "maxItems") if key in array}
-    if not all(type(bound) is int for bound in bounds.values()):
-        raise InputTypeError("minItems and maxItems must be integers")
-    if bounds.get("minItems", 0) > items:
+def _check_unwrapped(document: Document) -> None:
+    """Refuses a whole response format or tool definition, and says where its schema is."""
+    node, steps = document.root, ""
+    while node.keywords.keys().isdisjoint((*_OF_SCHEMAS, KEYWORD)):
+        keys = [key for key in _WRAPPERS if isinstance(node.keywords.get(key), dict)]
+        inner = [(key, n) for key in keys for n in document.child(node, key) if n.has_items]
+        if not inner:
+            break
+        steps, node = f'{steps}["{inner[0][0]}"]', inner[0][1]
+    if steps:
         raise InputError(
-            f"an array of {bounds['minItems']:,} distinct items cannot be made of {items:,}"
+            f"this is a response format or a tool definition, not a schema: pass its {steps}"
         )
-    if items < bounds.get("maxItems", _MOST_IN_AN_ANSWER):
-        bounds["maxItems"] = items
-    return {"type": array.get("type", "array"), **bounds}

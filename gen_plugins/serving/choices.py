@@ -9,6 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
+from gen_plugins.patterns.schemas import MAX_LITERAL
 from gen_plugins.rows.arrays import Ragged
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.serving.limits import MAX_CHOICE_CHARACTERS, MAX_CHOICES
@@ -30,7 +31,18 @@ class ChoiceBuilder:
         self._model = eos_token_ids, vocab_size
 
     def build(self, choices: list[str]) -> Trie | None:
-        """None if the tokenizer changes some choice, as one that lowercases does."""
+        """None if the tokenizer changes some choice, as one that lowercases does.
+
+        The engine's own grammar then gets the list, so its strings must be within that one's limit.
+        """
+        trie = self._built(choices)
+        if trie is None and (size := max(map(len, choices))) > MAX_LITERAL:
+            raise InputError(
+                f"choice has a string of {size:,} characters, and the limit is {MAX_LITERAL:,}"
+            )
+        return trie
+
+    def _built(self, choices: list[str]) -> Trie | None:
         try:
             rows = self._encoder.encode(choices)
             trie = assemble(rows, None, None)

@@ -74,7 +74,7 @@ class Patterns:
             constraint = self._listed(strings) if self._grammars.takes_enums else None
             return None if constraint is None else kept(constraint)
 
-        marked = Marked(schema.text, served, listed)
+        marked = Marked(schema.text, self._lexicon, served, listed, is_tag=schema.is_tag)
         is_plain = request.name in (None, NONE) and not (request.is_filtered or request.stops)
         if not named and not (marked.has_items and is_plain and not request.is_contradicted):
             return None
@@ -82,11 +82,12 @@ class Patterns:
             raise InputError(
                 f"trie names {request.name!r:.60}, which no {KEYWORD} of the schema does"
             )
-        if not schema.is_tag and self._grammars.is_unsupported(marked.schema):
-            raise InputError(
-                f"the schema has a keyword that xgrammar lacks, so it cannot have {KEYWORD}"
-            )
-        plan, tries = marked.plan(self._lexicon(), is_tag=schema.is_tag, **self._grammars.style)
+        for keyword in () if schema.is_tag else marked.loose:
+            if self._grammars.is_unsupported(_without_subschemas(keyword.node.keywords)):
+                raise InputError(
+                    f"xgrammar cannot enforce {keyword}, so the schema cannot have {KEYWORD}"
+                )
+        plan, tries = marked.plan(**self._grammars.style)
         return self._constraint(plan, [parts[id(trie)] for trie in tries])
 
     def _constraint(self, plan: Plan, parts: Sequence[Constraint]) -> Constraint:
@@ -98,3 +99,12 @@ class Patterns:
         if self._detokenizer is None:
             raise InputError("a pattern needs a tokenizer that gen-plugins can read")
         return Lexicon.of(self._detokenizer)
+
+
+def _without_subschemas(keywords: dict[str, Any]) -> dict[str, Any]:
+    """So that the engine judges one subschema alone, and not those that we have rewritten."""
+    return {
+        name: dict.fromkeys(value, True) if isinstance(value, dict) else value
+        for name, value in keywords.items()
+        if name == "type" or not isinstance(value, list)
+    }

@@ -91,9 +91,10 @@ def test_a_pydantic_field_declares_its_trie_and_a_filter_holds(gpt2):
             {"type": "array", "uniqueItems": True, "minItems": 11, "items": ITEM},
             "cannot be made of 10",
         ),
-        (whole(a=ITEM, b={"type": "string", "not": ITEM}), "no answer would be held to it"),
+        (whole(a=ITEM, b={"type": "string", "not": ITEM}), "not at #/properties/b cannot"),
         (whole(**{"x-trie": {"type": "string"}}), "no field with x-trie"),
-        (whole(a=ITEM, b={"type": "float"}), "xgrammar refuses"),
+        (whole(a=ITEM, b={"type": "float"}), "type at #/properties/b is no JSON type"),
+        (whole(a=ITEM, b={"type": "string", "pattern": "("}), "xgrammar refuses"),
         ("{", "not valid JSON"),
     ],
 )

@@ -211,8 +211,24 @@ def test_where_holds_for_sampling_and_for_beams(server, world):
             complete(server, vllm_xargs={"trie_where": text})
 
 
+HUGE = "x" * 2_000_000
+
+
 def test_a_schema_and_a_list_hold_items(server, world):
     assert_patterns_hold(server, world)
+
+
+def test_a_model_that_leans_to_a_non_item_cannot_write_one(server, world):
+    """Zod's optional, a reference in `allOf`, and an open object with a key that is not ASCII."""
+    city = {"$ref": "#/$defs/city"}
+    fields = {"é": {"anyOf": [{"not": {}}, city]}, "to": {"allOf": [city, {"title": "To"}]}}
+    schema = {"properties": fields, "required": list(fields), "$defs": {"city": CITY}}
+    schema |= {"additionalProperties": True, "maxProperties": 2}
+    body = without_spaces(world) | {"n": 4, "seed": 0, "structured_outputs": {"json": schema}}
+    body["logit_bias"] |= {str(token): 5 for token in world.tokenizer.encode('z"')}
+    for choice in complete(server, **body):
+        answer = json.loads(choice.text)
+        assert answer.keys() == fields.keys() and set(answer.values()) <= set(CITIES)
 
 
 def test_a_schema_streams_in_chat_with_the_filters_of_its_request(server, world):
@@ -257,6 +273,11 @@ def test_a_large_enum_becomes_a_trie_unless_that_would_refuse_the_request(server
         ({"structured_outputs": {"json": CITY | {"type": "number"}}}, "must stand beside"),
         ({"structured_outputs": {"json": CITY}, "use_beam_search": True}, "Sample instead"),
         ({"structured_outputs": {"json": CITY}, "vllm_xargs": {"trie": "wide"}}, "no x-trie"),
+        ({"structured_outputs": {"json": TRIP | {"not": {"minProperties": 1}}}}, "not at #"),
+        ({"structured_outputs": {"json": {"name": "trip", "schema": TRIP}}}, 'its ["schema"]'),
+        ({"structured_outputs": {"json": {"enum": [HUGE]}}}, "limit is 100,000"),
+        ({"structured_outputs": {"json": {"enum": [HUGE, *map(str, range(300))]}}}, "limit is"),
+        ({"structured_outputs": {"choice": [HUGE]}}, "limit is 100,000"),
         ({"vllm_xargs": {"trie_min_items": 7}}, "7 distinct items cannot be made of 6"),
         ({"vllm_xargs": {"trie_max_items": 2}, "use_beam_search": True}, "Sample instead"),
         ({"vllm_xargs": {"trie_end": "]"}}, "spans need trie_start"),

@@ -1,0 +1,419 @@
+"""Writes shapes as a schema for xgrammar, using only keywords that it is known to enforce.
+
+A place in the answer is *strict* if a catalog field may stand at it or beneath it. There, a keyword
+that is not enforced is an error. Elsewhere it is noted, and xgrammar does what it can.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from itertools import combinations, compress, count
+from typing import Any, Protocol
+
+from gen_plugins.errors import InputError
+from gen_plugins.patterns.schema import keywords, regexes
+from gen_plugins.patterns.schema.document import KEYWORD, NOTHING, Document, Keyword, Node
+from gen_plugins.patterns.schema.keywords import Nodes, UndecidedError, holders
+from gen_plugins.patterns.schema.shapes import ANY, Shape, Shapes
+
+Json = dict[str, Any]
+
+_OF_A_PLAIN_REFERENCE = {"$ref", "title", "description", "default"}
+_CONTAINERS = ("array", "object")
+_MOST_IN_AN_ANSWER = 65_536  # A larger catalog is never used up.
+_LONGER_THAN_A_FORMAT = 254
+_DEEPEST_IN_PLACE = 8  # Deeper members become definitions, so that writing never recurses far.
+_FEW_VALUES = 8  # A longer list is written once, however often it is used.
+
+
+class Fields(Protocol):
+    """Decides which strings come from a trie."""
+
+    def texts(self, name: str) -> tuple[list[str], bool]:
+        """The texts of a trie's first items, and whether those are all of them."""
+
+    def marker(self, shape: Shape, *, distinct: bool) -> tuple[Json, int] | None:
+        """The schema that stands for the shape's trie, and its size. None if it has no trie."""
+
+
+class Writer:
+    """`is_json` is false for the styles of tool call that are not JSON, such as XML."""
+
+    def __init__(self, document: Document, fields: Fields, *, is_json: bool = True) -> None:
+        self._document, self._fields, self._is_json = document, fields, is_json
+        self._shapes = Shapes(document, fields.texts)
+        self._names: dict[tuple[Nodes, bool], str | None] = {}  # None: written once, in place.
+        self._pending: deque[tuple[Nodes, bool]] = deque()
+        self._serials, self._depth = count(), 0
+        self._contested: set[Nodes] = set()
+        self._used: set[Node] = set()
+        self._spare: list[Node] = []  # Subschemas that are rightly left unwritten.
+        self.loose: list[Keyword] = []  # What is left to xgrammar, away from the catalog.
+
+    def write(self) -> Json:
+        """The rewritten schema."""
+        schema, definitions = self._union((self._document.root,), False), {}
+        while self._pending:
+            key = self._pending.popleft()
+            definitions[self._names[key]] = self._union(*key)
+        spare = tuple(f"{node.path}/" for node in self._spare if node.resource)
+        for field in self._document.fields:
+            if not (
+                field in self._used or field.is_definition or f"{field.path}/".startswith(spare)
+            ):
+                raise unreached(field)
+        return schema | ({"$defs": definitions} if definitions else {})
+
+    def _member(self, nodes: Nodes, strict: bool) -> Json:
+        """The schema of an entry or a property: in place, or as a reference if it may recur."""
+        strict |= nodes in self._contested
+        nodes = tuple(dict.fromkeys(map(self._dereferenced, nodes)))
+        key, shapes = (nodes, strict), self._shapes.of(nodes, strict)
+        if all(s.type not in _CONTAINERS and len(s.values or ()) <= _FEW_VALUES for s in shapes):
+            return self._union(nodes, strict)
+        is_shared = key in self._names or any(node.is_definition for node in nodes)
+        if not is_shared and self._depth < _DEEPEST_IN_PLACE:
+            self._names[key], self._depth = None, self._depth + 1
+            written = self._union(nodes, strict)
+            self._depth -= 1
+            return written
+        if self._names.get(key) is None:
+            self._names[key] = f"d{next(self._serials)}"
+            self._pending.append(key)
+        return {"$ref": f"#/$defs/{self._names[key]}"}
+
+    def _dereferenced(self, node: Node) -> Node:
+        """So that all plain references to a definition share what is written for it."""
+        is_plain = "$ref" in node.keywords and node.keywords.keys() <= _OF_A_PLAIN_REFERENCE
+        return (self._document.target(node) if is_plain else None) or node
+
+    def _union(self, nodes: Nodes, strict: bool) -> Json:
+        if not (shapes := self._shapes.of(nodes, strict)):
+            raise InputError(f"no value satisfies the schema at {nodes[0].path:.300}")
+        if len(shapes) == 1 and not (strict or shapes[0].gaps or shapes[0].type in _CONTAINERS):
+            return self._shape(shapes[0], False, False)  # Most members: nothing to weigh.
+        have_items = list(map(self._has_items, shapes))
+        with_items = list(compress(shapes, have_items))
+        near_items = strict or any(node.has_items for node in nodes)
+        written = []
+        for shape, has_items in zip(shapes, have_items, strict=True):
+            self._shapes.step()
+            if has_items:
+                bears = True
+            elif shape.type == ANY or _hides_items(shape) or (shape.gaps and not with_items):
+                bears = near_items
+            else:
+                contests = [self._contests(shape, other) for other in with_items]
+                bears = any(contests) or (strict and shape.type in (*_CONTAINERS, "string"))
+            self._report(shape.gaps, bears)
+            written.append(self._shape(shape, bears, strict))
+        return written[0] if len(written) == 1 else {"anyOf": written}
+
+    def _contests(self, shape: Shape, other: Shape) -> bool:
+        """Whether a branch writes where another has a catalog field, and could pass for it.
+
+        The members in which it does so become strict.
+        """
+        if shape.type != other.type or shape.type not in _CONTAINERS:
+            return shape.type == other.type
+        if shape.values is not None or self._shapes.differing_tags(shape.nodes, other.nodes):
+            return False
+        document, both = self._document, (shape.nodes, other.nodes)
+        if shape.type == "array":
+            pairs = [[keywords.entry_schemas(document, n, p) for n in both] for p in (0, math.inf)]
+        else:
+            names = keywords.named(shape.nodes + other.nodes * keywords.is_open(shape.nodes))
+            pairs = [[self._of_key(nodes, name, False) for nodes in both] for name in names]
+        contested = []
+        for own, theirs in pairs:
+            ours, rivals = self._shapes.of(own), self._shapes.of(theirs)
+            types = {rival.type for rival in rivals if self._has_items(rival)}
+            if types and any(each.type in (*types, ANY) for each in ours):
+                contested.append(own)
+        self._contested.update(contested)
+        return bool(contested)
+
+    def _has_items(self, shape: Shape) -> bool:
+        """Whether the shape is a catalog field, or has one among its members."""
+        if shape.type not in _CONTAINERS:
+            return shape.trie is not None
+        return any(
+            self._document.node(each, node, name).has_items
+            for node in shape.nodes
+            for name in (*keywords.CONSTRAINTS[shape.type], "additionalItems")
+            for each in _held(name, node.keywords.get(name))
+            if isinstance(each, dict | Node)
+        )
+
+    def _report(self, gaps: Iterable[Keyword], strict: bool) -> None:
+        for keyword in gaps:
+            if strict:
+                hint = ". Use anyOf, or make its branches exclusive" * (keyword.name == "oneOf")
+                raise InputError(
+                    f"{keyword} cannot be enforced, and it bears on a field with {KEYWORD}{hint}"
+                )
+            self.loose.append(keyword)
+
+    def _shape(self, shape: Shape, strict: bool, is_contested: bool) -> Json:
+        """`is_contested` makes the members strict too, though they hold no catalog field."""
+        if marker := self._marker(shape, distinct=False):
+            return marker[0]
+        if shape.values is not None:
+            is_whole = shape.type == "null" or (shape.type == "boolean" and len(shape.values) > 1)
+            return {"type": shape.type} | ({} if is_whole else {"enum": shape.values})
+        if shape.type == ANY:
+            return {}
+        if shape.type == "string":
+            return self._string(shape.nodes, strict)
+        if shape.type == "array":
+            return self._array(shape.nodes, strict, is_contested)
+        if shape.type == "object":
+            return self._object(shape.nodes, strict, is_contested)
+        return self._number(shape)
+
+    def _marker(self, shape: Shape, *, distinct: bool) -> tuple[Json, int] | None:
+        self._used.update(holders(shape.nodes, KEYWORD) if shape.trie else ())
+        return self._fields.marker(shape, distinct=distinct)
+
+    def _string(self, nodes: Nodes, strict: bool) -> Json:
+        """xgrammar enforces one of a format, a pattern and lengths: the first that it is given."""
+        formats, patterns = holders(nodes, "format"), holders(nodes, "pattern")
+        written = {"type": "string"} | _sizes(nodes, "string")
+        self.loose += [Keyword(node, "format") for node in formats]
+        if formats:
+            written["format"] = formats[0].keywords["format"]
+        if patterns:
+            pattern = patterns[0].get("pattern", str)
+            written["pattern"] = regexes.for_json(pattern) if self._is_json else pattern
+            is_dropped = bool(formats) or regexes.looks_around(pattern)
+            others = [n for n in patterns if is_dropped or n.keywords["pattern"] != pattern]
+            self._report((Keyword(node, "pattern") for node in others), strict)
+        low, high = keywords.bounds(nodes, "string")
+        if formats:  # Pydantic's URLs have these bounds, which no answer comes near.
+            low, high = low * (low > 1), math.inf if high >= _LONGER_THAN_A_FORMAT else high
+        elif patterns and low == 1 and (search := regexes.searcher(pattern)) and not search(""):
+            low = 0
+        for name in _limits("Length", low, high) if formats or patterns else ():
+            self._report(_stated(nodes, name), strict)
+        return written
+
+    def _number(self, shape: Shape) -> Json:
+        written: Json = {"type": shape.type}
+        if not keywords.are_bounded(shape.nodes):
+            return written
+        for side, whole in zip(
+            ("min", "max"), keywords.bounds(shape.nodes, "integer"), strict=True
+        ):
+            bound, is_exclusive = keywords.number_bound(shape.nodes, side)
+            if shape.type == "integer" and not isinstance(bound, int):
+                bound, is_exclusive = whole, False
+            if abs(bound) != math.inf:
+                written[f"exclusive{side.title()}imum" if is_exclusive else f"{side}imum"] = bound
+        for node in holders(shape.nodes, "multipleOf"):
+            written.setdefault("multipleOf", node.keywords["multipleOf"])
+            self.loose.append(Keyword(node, "multipleOf"))
+        return written
+
+    def _array(self, nodes: Nodes, strict: bool, is_contested: bool) -> Json:
+        document, (low, high) = self._document, keywords.bounds(nodes, "array")
+        length = max((len(keywords.prefix(document, node)) for node in nodes), default=0)
+        entries = [keywords.entry_schemas(document, nodes, place) for place in range(length + 1)]
+        if length and not entries[-1] and low <= length:  # As in xgrammar, a prefix closes it.
+            high = min(high, length)
+        high = min([high, *(place for place, e in enumerate(entries) if not self._shapes.of(e))])
+        kept = int(min(high, length + 1))
+        self._spare += [node for entry in entries[kept:] for node in entry]
+        entries = entries[:kept]
+        unique = [Keyword(n, "uniqueItems") for n in nodes if n.keywords.get("uniqueItems") is True]
+        if unique and entries and not length and (written := self._distinct(entries[0], low, high)):
+            self._check_contains(nodes, [(*entries[0], _STRING)], high, strict)
+            return written
+        self._report(unique if high > 1 else (), strict)
+        self._check_contains(nodes, entries, high, strict)
+        members = [self._member(each, is_contested) for each in entries]
+        written = {"type": "array", "items": members.pop() if len(members) > length else False}
+        written |= {"prefixItems": members} if members else {}
+        return written | _limits("Items", low, high)
+
+    def _check_contains(
+        self, nodes: Nodes, entries: list[Nodes], high: float, strict: bool
+    ) -> None:
+        """`contains` is enforced only where the entries that an array must have are enough."""
+        for node in holders(nodes, "contains"):
+            keyword, low = Keyword(node, "contains"), keywords.bounds(nodes, "array")[0]
+            wanted = self._document.child(*keyword)
+            self._spare += wanted
+            fits = [
+                self._shapes.are_within(entry, wanted, keyword) for entry in entries[: int(low)]
+            ]
+            sure = sum(fits) + (low - len(fits)) * (fits[-1:] == [True])
+            least = node.get("minContains", int | float, 1)
+            if sure < least or node.get("maxContains", int | float, high) < high:
+                self._report([keyword], strict)
+
+    def _distinct(self, entry: Nodes, low: float, high: float) -> Json | None:
+        """An array of distinct items, or None for other entries. Nulls go, lest they repeat."""
+        shapes = [shape for shape in self._shapes.of(entry) if shape.type != "null"]
+        if len(shapes) != 1 and len({shape.trie or id(shape) for shape in shapes}) != 1:
+            return None
+        markers = [self._marker(shape, distinct=True) for shape in shapes]
+        if markers[0] is None:
+            return None
+        self._report((gap for shape in shapes for gap in shape.gaps), shapes[0].trie is not None)
+        marker, size = markers[0]
+        if low > size:
+            raise InputError(f"an array of {low:,} distinct items cannot be made of {size:,}")
+        if size < min(high, _MOST_IN_AN_ANSWER):  # So that no comma leads to a dead end.
+            high = size
+        return {"type": "array", "items": marker} | _limits("Items", low, high)
+
+    def _object(self, nodes: Nodes, strict: bool, is_contested: bool) -> Json:
+        names, sizes = keywords.named(nodes), _sizes(nodes, "object")
+        keys = self._keys(nodes)
+        if keys and (names or sizes.get("minProperties", 0) > 1) and all(k.values for k in keys):
+            if keywords.is_open(nodes):  # Named one by one, none of them can come twice.
+                names = list(dict.fromkeys(names + [v for key in keys for v in key.values or ()]))
+            keys = []
+        properties = {}
+        for name in names:
+            member = self._of_key(nodes, name, strict)
+            if self._shapes.of(member, is_contested):
+                properties[name] = self._member(member, is_contested)
+        needed = [name for name in keywords.required(nodes) if name in properties]
+        written = {"type": "object", "additionalProperties": False, "required": needed} | sizes
+        written |= {"properties": properties} if properties else {}
+        if any(node.get("patternProperties", dict) for node in nodes):
+            return written | self._patterned_keys(nodes, names, strict, is_contested)
+        return written | self._other_keys(nodes, names, keys, strict, is_contested)
+
+    def _of_key(self, nodes: Nodes, name: str, strict: bool) -> Nodes:
+        """The subschemas for the value under a key. Where that is undecided, those that name it."""
+        try:
+            return self._shapes.of_key(nodes, name)
+        except UndecidedError as error:
+            self._report([error.keyword], strict)
+        declared = ((node, node.get("properties", dict, {})) for node in nodes)
+        return tuple(
+            self._document.node(d[name], n, "properties") for n, d in declared if name in d
+        )
+
+    def _keys(self, nodes: Nodes) -> list[Shape] | None:
+        """The shapes of an object's keys. None if they may be any string."""
+        if not (schemas := keywords.children(self._document, nodes, "propertyNames")):
+            return None
+        keys = self._shapes.of((*schemas, _STRING))
+        limits = (*keywords.CONSTRAINTS["string"], "format")
+        for key in keys:
+            if not (key.values or key.gaps or any(holders(key.nodes, name) for name in limits)):
+                return None
+        return keys
+
+    def _other_keys(
+        self,
+        nodes: Nodes,
+        names: list[str],
+        keys: list[Shape] | None,
+        strict: bool,
+        is_contested: bool,
+    ) -> Json:
+        """The keywords for keys that are not named. None of those may spell a named key."""
+        values = keywords.children(self._document, nodes, "additionalProperties")
+        least = keywords.bounds(nodes, "object")[0]
+        is_open = keywords.is_open(nodes) or least > len(names)
+        if not is_open or keys == [] or not self._shapes.of(values, is_contested):
+            return {}
+        if names and strict and (keys or not self._is_json):
+            return {}  # We cannot keep these keys apart from the named ones.
+        written = {"additionalProperties": self._member(values, is_contested)}
+        if keys:
+            schemas = keywords.children(self._document, nodes, "propertyNames")
+            written["propertyNames"] = self._union((*schemas, _STRING), False)
+            self.loose += _stated(nodes, "propertyNames") if names else ()
+            if least > 1 and any(key.trie for key in keys):  # An item could be its key twice.
+                self._report(_stated(nodes, "minProperties"), True)
+        elif names and self._is_json:
+            # xgrammar's own rule lets a named key in again if it is escaped, or is not ASCII.
+            written["propertyNames"] = {"type": "string", "pattern": regexes.other_than(names)}
+        return written
+
+    def _patterned_keys(
+        self, nodes: Nodes, names: list[str], strict: bool, is_contested: bool
+    ) -> Json:
+        """`patternProperties`. xgrammar holds a key to any one pattern, not to all that it fits."""
+        document, written = self._document, {}
+        owners = {p: n for n in nodes for p in n.get("patternProperties", dict, ())}
+        schemas = {}
+        for pattern in owners:
+            found: list[Node] = []
+            for node in nodes:
+                own = node.get("patternProperties", dict, {})
+                if pattern in own:
+                    found.append(document.node(own[pattern], node, "patternProperties"))
+                else:
+                    found += document.child(node, "additionalProperties")
+            schemas[pattern] = tuple(found)
+        for one, other in combinations(owners, 2):
+            self._shapes.step()
+            first, second = ([node.keywords for node in schemas[p]] for p in (one, other))
+            if first != second and not regexes.are_disjoint(one, other):
+                self._report([Keyword(owners[other], "patternProperties")], strict)
+        if self._keys(nodes) is not None:
+            self._report(_stated(nodes, "propertyNames"), strict)
+        for pattern, owner in owners.items():
+            search = regexes.searcher(pattern)
+            self._report(
+                [Keyword(owner, "patternProperties")] * regexes.looks_around(pattern), strict
+            )
+            spells_a_name = any(search is None or search(name) for name in names)
+            self.loose += [Keyword(owner, "patternProperties")] * (spells_a_name and not strict)
+            if self._shapes.of(schemas[pattern], is_contested) and not (strict and spells_a_name):
+                key = regexes.for_json(pattern) if self._is_json else pattern
+                written[key] = self._member(schemas[pattern], is_contested)
+        extra: Json = {"patternProperties": written} if written else {}
+        if not strict and names and holders(nodes, "additionalProperties"):
+            self.loose += [Keyword(owner, "patternProperties") for owner in owners.values()]
+            values = keywords.children(document, nodes, "additionalProperties")
+            if NOTHING not in values and self._shapes.of(values):
+                extra["additionalProperties"] = self._member(values, False)
+        return extra
+
+
+_STRING = Node({"type": "string"})
+
+
+def unreached(field: Node) -> InputError:
+    """The error for a catalog field that no answer can have."""
+    return InputError(
+        f"{Keyword(field, KEYWORD)} stands where no answer would be held to it: under a keyword "
+        "that is unknown or only forbids, in a branch that no value can take, or in a definition "
+        "that nothing uses"
+    )
+
+
+def _stated(nodes: Nodes, name: str) -> list[Keyword]:
+    """A keyword in each place where the nodes have it."""
+    return [Keyword(node, name) for node in holders(nodes, name)]
+
+
+def _held(keyword: str, value: Any) -> Iterable[Any]:
+    """The values under a keyword that could be subschemas."""
+    if keyword in ("properties", "patternProperties") and isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else [value]
+
+
+def _hides_items(shape: Shape) -> bool:
+    """Whether a gap could stand for a catalog field: an unread schema, or one that is excluded."""
+    return any(
+        gap.name not in ("not", "oneOf", "if", "multipleOf", "pattern")
+        or (shape.type == "string" and gap.node.has_items)
+        for gap in shape.gaps
+    )
+
+
+def _sizes(nodes: Nodes, kind: str) -> Json:
+    return _limits(keywords.SIZES[kind], *keywords.bounds(nodes, kind))
+
+
+def _limits(noun: str, low: float, high: float) -> Json:
+    return ({f"min{noun}": low} if low else {}) | ({f"max{noun}": high} if high < math.inf else {})
