@@ -6,6 +6,7 @@ import io
 import json
 import pathlib
 import random
+import warnings
 import zipfile
 from functools import cache, partial
 from importlib.util import find_spec
@@ -44,7 +45,10 @@ ODD_OPTIONS = {
     "column": [(), 0, 1, "2", "ITEM", "id", "key", "value", [1, 2], ["item", "id"], ""],
     "id_column": [None, 1, 2, "id", "item", "key", "value"],
     "header": [True, False],
-    "delimiter": [";", " ", "\t", "1", "é"],
+    "delimiter": [";", " ", "\t", "1", "é", "::", ", ", "\\"],
+    "list_separator": ["|", ",", " "],
+    "mid_text": [True],
+    "id_type": ["int", "text"],
     "encoding": ["cp1252", "utf-16", "ascii", "utf-7", "idna", "unicode_escape"],
     "transpose": [True, False],
     "skip_empty": [True],
@@ -52,7 +56,7 @@ ODD_OPTIONS = {
     "padding": [-1, 0, 2**63, "nan", "<s_0_1>", ""],
     "comment": ["#", "1", '"'],
     "escape": [True, False],
-    "attribute": ["id", 1, 3, "index"],
+    "attribute": ["id", 1, 3, "index", "x=2"],
     "kind": ["text", "tokens", "ids"],
     "template": [TEMPLATE, ["<s_0_{code}>", "<s_1_{code}>"], "{code:03d}", "{", "\ud800{code}"],
     "offsets": [[5], [0, 10, 20], [-3], [2**31 - 1]],
@@ -104,7 +108,8 @@ def fuzz_one(rng: random.Random, folder: pathlib.Path) -> None:
     path = folder / f"catalog.{extension}"
     path.write_bytes(data)
     try:
-        trie = Trie.from_catalog(path, **{"tokenizer": _encoder()} | options)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            trie = Trie.from_catalog(path, **{"tokenizer": _encoder()} | options)
     except GenPluginsError:
         return
     except Exception as error:

@@ -25,16 +25,14 @@ _TRUE = "true t wahr vrai verdadero verdadeiro vero waar".split()
 _FALSE = "false f falsch faux falso onwaar".split()
 _SPACES = "' \u00a0\u202f"
 # ISO 4217. Any three capitals would also take in "12 PCS" and "500 GSM".
-_CURRENCY = "[$€£¥₹]|" + "|".join(
-    """AED ARS AUD BDT BGN BHD BOB BRL CAD CHF CLP CNY COP CRC CZK DKK DOP DZD EGP ETB EUR GBP GEL
-    GHS GTQ HKD HRK HUF IDR ILS INR IQD ISK JOD JPY KES KHR KRW KWD KZT LBP LKR MAD MMK MUR MXN MYR
-    NGN NIO NOK NPR NZD OMR PAB PEN PHP PKR PLN PYG QAR RON RSD RUB SAR SEK SGD THB TND TRY TWD TZS
-    UAH UGX USD UYU UZS VES VND XAF XOF ZAR ZMW""".split()
-)
-_UNITS = re.compile(_CURRENCY)
+_CODES = """AED ARS AUD BDT BGN BHD BOB BRL CAD CHF CLP CNY COP CRC CZK DKK DOP DZD EGP ETB EUR GBP
+GEL GHS GTQ HKD HRK HUF IDR ILS INR IQD ISK JOD JPY KES KHR KRW KWD KZT LBP LKR MAD MMK MUR MXN MYR
+NGN NIO NOK NPR NZD OMR PAB PEN PHP PKR PLN PYG QAR RON RSD RUB SAR SEK SGD THB TND TRY TWD TZS UAH
+UGX USD UYU UZS VES VND XAF XOF ZAR ZMW""".split()
+_UNIT = "[$€£¥₹]|[A-Z]{3}"
 _AMOUNT = re.compile(
-    rf"([-+\u2212]?)({_CURRENCY})?\s?([-+\u2212]?)"
-    rf"([0-9.,{_SPACES}]+?(?:[eE][-+]?[0-9]+)?|inf)\s?(%|{_CURRENCY})?"
+    rf"([-+\u2212]?)({_UNIT})?\s?([-+\u2212]?)"
+    rf"([0-9.,{_SPACES}]+?(?:[eE][-+]?[0-9]+)?|inf)\s?(%|{_UNIT})?"
 )
 
 
@@ -72,7 +70,8 @@ def _booleans(cells: list[str]) -> list[bool] | None:
 def _numbers(name: str, cells: list[str], decimal: str | None, delimiter: str) -> list[Any] | None:
     readings = {mark: _all(cells, _reader(mark)) for mark in decimal or ".,"}
     point, comma = readings.get("."), readings.get(",")
-    if (point or comma) and len({*map(frozenset, map(_UNITS.findall, cells))} - {frozenset()}) > 1:
+    units = set(re.findall(_UNIT, " ".join(cells))) if point or comma else set()
+    if len(units) > 1 or any(unit.isalpha() and unit not in _CODES for unit in units):
         return None  # Amounts in different currencies do not compare.
     if point is None or comma is None or point == comma:
         return comma if point is None else point

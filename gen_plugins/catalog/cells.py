@@ -26,11 +26,12 @@ from gen_plugins.rows.sequences import Place
 # Every repeat is possessive, so that a long cell that nearly matches costs one pass.
 TOKEN = re.compile(r"<[^<>\s]++>")
 _TOKENS = re.compile(rf"""[\s\[('"]*+(?:{TOKEN.pattern}[\s,;'"]*+)++[\])]?\s*+""")
+_USUAL = re.compile(rf"(?!<NA>\Z)(?:{TOKEN.pattern})++").fullmatch
 _JOINED_TOKENS = re.compile(rf"(?:(?:[^\w<]|_)*+{TOKEN.pattern}){{2,}}+\W*+")
 _NEXT_ITEM = re.compile(r""">\s*+[,;'"][\s,;'"]*+<""")
 _QUOTED_ENTRY = re.compile(r"""\[.*?(?<=[\[,\s])['"]|\(.*?['"],""", re.DOTALL)
 _FILLERS = printed.NULL_WORDS | {"-1", "-1.", "-1.0", "-100"}  # The usual padding.
-_OTHER_KINDS = "--kind ids, --kind tokens, or for codes --template or --offsets"
+_KINDS = "Pass --kind text with --tokenizer, --kind ids, --kind tokens, --template or --offsets"
 
 
 def plain_shape(cell: Any) -> str:
@@ -51,9 +52,8 @@ def shape_of(cell: Any) -> str:
     if (shape := plain_shape(cell)) != "text":
         return shape
     text = printed.unwrapped(cell)
-    if _TOKENS.fullmatch(text) or (
-        _is_printed_list(text) and TOKEN.fullmatch(next(iter(printed.entries(text)), ""))
-    ):
+    first = printed.entries(text)[:1] if _is_printed_list(text) else []
+    if _TOKENS.fullmatch(text) or any(map(TOKEN.fullmatch, first)):
         return "tokens"
     parts, is_list = printed.numerals(text), printed.is_list(text)
     filled = [*dropwhile(_FILLERS.__contains__, reversed(parts))] if is_list else parts
@@ -94,14 +94,9 @@ def kind_of(
             "an item of text is one string in one --column"
         )
     if not (most == "digits" and may_be_text) and "text" not in map(plain_shape, sample):
-        raise InputError(
-            f"{found} could be text, token ids or codes. Pass --kind text with --tokenizer, "
-            + _OTHER_KINDS
-        )
+        raise InputError(f"{found} could be text, token ids or codes. {_KINDS}")
     if most == "list" or (most == "numbers" and votes["text"] < len(sample) / 20 + 1):
-        account.suspect(
-            f"{sample[row]!r:.60} is read as text. Confirm with --kind text, or pass {_OTHER_KINDS}"
-        )
+        account.suspect(f"{sample[row]!r:.60} is read as text, but could be codes. {_KINDS}")
     return "text"
 
 
@@ -115,11 +110,13 @@ class TokenCells:
         rows = [row for cell in sample if not is_null(cell) and (row := self._split(cell))]
         # Almost any word is some token. Among codes, though, NULL is a null and a word is a stray.
         shares = [len(TOKEN.findall(" ".join(row))) / len(row) for row in rows]
-        self._share = median_high(shares or [0])  # Of a usual row's tokens, in angle brackets.
+        self._share = median_high(shares or [0])  # How much of a usual row is in angle brackets.
         self._has_nulls = self._share or 2 * sum(len(row) > 1 for row in rows) >= len(rows)
 
     def read(self, cells: list[Any], place: Place, account: Account) -> list[list[str]]:
         """The tokens of each cell. A null gives an empty row."""
+        if self._padding is None and {*map(type, cells)} == {str} and all(map(_USUAL, cells)):
+            return list(map(TOKEN.findall, cells))
         rows = []
         for row, cell in enumerate(cells):
             if (tokens := self._split(cell)) is None:

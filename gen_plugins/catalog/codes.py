@@ -22,10 +22,8 @@ def check_template(template: str) -> None:
         for name, spec, conversion in fields
     )
     if not known or "code" not in [field[0] for field in fields]:
-        raise InputError(
-            f"--template {template!r:.60} must hold {{code}}, and may hold {{level}}, "
-            "as '<s_{level}_{code}>' does"
-        )
+        advice = "must hold {code}, and may hold {level}, as '<s_{level}_{code}>' does"
+        raise InputError(f"--template {template!r:.60} {advice}")
 
 
 def by_offsets(codes: Ragged, offsets: Sequence[int], place: Place) -> Ragged:

@@ -97,7 +97,7 @@ class _Rows:
         if batch.ids is not None:
             self._ids.add(batch.ids, batch.place, untyped=batch.ids_are_untyped)
         elif texts is not None:
-            self._ids.add_texts(texts, batch.place)
+            self._ids.add(texts, batch.place)
         self._add_attributes(batch)
         if not self.count:
             self._account.first = shortened(as_list(batch.take(np.arange(1)).items)[0])
@@ -117,10 +117,8 @@ class _Rows:
     def _without_empty(self, batch: Batch, as_written: Cells | None = None) -> Batch:
         if (empty := empty_rows(batch.items)) and not self._options.skip_empty:
             shown = "" if as_written is None else f" ({as_list(as_written)[empty[0]]!r:.60})"
-            raise InputError(
-                f"{batch.place(empty[0])}: the item is empty{shown}. "
-                "--skip-empty leaves such rows out"
-            )
+            where = batch.place(empty[0])
+            raise InputError(f"{where}: the item is empty{shown}. --skip-empty leaves it out")
         return self._without(batch, empty)
 
     def _without(self, batch: Batch, rows: list[int], reason: str | None = None) -> Batch:

@@ -38,9 +38,6 @@ class IdColumn:
         self._has_numbers = self._has_words = False  # Apart from words such as NULL.
         self._null = ""  # The error about the first NULL, should it turn out to be among numbers.
 
-    def add_texts(self, texts: list[str], place: Place) -> None:
-        self.parts.append(self._as_type(as_ids(texts), place))
-
     def add(self, cells: Cells, place: Place, *, untyped: bool = False) -> None:
         self._untyped = untyped
         ids = self._from_text(as_list(cells), place) if untyped else _packed(cells, place)

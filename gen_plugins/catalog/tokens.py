@@ -34,7 +34,7 @@ class Converter:
             self.encoder("--template names tokens")
         for name, ids in ("--prefix-ids", options.prefix_ids), ("--suffix-ids", options.suffix_ids):
             if ids and encoder is not None:
-                encoder.check(as_sequences([ids]), _called(name))
+                encoder.check(as_sequences([ids]), [name].__getitem__)
 
     def encoder(self, reason: str) -> Encoder:
         if self._encoder is None:
@@ -46,11 +46,12 @@ class Converter:
         head: list[Batch] = []
         sample: list[Any] = []
         votes, padding = 0, self.options.padding
-        while votes < SAMPLE_ROWS and (batch := next(batches, None)) is not None:
+        while self.kind != "ids" and votes < SAMPLE_ROWS and (batch := next(batches, None)):
             head.append(batch)
             for cell in as_list(batch.items):
-                sample += [cell] * (votes < SAMPLE_ROWS)
-                votes += not is_null(cell)
+                sample.append(cell)
+                if (votes := votes + (not is_null(cell))) == SAMPLE_ROWS:
+                    break
 
         def place(row: int) -> str:
             origins = ((batch, at) for batch in head for at in range(len(batch.items)))
@@ -148,13 +149,9 @@ class Converter:
             if TOKEN.fullmatch(piece):
                 ids.append(self._look_up(piece, flag))
             else:
-                ids += encoder.encode([piece], mid_text=None, place=_called(flag)).values.tolist()
-            encoder.check(as_sequences([ids]), _called(flag))
+                ids += encoder.encode([piece], mid_text=None, place=lambda _: flag).tolist()[0]
+            encoder.check(as_sequences([ids]), lambda _: flag)
         return ids
-
-
-def _called(name: str) -> Place:
-    return lambda _: name
 
 
 def _texts(items: list[Any], place: Place) -> list[str]:

@@ -97,13 +97,15 @@ class Encoder:
             raise self._cannot_encode
         if mid_text and self._adds_a_space and not self._newline:
             raise InputError("--mid-text does not apply: this tokenizer cannot continue a line")
-        continues = (prefix or mid_text is not False) and self._adds_a_space and self._newline
+        is_spaced = prefix.startswith(" ")  # The added space can then stand for the prefix's own.
+        continues = (prefix or mid_text is not False) and not is_spaced and self._adds_a_space
+        continues = continues and bool(self._newline)
         values, starts = array("I"), array("q", [0])
         unknown: list[int] = []
         try:
             for at, texts in _batches(strings, prefix, suffix):
                 unknown += (at + row for row in self._with_a_dropped_byte(texts))
-                if not continues and self._is_file and self._doubles_a_space:
+                if (is_spaced or (self._is_file and not continues)) and self._doubles_a_space:
                     texts = [text.removeprefix(" ") for text in texts]
                 for ids in self._continued(texts) if continues else self._rows(texts):
                     values.fromlist(ids)  # One list lives at a time, so the collector stays idle.
@@ -160,9 +162,7 @@ class Encoder:
     @cached_property
     def _doubles_a_space(self) -> bool:
         """Older Llama files put a space before every text, even one that has its own."""
-        if self.token_id("▁") is None:
-            return False
-        return self._spelled(" a").startswith("▁▁")
+        return self._adds_a_space and self._spelled(" a").startswith("▁▁")
 
     def _with_a_dropped_byte(self, texts: list[str]) -> list[int]:
         if not self._dropped_bytes:

@@ -214,7 +214,7 @@ def test_a_txt_is_one_item_a_line_and_a_lookalike_gets_one_warning(read, lines, 
     ],
 )
 def test_text_that_resembles_codes_is_text_with_a_warning(read, lines):
-    with pytest.warns(UserWarning, match="is read as text. Confirm with --kind text"):
+    with pytest.warns(UserWarning, match="is read as text, but could be codes. Pass --kind"):
         assert read("a.txt", "\n".join(lines)) == texts(lines)
 
 

@@ -234,6 +234,8 @@ def test_json_with_no_extension_is_read_for_a_column(read, name):
     rows = [{"id": id, "title": title} for id, title in zip(NAMES, ANIMALS, strict=True)]
     for content in "\n".join(map(json.dumps, rows)), json.dumps(rows), json.dumps(rows, indent=1):
         assert read(name, content, id_column="id") == texts(ANIMALS, NAMES)
+    pairs = [[n, f"nail {n}"] for n in range(500)]
+    assert read(name, json.dumps(pairs), id_column=1) == texts([t for _, t in pairs], range(500))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """CSV and TSV. Every cell is text, so `007` and `NA` stay as they are."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -9,7 +9,7 @@ from gen_plugins.catalog.account import Account
 from gen_plugins.catalog.batch import Batch, in_batches, places
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.formats.layout import Layout, layout_of
-from gen_plugins.catalog.formats.records import Record, records
+from gen_plugins.catalog.formats.records import Records, records
 from gen_plugins.catalog.limits import SAMPLE_ROWS
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import Text
@@ -31,18 +31,16 @@ def read_table(path: Path, options: Options, account: Account, usual: str) -> It
     """`usual` is the delimiter of a file that shows none."""
     text = Text(path, options.encoding)
     lines = chain.from_iterable(text.blocks())
-    sample = list(islice(lines, SAMPLE_ROWS))
-    while sample and not any(map(str.strip, sample[-SAMPLE_ROWS:])):
-        sample += (more := list(islice(lines, SAMPLE_ROWS)))
-        if not more:
+    sample: list[str] = []
+    while not any(map(str.strip, sample[-SAMPLE_ROWS:])):
+        if not (more := list(islice(lines, SAMPLE_ROWS))):
             return
-    if not sample:
-        return
+        sample += more
     layout = layout_of(path, sample, options, account, usual)
     hint = f". It is split at {layout.delimiter!r}, which --delimiter changes"
     choice = choose(path, layout.names, options, hint=hint)
     body = islice(chain(sample, lines), layout.top - 1, None)
-    rows = records(path, body, layout.delimiter, options, account, first_line=layout.top)
+    rows = records(path, body, layout.delimiter, options, account, layout.top)
     for kept in in_batches(_data_rows(path, rows, layout, account)):
         columns = {at: [cells[at].strip() for _, cells in kept] for at in choice.used}
         for at, cells in columns.items():
@@ -61,9 +59,7 @@ def with_nulls(cells: list[str]) -> list[str]:
     return ["" if cell == "\\N" else cell for cell in cells] if "\\N" in cells else cells
 
 
-def _data_rows(
-    path: Path, rows: Iterable[Record], layout: Layout, account: Account
-) -> Iterator[Record]:
+def _data_rows(path: Path, rows: Records, layout: Layout, account: Account) -> Records:
     """Leave out the header, titles and empty rows, and hold the rest to the table's width."""
     width, named = layout.width, len(layout.names)
     header = layout.header if named > 1 else None  # Alone, it could be an item.
@@ -83,11 +79,9 @@ def _data_rows(
         ):
             yield line, cells + [""] * width
         else:
+            other = "id-text" if layout.delimiter == " " else "text"
             raise InputError(
                 f"{path}, line {line}: {layout.delimiter.join(cells)!r:.80} has {len(cells)} "
                 f"cells, where the table has {width}. Quote any cell that holds "
-                f"{layout.delimiter!r}, name another --delimiter, or take whole lines as the items "
-                "with --format text"
-                + (". For an id, a space and the item, pass --format id-text")
-                * (layout.delimiter == " ")
+                f"{layout.delimiter!r}, name another --delimiter, or read lines: --format {other}"
             )

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import Text, content_lines
 from gen_plugins.errors import InputError
 
-Rows = Iterable[tuple[Any, Any]]  # The line number, row number or key of each row, and its value.
+Parts = Iterator[tuple[Sequence[Any], list[Any]]]  # Some rows' numbers or keys, and their values.
 
 _PYTHON_LITERAL = re.compile(r"\s*+\{\s*+u?'")
 _CONVERSION = (
@@ -32,21 +33,20 @@ _CONVERSION = (
 def read_lines(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     text = Text(path, options.encoding)
 
-    def rows(account: Account) -> Rows:
+    def parts(account: Account) -> Parts:
         for numbers, lines in content_lines(text, options.comment, account):
-            for number, line in zip(numbers, lines, strict=True):
-                try:
-                    yield number, json.loads(line)
-                except (RecursionError, ValueError) as error:
-                    advice = "If the file is one value, pass --format json"
-                    raise InputError(
-                        f"{path}, line {number}: {line!r:.60} is not valid JSON: "
-                        f"{getattr(error, 'msg', error)}. "
-                        + (_CONVERSION if _PYTHON_LITERAL.match(line) else advice)
-                    ) from None
+            yield numbers, list(map(partial(_parse, path), numbers, lines))
 
-    accounts = iter([account, Account()])  # A second reading must not count its rows again.
-    return _batches(text, "line", lambda: rows(next(accounts)), options)
+    return _batches(text, "line", parts(account), parts(Account()), options)
+
+
+def _parse(path: Path, number: int, line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (RecursionError, ValueError) as error:
+        advice = _CONVERSION if _PYTHON_LITERAL.match(line) else "For one value, pass --format json"
+        problem = f"{line!r:.60} is not valid JSON: {getattr(error, 'msg', error)}"
+        raise InputError(f"{path}, line {number}: {problem}. {advice}") from None
 
 
 def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
@@ -54,20 +54,21 @@ def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     is_lines, stream = options.comment or _is_json_lines(text), JsonStream(text)
     if options.transpose and (is_lines or stream.opener != "{"):
         raise InputError(f"{path} is a list of rows, to which --transpose does not apply")
+    again = chain.from_iterable(map(JsonStream, [text]))  # A second reading, started if needed.
     if is_lines:
         yield from read_lines(path, options, account)
     elif stream.opener == "[":
-        yield from _batches(text, "row", lambda: enumerate(JsonStream(text)), options)
-    elif stream.opener and (head := list(islice(pairs := iter(stream), MAX_WRAPPER_KEYS))):
+        yield from _batches(text, "row", _numbered(stream), _numbered(again), options)
+    elif stream.opener and (head := list(islice(rest := iter(stream), MAX_WRAPPER_KEYS))):
         top = JsonObject(path, head, options, account)
         if (rows := top.wrapped_rows()) is not None:
-            yield from _batches(text, "row", lambda: enumerate(rows), options)
+            yield from _batches(text, "row", _numbered(rows), _numbered(rows), options)
         elif not (has_columns := top.has_columns()) and top.is_keyed_by_item():
-            yield from _keyed_by_item(text, head, pairs, options, account)
+            yield from _keyed_by_item(text, chain(head, rest), options, account)
         else:
             fields = replace(options, id_column=None) if options.id_column == "key" else options
             fields = fields if has_columns else Options()
-            yield from _batches(text, "key", lambda: JsonStream(text), fields)
+            yield from _batches(text, "key", _keyed(chain(head, rest)), _keyed(again), fields)
 
 
 def _is_json_lines(text: Text) -> bool:
@@ -86,13 +87,23 @@ def _is_json_lines(text: Text) -> bool:
     return False
 
 
-def _keyed_by_item(
-    text: Text, head: list[tuple[str, Any]], rest: Rows, options: Options, account: Account
-) -> Iterator[Batch]:
+def _numbered(values: Iterable[Any]) -> Parts:
+    first = 0
+    for part in in_batches(values):
+        yield range(first, first := first + len(part)), part
+
+
+def _keyed(pairs: Iterable[Any]) -> Parts:
+    for part in in_batches(pairs):
+        yield [key for key, _ in part], [value for _, value in part]
+
+
+def _keyed_by_item(text: Text, rows: Any, options: Options, account: Account) -> Iterator[Batch]:
     """A key's value is the id of its item, or a list of the ids of all that share it."""
     # As a key, "3,200,41" is the only way to write a list.
-    listed = options.kind != "text" and all(plain_shape(key) == "numbers" for key, _ in head[:10])
-    for pairs in in_batches(chain(head, rest)):
+    head = list(islice(rows, 10))
+    listed = options.kind != "text" and all(plain_shape(key) == "numbers" for key, _ in head)
+    for pairs in in_batches(chain(head, rows)):
         keys, ids = [], []
         for key, value in pairs:
             shared = value if isinstance(value, list) else [value]
@@ -103,26 +114,27 @@ def _keyed_by_item(
         yield Batch(items, places(text.path, "key", keys), ids, is_json=True, done=text.done)
 
 
-def _batches(text: Text, unit: str, read: Callable[[], Rows], options: Options) -> Iterator[Batch]:
+def _batches(text: Text, unit: str, parts: Parts, again: Parts, options: Options) -> Iterator[Any]:
     """Take the chosen columns from objects or lists. With no columns, each value is an item."""
-    if not (head := list(islice(rows := iter(read()), SAMPLE_ROWS))):
-        return
-    row_type = dict if any(isinstance(value, dict) and value for _, value in head) else list
+    top, head = [], list[Any]()
+    while len(head) < SAMPLE_ROWS and (part := next(parts, None)):
+        top.append(part)
+        head += part[1][: SAMPLE_ROWS - len(head)]
+    row_type = dict if any(isinstance(value, dict) and value for value in head) else list
 
-    def choose_among(rows: Rows) -> tuple[list[Any], Choice]:
-        values: Any = (value for _, value in rows if isinstance(value, row_type))
+    def choose_among(rows: Iterable[Any]) -> tuple[list[Any], Choice]:
+        values: Any = (row for row in rows if isinstance(row, row_type))
         keys = values if row_type is dict else map(range, map(len, values))
         found: list[Any] = list(dict.fromkeys(chain.from_iterable(keys)))
         return found, choose(text.path, found if row_type is dict else [None] * len(found), options)
 
     choice = None
-    if row_type is dict or options.wanted:
+    if head and (row_type is dict or options.wanted):
         try:
             names, choice = choose_among(head)
         except MissingColumns:  # A rare field may first appear anywhere.
-            names, choice = choose_among(read())
-    for part in in_batches(chain(head, rows)):
-        labels, values = [label for label, _ in part], [value for _, value in part]
+            names, choice = choose_among(chain.from_iterable(values for _, values in again))
+    for labels, values in chain(top, parts):
         batch = Batch(values, place := places(text.path, unit, labels))
         if choice is not None:
             for row, value in enumerate(values):
@@ -131,7 +143,7 @@ def _batches(text: Text, unit: str, read: Callable[[], Rows], options: Options) 
             columns = {at: _column(values, names[at]) for at in choice.used}
             batch = choice.batch(columns.__getitem__, place)
         if unit == "key" and batch.ids is None:
-            batch.ids, batch.ids_are_untyped = labels, True
+            batch.ids, batch.ids_are_untyped = list(labels), True
         batch.is_json, batch.done = True, text.done
         yield batch
 

@@ -88,16 +88,12 @@ def _delimiter(path: Path, lines: list[str], options: Options, usual: str) -> st
     }
     if widest := max(widths.values()):
         return usual if widths[usual] == widest else max(widths, key=widths.__getitem__)
-    scores = {}
-    for delimiter, rows in tables.items():
-        if (width := _commonest_width(rows)) > 1:
-            scores[delimiter] = sum(len(cells) == width for _, cells in rows)
+    common = {each: _commonest_width(rows) for each, rows in tables.items()}
+    scores = {d: sum(len(row) == n for _, row in tables[d]) for d, n in common.items() if n > 1}
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and best[0] not in _NOT_IN_TEXT:
-        raise InputError(
-            f"{path}: both {best[0]!r} and {best[1]!r} split its rows evenly. "
-            "Say which is meant with --delimiter"
-        )
+        both = f"both {best[0]!r} and {best[1]!r}"
+        raise InputError(f"{path}: {both} split its rows evenly. Choose one with --delimiter")
     return best[0] if best else usual
 
 

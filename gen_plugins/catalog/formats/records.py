@@ -14,6 +14,7 @@ from gen_plugins.catalog.source import is_comment
 from gen_plugins.errors import InputError
 
 Record = tuple[int, list[str]]  # The line where it starts, and its cells.
+Records = Iterator[Record]
 
 # The limit on a cell is a setting of the whole `csv` module, so we load a copy of our own.
 _SPEC: Any = importlib.util.find_spec("_csv")
@@ -23,39 +24,31 @@ csv.field_size_limit(MAX_LINE_CHARS)
 
 
 def records(
-    path: Path,
-    lines: Iterable[str],
-    delimiter: str,
-    options: Options,
-    account: Account,
-    first_line: int,
-) -> Iterator[Record]:
-    """Quotes follow RFC 4180, or Spark's backslashes from the first line that needs them.
+    path: Path, lines: Iterable[str], delimiter: str, options: Options, account: Account, top: int
+) -> Records:
+    """Split the lines, of which the first has the number `top`.
 
+    Quotes follow RFC 4180, or Spark's backslashes from the first line that needs them.
     Between tabs or a delimiter such as `::`, many programs never quote, and a title may well begin
     with a quotation mark. So there, a line that breaks the rules is taken as it stands.
     """
     mark = delimiter if len(delimiter) == 1 else "\0"  # `csv` takes one character. No text has NUL.
-    source, number = iter(lines), first_line
+    source, number = iter(lines), top
     pending: deque[str] = deque()
     taken: list[str] = []
     backslashes = _Backslashes(mark, options.escape)
 
-    def onward() -> str | None:
-        return pending.popleft() if pending else next(source, None)
-
-    def feed() -> str | None:
-        if (line := onward()) is None:
-            return None
-        taken.append(line)
-        line = line.replace(delimiter, mark)
-        if "\\" in line:
-            line = backslashes.translated(line, f"{path}, line {number}", is_inside=len(taken) > 1)
-        return line + "\n"
+    def feed() -> Iterator[str]:
+        while (line := pending.popleft() if pending else next(source, None)) is not None:
+            taken.append(line)
+            line = line if mark is delimiter else line.replace(delimiter, mark)
+            if "\\" in line:
+                line = backslashes.translated(line, f"{path}, line {number}", len(taken) > 1)
+            yield line + "\n"
 
     dialect = {"delimiter": mark, "strict": True, "skipinitialspace": mark != " "}
-    parser = csv.reader(iter(feed, None), **dialect)
-    while (line := onward()) is not None:
+    parser = csv.reader(feed(), **dialect)
+    while (line := pending.popleft() if pending else next(source, None)) is not None:
         if options.comment and is_comment(line, options.comment):
             account.leave_out([line], "as comments")
             number += 1
@@ -70,7 +63,7 @@ def records(
             cells = next(parser)
             if len(taken) > 1 and mark in "\t\0" and any(mark in cell for cell in cells):
                 raise csv.Error("two stray quotes enclose whole rows")
-            cells = cells if mark == delimiter else [c.replace(mark, delimiter) for c in cells]
+            cells = cells if mark is delimiter else [c.replace(mark, delimiter) for c in cells]
         except csv.Error as error:
             if mark not in "\t\0":
                 raise InputError(
@@ -80,7 +73,7 @@ def records(
                 ) from None
             pending.extendleft(reversed(taken[1:]))
             del taken[1:]
-            cells, parser = line.split(delimiter), csv.reader(iter(feed, None), **dialect)
+            cells, parser = line.split(delimiter), csv.reader(feed(), **dialect)
         yield number, cells
         number += len(taken)
 
@@ -97,7 +90,7 @@ class _Backslashes:
         self._spark = re.compile(line.format(r'"(?:[^"\\]|\\.)*+"', re.escape(delimiter)))
         self._rfc = re.compile(line.format(r'"(?:[^"]|"")*+"', re.escape(delimiter)))
 
-    def translated(self, line: str, where: str, *, is_inside: bool) -> str:
+    def translated(self, line: str, where: str, is_inside: bool) -> str:
         """`is_inside` a quoted cell that began on an earlier line."""
         opened = '"' * is_inside + line
         plain = self._QUOTED.sub(self._unescaped, opened)[is_inside:]

@@ -1,5 +1,6 @@
 """One item a line, alone or after its id."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from gen_plugins.catalog.account import Account
 from gen_plugins.catalog.batch import Batch, as_list, places
 from gen_plugins.catalog.cells import shape_of
-from gen_plugins.catalog.columns import choose, names_in
+from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.formats import json_files
 from gen_plugins.catalog.formats.delimited import read_table, with_nulls
 from gen_plugins.catalog.options import Options
@@ -17,7 +18,6 @@ from gen_plugins.catalog.source import Text, content_lines
 # An object, a list of lists or objects, or a list that goes on in the next line.
 _KEY = r'\{\s*+"(?:[^"\\\n]|\\.)*+"\s*+:'
 _JSON = re.compile(rf"[\s\ufeff]*+(?:\[?\s*+{_KEY}|\[\s*+\[[^\[\]]*+\]\s*+,|\[ *+\n)")
-_CELL_AFTER_JSON = re.compile(r"\s*+.*(?:[\]}]\t|[\]}][,;|][^\]}\n]++(?:\n|\Z)(?!\s*[\]}\"]))")
 # What the lines of another format look like, and the flag that reads it.
 _LOOKALIKES = {
     r'".*"': "JSON; pass --format json",
@@ -32,10 +32,9 @@ def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     text = Text(path, options.encoding)
     if not options.wanted and not options.delimiter:
         return _lines(text, options, account)
-    if options.format is None and options.delimiter is None and options.header is None:
-        start = next(text.chunks(), "")
-        if _JSON.match(start) and (names_in(options) or not _CELL_AFTER_JSON.match(start[:4096])):
-            return json_files.read(path, options, account)
+    is_open = options.format is None and options.delimiter is None and options.header is None
+    if is_open and _JSON.match(start := next(text.chunks(), "")) and not _starts_a_row(start):
+        return json_files.read(path, options, account)
     return read_table(path, options, account, "\t")
 
 
@@ -62,6 +61,15 @@ def _lines(text: Text, options: Options, account: Account) -> Iterator[Batch]:
         if block == 0 and options.header:
             account.header, numbers, lines = repr(lines[0]), numbers[1:], lines[1:]
         yield Batch(lines, places(text.path, "line", numbers), may_hold_header=True, done=text.done)
+
+
+def _starts_a_row(text: str) -> bool:
+    """Whether the JSON that opens the text is a table's first cell, with others after it."""
+    try:
+        json.loads(text.lstrip().partition("\n")[0])
+    except (RecursionError, ValueError) as error:
+        return str(error).startswith("Extra data")
+    return False
 
 
 def _lookalike(lines: list[str]) -> str | None:
