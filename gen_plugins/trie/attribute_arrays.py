@@ -1,23 +1,20 @@
 """Attributes in a trie file: optional arrays, which older readers pass over."""
 
 import json
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gen_plugins.errors import GenPluginsError
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.attributes import DTYPES, Attribute, Attributes, Words, check_names
-
-if TYPE_CHECKING:
-    from gen_plugins.trie.file import Reader
+from gen_plugins.trie.checked_arrays import CheckedArrays
 
 # The container holds integers, so flags and floats are stored as their bits.
 _STORED = {np.dtype(bool): np.uint8, np.dtype(np.float64): np.int64}
 
 
 def arrays_of(attributes: Attributes) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays and the metadata."""
+    """The arrays to store for some attributes, by name, and the metadata that lists them."""
     arrays = {}
     for number, column in enumerate(attributes.values()):
         parts = {"values": column.values, "nulls": column.nulls, "starts": column.starts}
@@ -32,7 +29,8 @@ def arrays_of(attributes: Attributes) -> tuple[dict[str, Array], dict[str, str]]
     return arrays, {"attributes": json.dumps(listed)} if listed else {}
 
 
-def read_attributes(reader: "Reader", items: int) -> dict[str, Attribute]:
+def read_attributes(reader: CheckedArrays, items: int) -> dict[str, Attribute]:
+    """A file's attributes, by name, each checked to have a value for every item."""
     try:
         kinds = dict(json.loads(reader.metadata.get("attributes", "[]")))
         check_names(kinds)
@@ -46,7 +44,7 @@ def read_attributes(reader: "Reader", items: int) -> dict[str, Attribute]:
     }
 
 
-def _read(reader: "Reader", prefix: str, kind: str, items: int) -> Attribute:
+def _read(reader: CheckedArrays, prefix: str, kind: str, items: int) -> Attribute:
     def array(part: str, dtype: type, length: int | None = None) -> Array:
         stored = reader.array(prefix + part, _STORED.get(np.dtype(dtype), dtype), length)
         if dtype is bool:

@@ -1,23 +1,23 @@
 """Which arrays a trie file holds, and the structure that they must have."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.fingerprint import Fingerprint
 from gen_plugins.rows.ids import Ids
 from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_ITEMS
 from gen_plugins.trie import _check, attribute_arrays, container
+from gen_plugins.trie.checked_arrays import CheckedArrays
 from gen_plugins.trie.items import Items
 from gen_plugins.trie.nodes import Nodes
 
 
 class Contents(NamedTuple):
+    """All that a trie file holds. The fingerprint identifies the tokenizer, if that is known."""
+
     nodes: Nodes
     items: Items
     fingerprint: Fingerprint | None
@@ -50,40 +50,13 @@ def write_trie(path: Path, contents: Contents) -> None:
 
 
 def read_trie(path: Path, *, mapped: bool, trusted: bool = False) -> Contents:
-    """With `trusted`, no check reads a whole array: see `container.read`."""
+    """Reads and checks a file. With `trusted`, no check reads a whole array."""
     arrays, metadata = container.read(path, mapped=mapped, trusted=trusted)
     return Reader(path, arrays, metadata, trusted).contents()
 
 
-@dataclass
-class Reader:
+class Reader(CheckedArrays):
     """Checks all that compiled code relies on, so that no file can lead it out of bounds."""
-
-    path: Path
-    arrays: dict[str, Array]
-    metadata: dict[str, str]
-    trusted: bool
-
-    def scan(self, holds: Callable[[], object], problem: str) -> None:
-        self.need(self.trusted or holds(), problem)
-
-    def need(self, holds: object, problem: str) -> None:
-        if not holds:
-            raise InputError(f"{self.path} has a broken structure: {problem}")
-
-    def array(self, name: str, dtype: type, length: int | None = None) -> Array:
-        self.need(name in self.arrays, f"the array {name} is missing or malformed")
-        array = self.arrays[name]
-        self.need(array.dtype == dtype, f"{name} has the wrong type")
-        self.need(length in (None, len(array)), f"{name} has the wrong size")
-        return array
-
-    def starts(self, name: str, total: int, count: int | None = None) -> Array:
-        """Where each of `count` runs begins among `total` values, then `total`."""
-        starts = self.array(name, np.int64, None if count is None else count + 1)
-        whole = len(starts) and starts[0] == 0 and starts[-1] == total
-        self.scan(lambda: whole and (starts[:-1] <= starts[1:]).all(), f"the {name} are wrong")
-        return starts
 
     def contents(self) -> Contents:
         nodes, fingerprint = self.nodes(), None
@@ -143,6 +116,7 @@ class Reader:
         return Items(ends, by_node, ids, self.index("items_by_id", len(ends)), attributes)
 
     def index(self, name: str, items: int) -> Array:
+        """int32 [items]: an array that lists the items' numbers in some order."""
         order = self.array(name, np.int32, items)
         self.scan(lambda: _check.all_within(order, 0, items - 1), f"{name} names a missing item")
         return order
