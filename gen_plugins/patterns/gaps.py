@@ -18,18 +18,21 @@ AT_ITEM, BANNED = -1, -2
 
 
 class Step(NamedTuple):
-    """What each token does from one state."""
+    """What each token does from one state of the gap."""
 
     following: Array  # int16 [tokens]: a state, AT_ITEM or BANNED.
-    words: Array  # The tokens that are not banned, as a bitmask.
-    # Tokens that finish the mark and run on, each beside a first token of an item that spells the
-    # rest. So " Paris" may follow "Answer:", where the mark is "Answer: ". Sorted.
-    straddling: Array
-    firsts: Array
+    words: Array  # int32 [words]: the tokens that are not banned, as a bitmask.
+    # A token may finish the mark and run on into an item: " Paris" may follow "Answer:", where the
+    # mark is "Answer: ".
+    straddling: Array  # int32 [pairs]: such tokens, sorted.
+    firsts: Array  # int32 [pairs]: for each, an item's first token that spells the rest of it.
 
 
 class Gap:
-    """A state counts the bytes seen of the start mark, or past those, of the end mark."""
+    """The automaton that reads the text between items, with a `Step` for each state.
+
+    A state counts the bytes seen of the start mark, and past those, of the end mark.
+    """
 
     def __init__(self, plan: Plan, lexicon: Lexicon) -> None:
         start, end = plan.start.encode(), (plan.end or "").encode()
@@ -61,7 +64,10 @@ class Gap:
         flat: Ragged,
         by_bytes: dict[bytes, list[int]],
     ) -> Step:
-        """`flat` holds each token's bytes, and `by_bytes` finds an item's first token."""
+        """Runs every token's bytes through `table` (int16 [states, 256]) from one state.
+
+        `flat` holds each token's bytes, and `by_bytes` finds an item's first token by its bytes.
+        """
         pieces, text, starts, lengths = lexicon.pieces, flat.values, flat.starts, flat.lengths
         following = np.where(lengths > 0, state, BANNED).astype(np.int16)
         tokens, read, pairs = np.flatnonzero(lengths), 0, list[tuple[int, int]]()

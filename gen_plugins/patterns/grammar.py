@@ -27,12 +27,13 @@ _serials = count(1)
 
 
 def placeholder(lexicon: Lexicon, slot: int) -> int:
+    """The id of the token that stands for a slot's item in the grammar."""
     return 32 * lexicon.words + _FIRST_SLOT + slot
 
 
 @contextmanager
 def xgrammar() -> Iterator[Any]:
-    """The module, with its errors as ours."""
+    """Gives the xgrammar module, and turns its errors into ours."""
     module = require("xgrammar", "xgrammar")
     try:
         yield module
@@ -55,14 +56,18 @@ def _compiler(lexicon: Lexicon) -> Any:
 
 
 class _Cursor:
-    """One of xgrammar's matchers. It only moves forward."""
+    """One of xgrammar's matchers, and how many tokens it has accepted. It only moves forward."""
 
     def __init__(self, matcher: Any, depth: int, scratch: "_Scratch") -> None:
         self.matcher, self.depth, self.scratch = matcher, depth, scratch
 
 
 class _Scratch:
-    """Where one answer's masks are made. It holds that of the `point` which asked last."""
+    """The one bitmask in which an answer's masks are made.
+
+    `words` is int32 [own + 16]: `own` words for the tokenizer's tokens, then the placeholders'.
+    `point` is the serial number of the point whose mask it now holds.
+    """
 
     def __init__(self, words: Array, own: int) -> None:
         # xgrammar, which needs torch anyway, takes a tensor sooner than an array.
@@ -71,7 +76,11 @@ class _Scratch:
 
 
 class _Point:
-    """The tokens so far. It hands its cursor on, and gets a copy if it needs one again."""
+    """A position in the grammar, reached by some tokens.
+
+    Copying xgrammar's matcher is slow, so a point hands its cursor on to the next. If it is asked
+    again, as after a rollback, it copies that cursor and rewinds the copy.
+    """
 
     __slots__ = ("closed", "cursor", "depth", "extra", "may_open", "serial")
 
@@ -82,13 +91,14 @@ class _Point:
         self.closed: dict[int, _Point] = {}  # The point after an item, by its slot.
 
     def matcher(self) -> Any:
+        """xgrammar's matcher, as it was at this point."""
         if ahead := self.cursor.depth - self.depth:
             self.cursor = _Cursor(self.cursor.matcher.fork(), self.depth, self.cursor.scratch)
             self.cursor.matcher.rollback(ahead)
         return self.cursor.matcher
 
     def mask(self) -> Words:
-        """Good until another point of the answer is asked."""
+        """The tokens that may follow. The mask is overwritten when another point is asked."""
         scratch = self.cursor.scratch
         if scratch.point != self.serial:
             self.matcher().fill_next_token_bitmask(scratch.tensor)
@@ -96,11 +106,13 @@ class _Point:
         return scratch.own
 
     def placeholders(self) -> int:
+        """The placeholders that may follow, as the bits of an integer."""
         if self.extra < 0:
             self.mask()
         return self.extra
 
     def then(self, token: int, may_open: bool) -> "_Point | None":
+        """The point after a token, or None if it is not allowed. `may_open`: an item may begin."""
         if not self.matcher().accept_token(token):
             return None
         self.cursor.depth += 1
@@ -113,6 +125,8 @@ class Place(NamedTuple):
 
 
 class Grammar:
+    """The `Frame` of a JSON schema or a structural tag."""
+
     def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> None:
         self._slots, self._lexicon = plan.slots, lexicon
         self._walks = [Walk(tries[slot.trie], ()) for slot in plan.slots]
@@ -120,7 +134,7 @@ class Grammar:
         self._text, self._compiled = plan.grammar, None
 
     def first(self) -> Place:
-        """The first call compiles the grammar."""
+        """The place before any token. The first call compiles the grammar."""
         with xgrammar() as module:
             if self._compiled is None:
                 compiler = self._lexicon.kept("compiler", lambda: _compiler(self._lexicon))
@@ -132,7 +146,7 @@ class Grammar:
         return Place(_Point(cursor, True), None)
 
     def _open_slots(self, point: _Point) -> int:
-        """As bits."""
+        """The slots whose item may begin at a point, as the bits of an integer."""
         if not point.may_open or point.placeholders() >> _UNNAMED & 1:
             return 0
         return point.extra >> _FIRST_SLOT

@@ -30,15 +30,19 @@ _MOST_KEPT = 24
 
 
 class Spelling(NamedTuple):
-    first: Array  # int32: the token that begins each token's spelling, or SILENT or UNWRITABLE.
-    # Of the tokens that are not written as themselves: by the first token of the spelling, the
-    # token and the rest of its spelling.
+    """How each token of an item is written in one context, such as inside a JSON string."""
+
+    first: Array  # int32 [tokens]: the first token of each one's spelling, SILENT or UNWRITABLE.
+    # For the tokens that are not written as themselves. It maps the first token of a spelling to
+    # pairs of the token that is meant and the rest of its spelling.
     respelled: dict[int, list[tuple[int, tuple[int, ...]]]]
-    silent: list[int]
+    silent: list[int]  # The tokens that write nothing, such as a leading space that is dropped.
     is_plain: bytes  # 1 for each token that is written as itself.
 
 
 class Lexicon:
+    """A tokenizer's tokens as bytes: `pieces` in mid-text, and `openers` at the start of a text."""
+
     def __init__(self, detokenizer: Detokenizer) -> None:
         if isinstance(table := decoder_of(detokenizer), Window):
             raise InputError(
@@ -54,13 +58,14 @@ class Lexicon:
 
     @staticmethod
     def of(detokenizer: Detokenizer) -> "Lexicon":
+        """The one lexicon of a detokenizer."""
         with _making:
             if detokenizer not in _lexicons:
                 _lexicons[detokenizer] = Lexicon(detokenizer)
             return _lexicons[detokenizer]
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What patterns have worked out for this tokenizer."""
+        """Caches what a pattern works out for this tokenizer. `make` runs if `key` is new."""
         with self._lock:
             made = self._kept.get(key)
         if made is None:
@@ -70,6 +75,7 @@ class Lexicon:
         return made
 
     def spelling(self, *, escaped: bool, opens_text: bool) -> Spelling:
+        """The spelling inside a JSON string or not, and of an item's first token or a later one."""
         opens_text &= self.openers is not self.pieces
         pieces = self.openers if opens_text else self.pieces
         return self.kept(("spelling", escaped, opens_text), lambda: self._spelling(pieces, escaped))
@@ -113,7 +119,7 @@ class Lexicon:
 
     @cached_property
     def _ordinary(self) -> dict[bytes, int]:
-        """Of two tokens with the same bytes, the later: the earlier is a fallback for a byte."""
+        """The token for some bytes. Of two, the later wins: the earlier is a byte fallback."""
         return {piece: n for n, piece in enumerate(self.pieces) if n not in self.special}
 
 
@@ -126,5 +132,5 @@ def _escape(found: re.Match[bytes]) -> bytes:
 
 
 def as_words(flags: Array) -> Array:
-    """A flag for each token, as a bitmask."""
+    """Packs bool [tokens] into a bitmask, int32 [ceil(tokens / 32)]."""
     return np.packbits(np.pad(flags, (0, -len(flags) % 32)), bitorder="little").view(np.int32)

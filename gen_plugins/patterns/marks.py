@@ -15,13 +15,17 @@ from gen_plugins.trie.walk import ROOT, Walk
 
 
 class Place(NamedTuple):
-    state: int  # Of the gap.
-    items: int  # So far, as far as the number matters.
+    """A position between items."""
+
+    state: int  # The state of the `Gap`, or AT_ITEM.
+    items: int  # The items so far. With no maximum, it stops counting at the minimum.
     walk: Walk | None  # What the next item may be. None if there can be no more.
     is_whole: bool = False  # Nothing has been written since the last item.
 
 
 class Marks:
+    """The `Frame` of a list or of spans."""
+
     def __init__(self, plan: Plan, trie: Trie, lexicon: Lexicon) -> None:
         if plan.slots[0].distinct and plan.min_items > len(trie):
             raise InputError(
@@ -69,6 +73,7 @@ class Marks:
         return self._masks[place.state]
 
     def _mask(self, state: int, walk: Walk) -> Words:
+        """The tokens that may follow in a state of the gap, if the next item comes from `walk`."""
         step = self._gap.steps[state]
         if not len(step.straddling):
             return Words(step.words)

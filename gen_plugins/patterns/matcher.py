@@ -43,7 +43,7 @@ class Frame(Protocol):
 
 
 class Found(NamedTuple):
-    """The items so far, the last first."""
+    """The items so far, as a linked list that starts with the last."""
 
     earlier: "Found | None"
     slot: int
@@ -51,13 +51,15 @@ class Found(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """One way to read the tokens so far: a place in the frame, or a node inside an item."""
+
     found: Found | None
     place: Hashable
     # Inside an item:
     walk: Walk | None = None
     slot: int = 0
     node: int = ROOT
-    owed: tuple[int, ...] = ()  # The rest of the spelling of the token that led to the node.
+    pending: tuple[int, ...] = ()  # The rest of the spelling of the token that led to the node.
 
 
 State = tuple[Reading, ...]
@@ -65,9 +67,11 @@ ENDED: State = ()
 
 
 class Matcher:
+    """Says which tokens may follow a state of a pattern, and what state each leads to."""
+
     def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon, frame: Frame) -> None:
         self.plan, self.tries, self.lexicon, self._frame = plan, tries, lexicon, frame
-        # For each slot: of an item's later tokens, and of its first.
+        # For each slot, two spellings: one for an item's later tokens, and one for its first.
         self._spellings = [
             [
                 lexicon.spelling(escaped=slot.escaped, opens_text=opens)
@@ -93,11 +97,11 @@ class Matcher:
                 )
 
     def start(self) -> State:
-        """Its followers are for one thread at a time."""
+        """The state before any token. It and the states after it are for one thread at a time."""
         return _distinct(self._outside(None, self._frame.first()))
 
     def accept(self, state: State, token: int, eos_token_ids: tuple[int, ...]) -> State | None:
-        """None if the token is not allowed."""
+        """The state after a token, or None if the token is not allowed."""
         if token in eos_token_ids:
             return ENDED if self.may_end(state) else None
         if not 0 <= token < len(self.lexicon.pieces):
@@ -121,20 +125,21 @@ class Matcher:
         return count, last
 
     def may_end(self, state: State) -> bool:
+        """Whether EOS may follow."""
         return not state or any(self._may_end(reading) for reading in state)
 
     def fill_bitmask(
         self, state: State, bitmask: Array, row: int, eos_token_ids: tuple[int, ...]
     ) -> None:
-        """Overwrite one row of an xgrammar bitmask with what may follow."""
+        """Overwrites a row of an xgrammar bitmask (int32 [rows, words]) with what may follow."""
         is_blank, ends = True, not state
-        for _, place, walk, slot, node, owed in state:
-            if walk is not None and not owed:
+        for _, place, walk, slot, node, pending in state:
+            if walk is not None and not pending:
                 walk.fill_spelled(
                     bitmask, row, node, self._spellings[slot][not node].first, is_blank
                 )
-            elif owed:
-                fill_tokens(bitmask, row, owed[:1], is_blank)
+            elif pending:
+                fill_tokens(bitmask, row, pending[:1], is_blank)
             else:
                 self._frame.mask(place).fill(bitmask, row, eos_token_ids, is_blank)
                 ends = ends or self._frame.may_end(place)
@@ -143,7 +148,7 @@ class Matcher:
             fill_tokens(bitmask, row, eos_token_ids, is_blank)
 
     def found(self, state: State) -> list[tuple[Trie, int]]:
-        """Where each finished item ends. Of several readings, the longest items win."""
+        """The trie and the end node of each finished item. Of several readings, the longest win."""
         reading = max(state, key=self._may_end)
         last, found = reading.found, []
         while last is not None:
@@ -155,7 +160,8 @@ class Matcher:
         return reading.walk is None and self._frame.may_end(reading.place)
 
     def _stepped(self, reading: Reading, token: int) -> Iterator[Reading]:
-        found, place, walk, slot, node, owed = reading
+        """The readings that one more token leads to."""
+        found, place, walk, slot, node, pending = reading
         if walk is None:
             for following, first in self._frame.step(place, token):
                 if first is None:
@@ -165,9 +171,9 @@ class Matcher:
                     yield from self._inside(
                         Reading(found, following, walk, slot, walk.step(ROOT, first))
                     )
-        elif owed:
-            if token == owed[0]:
-                yield from self._inside(reading._replace(owed=owed[1:]))
+        elif pending:
+            if token == pending[0]:
+                yield from self._inside(reading._replace(pending=pending[1:]))
         else:
             spelling = self._spellings[slot][not node]
             plain = [(token, ())] if spelling.is_plain[token] else []
@@ -177,17 +183,19 @@ class Matcher:
                 )
 
     def _inside(self, reading: Reading) -> Iterator[Reading]:
-        found, place, walk, slot, node, owed = reading
+        """The readings at a node of an item: it may go on, or end here, or both."""
+        found, place, walk, slot, node, pending = reading
         if node < 0 or walk is None:
             return
-        if owed or walk.goes_on(node):
+        if pending or walk.goes_on(node):
             yield reading
-        if not owed and walk.is_end(node):
+        if not pending and walk.is_end(node):
             yield from self._outside(
                 Found(found, slot, node), self._frame.after(place, slot, walk, node)
             )
 
     def _outside(self, found: Found | None, place: Any) -> Iterator[Reading]:
+        """The readings at a place in the frame: an item may begin, or the frame go on, or both."""
         for slot, walk in self._frame.openings(place):
             silent = self._spellings[slot][True].silent  # Such as a lone space, which is dropped.
             for node in (ROOT, *(walk.step(ROOT, token) for token in silent)):
@@ -198,6 +206,7 @@ class Matcher:
 
 
 def _distinct(readings: Iterable[Reading]) -> State:
+    """Drops each reading that has the same future as an earlier one."""
     kept: dict[Hashable, Reading] = {}
     for reading in readings:
         kept.setdefault(reading[1:], reading)

@@ -29,7 +29,13 @@ NOT_FOR_BEAMS = (
 class Pattern:
     """An answer in which only some parts are items. It is immutable, and threads can share it.
 
-    Make one with `json`, `list` or `spans`.
+    Make one with `json`, `list` or `spans`, and give it to `TrieLogitsProcessor` in place of a
+    trie.
+
+    Example:
+        >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
+        >>> Pattern.list(cities, "openai-community/gpt2")
+        <Pattern: list>
     """
 
     __slots__ = ("_matcher",)
@@ -41,9 +47,28 @@ class Pattern:
 
     @classmethod
     def json(cls, schema: Any, tokenizer: Any, *, tries: Mapping[str, Trie]) -> "Pattern":
-        """JSON in which a field `{"type": "string", "x-trie": name}` is an item of `tries[name]`.
+        """Makes a pattern of JSON in which some strings are items.
 
-        `schema` is a mapping, its JSON, or a Pydantic model.
+        Args:
+            schema: A JSON schema, as a mapping, as JSON or as a Pydantic model. A field
+                `{"type": "string", "x-trie": name}` holds an item of `tries[name]`.
+            tokenizer: The model's tokenizer, or its name or path.
+            tries: The tries that the schema names.
+
+        Returns:
+            The pattern.
+
+        Raises:
+            ValueError: A trie is unknown or is for another tokenizer, or a keyword that bears on a
+                catalog field cannot be enforced.
+            TypeError: An argument or a keyword has the wrong type.
+            ImportError: The `xgrammar` extra is not installed.
+
+        Example:
+            >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
+            >>> schema = {"type": "array", "items": {"type": "string", "x-trie": "cities"}}
+            >>> Pattern.json(schema, "openai-community/gpt2", tries={"cities": cities})
+            <Pattern: grammar>
         """
         if not isinstance(tries, Mapping):
             raise InputTypeError(f"tries must map names to tries, not {tries!r:.60}")
@@ -57,7 +82,7 @@ class Pattern:
         lexicon = _lexicon(tokenizer)
         if not (marked := Marked(schema, lambda: lexicon, named)).has_items:
             raise InputError(f"the schema has no field with {KEYWORD}")
-        return _made(*marked.plan(any_whitespace=False), tokenizer, lexicon)
+        return _checked_pattern(*marked.plan(any_whitespace=False), tokenizer, lexicon)
 
     @classmethod
     def list(
@@ -70,21 +95,78 @@ class Pattern:
         max_items: int | None = None,
         distinct: bool = True,
     ) -> "Pattern":
-        """Items with `separator` between them."""
+        """Makes a pattern of items with a separator between them.
+
+        Args:
+            trie: The items.
+            tokenizer: The model's tokenizer, or its name or path.
+            separator: The text between two items, of up to 64 bytes.
+            min_items: The fewest items in an answer.
+            max_items: The most, or None for no limit.
+            distinct: Whether an item may come only once.
+
+        Returns:
+            The pattern.
+
+        Raises:
+            ValueError: The bounds cannot be met, or the trie is for another tokenizer.
+            TypeError: An argument has the wrong type.
+
+        Example:
+            >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
+            >>> Pattern.list(cities, "openai-community/gpt2", separator="; ", min_items=2)
+            <Pattern: list>
+        """
         plan = list_plan(separator, min_items, max_items, distinct)
-        return _made(plan, [as_trie(trie)], tokenizer, _lexicon(tokenizer))
+        return _checked_pattern(plan, [as_trie(trie)], tokenizer, _lexicon(tokenizer))
 
     @classmethod
     def spans(
         cls, trie: Trie, tokenizer: Any, *, start: str = "[", end: str | None = "]"
     ) -> "Pattern":
-        """Free text, with an item between the marks. Without `end`, one item ends the answer."""
-        return _made(spans_plan(start, end), [as_trie(trie)], tokenizer, _lexicon(tokenizer))
+        """Makes a pattern of free text in which whatever stands between two marks is an item.
+
+        Args:
+            trie: The items.
+            tokenizer: The model's tokenizer, or its name or path.
+            start: The mark before an item, of 1 to 64 bytes.
+            end: The mark after it. With None, the answer ends with `start` and one item.
+
+        Returns:
+            The pattern.
+
+        Raises:
+            ValueError: A mark is too long or cannot be written, `start` is empty, or the trie is
+                for another tokenizer.
+            TypeError: An argument has the wrong type.
+
+        Example:
+            >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
+            >>> Pattern.spans(cities, "openai-community/gpt2", start="Answer: ", end=None)
+            <Pattern: spans>
+        """
+        return _checked_pattern(
+            spans_plan(start, end), [as_trie(trie)], tokenizer, _lexicon(tokenizer)
+        )
 
     def items(self, token_ids: Iterable[int]) -> builtins.list[builtins.list[ItemId]]:
-        """For each item in an answer, in order, its ids. An item that was cut off is left out.
+        """Finds the items in an answer.
 
-        `token_ids` are those after the prompt. They may end with EOS and padding.
+        Args:
+            token_ids: One answer's tokens, after the prompt. They may end with EOS and padding.
+
+        Returns:
+            For each item, in order, its ids. An item that was cut off is left out.
+
+        Raises:
+            ValueError: The answer does not fit the pattern.
+            TypeError: `token_ids` is not a flat list of integers.
+
+        Example:
+            >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
+            >>> pattern = Pattern.spans(cities, "openai-community/gpt2")
+            >>> pattern.items([2514, 685, 40313, 60])  # "To [Paris]"
+            [['Paris']]
         """
         matcher = self._matcher
         given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
@@ -103,6 +185,7 @@ class Pattern:
 
 
 def matcher_for(plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> Matcher:
+    """Builds the matcher of a plan. Each process that follows an answer does so for itself."""
     frame = (
         Grammar(plan, tries, lexicon) if plan.kind == "grammar" else Marks(plan, tries[0], lexicon)
     )
@@ -113,26 +196,29 @@ def matcher_of(pattern: Pattern) -> Matcher:
     return pattern._matcher
 
 
-def _made(plan: Plan, tries: Sequence[Trie], tokenizer: Any, lexicon: Lexicon) -> Pattern:
+def _checked_pattern(
+    plan: Plan, tries: Sequence[Trie], tokenizer: Any, lexicon: Lexicon
+) -> Pattern:
+    """Checks the tries against the tokenizer, and wraps their matcher in a `Pattern`."""
     for trie in tries:
         check_tokenizer(trie, tokenizer)
     pattern = object.__new__(Pattern)
     pattern._matcher = matcher_for(plan, tries, lexicon)
-    pattern._matcher.start()  # Now, and not in the first step.
+    pattern._matcher.start()  # Compiles any grammar now, rather than in the first step.
     return pattern
 
 
 def _lexicon(tokenizer: Any) -> Lexicon:
     if isinstance(tokenizer, str | os.PathLike):
         return Lexicon(Detokenizer.from_pretrained(tokenizer))
-    # It grows as tokens are added. One that does not say its size is read again each time.
+    # Tokens can be added to a tokenizer, so the cache goes by its size. Without one, read it again.
     size = getattr(tokenizer, "__len__", None) or getattr(tokenizer, "get_vocab_size", None)
     if size is not None:
         with suppress(TypeError):  # It cannot be weakly referenced.
-            return _of_live_tokenizer(tokenizer, version=size())
+            return _cached_lexicon(tokenizer, version=size())
     return Lexicon(Detokenizer.from_tokenizer(tokenizer))
 
 
 @PerTokenizer
-def _of_live_tokenizer(tokenizer: Any) -> Lexicon:
+def _cached_lexicon(tokenizer: Any) -> Lexicon:
     return Lexicon(Detokenizer.from_tokenizer(tokenizer))

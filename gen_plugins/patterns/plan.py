@@ -13,7 +13,7 @@ MAX_LIST_ITEMS = 2**31 - 1
 class Slot:
     """A place where an item stands."""
 
-    trie: int = 0  # Among the pattern's.
+    trie: int = 0  # Its index among the pattern's tries.
     escaped: bool = False  # Inside a JSON string.
     distinct: bool = False
     # An item's text is what its tokens decode to alone, where many tokenizers drop a first space.
@@ -23,6 +23,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Plan:
+    """What stands around the items, and the slots where they stand."""
+
     kind: Literal["grammar", "list", "spans"]
     slots: tuple[Slot, ...]
     grammar: str = ""  # EBNF, with a placeholder token for each slot.
@@ -35,6 +37,7 @@ class Plan:
 def list_plan(
     separator: Any = ", ", min_items: Any = 1, max_items: Any = None, distinct: Any = True
 ) -> Plan:
+    """Checks a list's options, and makes its plan."""
     _check_mark("separator", separator)
     max_items = MAX_LIST_ITEMS if max_items is None else max_items
     for name, count, low in (("min_items", min_items, 0), ("max_items", max_items, 1)):
@@ -51,6 +54,7 @@ def list_plan(
 
 
 def spans_plan(start: Any, end: Any = None) -> Plan:
+    """Checks the marks of spans, and makes their plan."""
     _check_mark("start", start)
     if not start:
         raise InputError("start cannot be empty")

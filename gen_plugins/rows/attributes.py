@@ -78,7 +78,7 @@ class Words:
         return list(map(self.__getitem__, range(len(self))))
 
     def around(self, word: bytes) -> tuple[int, int]:
-        """How many are below `word`, and how many are not above it."""
+        """How many words sort before `word`, and that count plus one if `word` is here."""
         return bisect_left(self, word), bisect_right(self, word)
 
     @cached_property
@@ -94,7 +94,10 @@ class Words:
         return Words(Ragged(np.frombuffer(b"".join(words), np.uint8), starts))
 
     def merged(self, other: "Words") -> tuple["Words", Array, Array]:
-        """All of both, and the new place of each of these and each of the other's."""
+        """The union of two sets of words, and where each word of either now stands.
+
+        The two arrays are int32 [len(self)] and int32 [len(other)].
+        """
         words = other.tolist()
         below, through = np.array(list(map(self.around, words)), np.int64).reshape(-1, 2).T
         is_new = below == through
@@ -109,10 +112,10 @@ class Words:
 
 @dataclass(frozen=True, eq=False)
 class Attribute:
-    """One column. Where an item has none, `values` holds 0, or nothing for lists."""
+    """One column. For an item that is null, `values` holds 0, or for lists nothing."""
 
     kind: Kind
-    values: Array
+    values: Array  # [items], of the kind's dtype; for lists, [entries of all items].
     nulls: Array | None = None  # bool [items]
     words: Words | None = None  # For strings and lists of them.
     starts: Array | None = None  # For lists: int64 [items + 1], into `values`.
@@ -123,7 +126,7 @@ class Attribute:
         return len(self.values) if self.starts is None else len(self.starts) - 1
 
     def select(self, items: Array) -> "Attribute":
-        """The values of some items, given as their numbers or as a mask."""
+        """The column for some items, given as numbers (int [n]) or as a mask (bool [items])."""
         nulls = None if self.nulls is None else self.nulls[items]
         if self.starts is None:
             remainders = None if self.remainders is None else self.remainders[items]
@@ -133,7 +136,7 @@ class Attribute:
         return replace(self, values=lists.values, starts=lists.starts, nulls=nulls)
 
     def differs(self, items: Array, others: Array) -> Array:
-        """Whether each of `items` has another value than its counterpart."""
+        """bool [n]: whether each of `items` has another value than its counterpart in `others`."""
         one, other = self.select(items), self.select(others)
         differs = one._nulls() != other._nulls()
         if one.starts is None or other.starts is None:
@@ -156,7 +159,7 @@ class Attribute:
         return np.zeros(len(self), bool) if self.nulls is None else self.nulls
 
     def _as(self, kind: Kind) -> "Attribute":
-        """Nulls as any kind, integers as numbers, or strings as lists of one."""
+        """Widens the column: nulls to any kind, integers to numbers, or strings to lists of one."""
         if kind == self.kind:
             return self
         words = self.words or (Words.of([]) if kind in ("string", "strings") else None)
@@ -174,7 +177,7 @@ class Attribute:
 
     @staticmethod
     def join(name: str, parts: Sequence["Attribute"]) -> "Attribute":
-        """The first part may be much the largest."""
+        """Concatenates columns in their widest kind. It is quickest if the first is the largest."""
         kind = _common_kind(name, {part.kind for part in parts})
         parts = [part._as(kind) for part in parts]
         nulls = None
@@ -227,7 +230,7 @@ def check_names(names: Iterable[Any]) -> None:
 
 
 def as_attributes(given: Any, rows: int) -> dict[str, Attribute]:
-    """From a mapping of columns, or a data frame."""
+    """Checks and packs a mapping of columns, or a data frame, with `rows` values in each."""
     if given is None:
         return {}
     if not hasattr(given, "keys"):
@@ -302,7 +305,7 @@ def _would_round(series: Any) -> bool:
 def _is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating | decimal.Decimal):
         return value != value
-    return type(value).__name__ in ("NAType", "NaTType")  # Of pandas.
+    return type(value).__name__ in ("NAType", "NaTType")  # The nulls of pandas.
 
 
 def _kind_of(kind: type) -> Kind | None:
@@ -310,6 +313,7 @@ def _kind_of(kind: type) -> Kind | None:
 
 
 def _of_numbers(name: str, array: Array) -> Attribute:
+    """Packs a flat array of booleans, integers or floats. NaN is null."""
     if array.dtype.kind != "f":
         if array.dtype == np.uint64 and len(array) and array.max() >= 2**63:
             raise _too_large(name)

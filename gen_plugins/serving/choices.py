@@ -81,13 +81,13 @@ def _without_prefix(step: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_at_most(choices: Any, characters: int) -> bool:
-    """It takes no longer for a long list, and does not mind a wrong one."""
+    """Whether a list has at most so many characters. It is quick for any value, however long."""
     is_short = isinstance(choices, list | tuple) and len(choices) <= characters
     return is_short and sum(len(each) for each in choices if type(each) is str) <= characters
 
 
 def digest(choices: Any) -> bytes:
-    """Checks a list, and names it."""
+    """Checks a list against the limits, and returns the hash by which it is cached."""
     if not isinstance(choices, list | tuple) or not set(map(type, choices)) <= {str}:
         raise InputTypeError("choice must be a list of strings")
     if len(choices) > MAX_CHOICES:

@@ -25,7 +25,7 @@ class Grammars(NamedTuple):
 
 
 class Patterns:
-    """`served` gives the constraint of a name, and `listed` that of some strings."""
+    """Makes patterns' constraints. `served` finds a named trie's; `listed` builds a list's."""
 
     def __init__(
         self,
@@ -38,13 +38,14 @@ class Patterns:
         self._served, self._listed = served, listed
 
     def of_marks(self, plan: Plan, whole: Constraint | None) -> Constraint:
+        """The constraint of a list or of spans, whose items are those of `whole`."""
         if whole is None:
             raise InputError("a list or spans need a trie, or choices that the tokenizer can write")
         slot = replace(plan.slots[0], opens_text=whole.snapshot is not None)
         return self._constraint(replace(plan, slots=(slot,)), [whole])
 
     def of_schema(self, schema: Schema, request: TrieRequest) -> Constraint | None:
-        """None if it is the engine's own to serve. A large enum never makes a request fail."""
+        """A schema's constraint, or None if the engine serves it. An enum never makes this fail."""
         named: dict[str, Constraint | None] = {}
         try:
             return self._of_schema(schema, request, named)

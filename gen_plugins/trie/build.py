@@ -32,6 +32,7 @@ class _Field(NamedTuple):
 
 
 def build(sequences: Ragged, ids: Ids | None, attributes: Attributes) -> tuple[Nodes, Items]:
+    """Builds the nodes of some sequences, and the index of their items."""
     if not len(sequences):
         raise InputError("the catalog is empty: a trie needs at least one item")
     check_item_count(len(sequences))
@@ -43,7 +44,10 @@ def build(sequences: Ragged, ids: Ids | None, attributes: Attributes) -> tuple[N
 
 
 def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
-    """Also fills in where each row ends, and the rows in that order."""
+    """Builds the nodes, and fills in the two arrays, both int32 [rows].
+
+    `item_nodes` gets the node where each row ends, and `by_node` the rows sorted by that node.
+    """
     rows = len(sequences)
     keys, spare = np.arange(rows, dtype=np.uint64), np.empty(rows, np.uint64)
     bounds, next_bounds = np.empty(rows + 1, np.int32), np.empty(rows + 1, np.int32)
@@ -92,7 +96,10 @@ def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
 
 
 def _sort_packed(matrix: Array, keys: Array) -> list[_Field] | None:
-    """Put each row's tokens above its number in `keys`, and sort them, if 64 bits hold that."""
+    """Packs each row of `matrix` (int32 [rows, width]) above its number in `keys`, and sorts those.
+
+    Returns where each level's token lies in a key (uint64), or None if 64 bits are too few.
+    """
     lows, highs = column_ranges(matrix)
     bits = [max(span, 1).bit_length() for span in (highs - lows).tolist()]
     *shifts, total = accumulate(reversed(bits), initial=(len(matrix) - 1).bit_length())

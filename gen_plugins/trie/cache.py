@@ -14,10 +14,10 @@ MOST_ENTRIES = 1024
 
 
 class Cache:
-    """Drops the least recently used. Of threads that ask for one thing, only one makes it."""
+    """An LRU cache, bounded in bytes. If several threads ask for one key, only one makes it."""
 
     def __init__(self, items: int, owner: "tuple[Cache, Hashable] | None" = None) -> None:
-        """The cache of a trie that is itself cached uses its `owner`'s room."""
+        """`items` sets the size. A trie that is itself cached shares the cache of its `owner`."""
         room = max(LEAST_BYTES, BYTES_AN_ITEM * items)
         self._owner = owner and (weakref.ref(owner[0]), owner[1])
         entries: Any = LRUCache(room, lambda entry: min(max(entry[1], room // MOST_ENTRIES), room))
@@ -25,7 +25,7 @@ class Cache:
         self._entry = once(lambda _, make: make())
 
     def get(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
-        """`make` returns the thing, and its size in bytes."""
+        """The value for a key. If it is new, `make` returns the value and its size in bytes."""
         if self._owner and (owner := self._owner[0]()) is not None:
             return owner.get((self._owner[1], key), make)
         return self._entry(key, make)[0]

@@ -29,6 +29,7 @@ _CHUNK_BYTES = 1 << 18  # Small enough to be hashed while it is still in the cac
 
 
 def write(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    """Writes flat integer arrays and metadata, replacing the file only once it is whole."""
     ordered = sorted(arrays.items(), key=lambda entry: -entry[1].itemsize)  # Keeps all aligned.
     own = {"checksum": _BLANK_CHECKSUM, "format": FORMAT, "version": str(VERSION)}
     header: dict[str, Any] = {"__metadata__": own | dict(metadata)}
@@ -71,7 +72,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[BufferedReader, Header]]:
-    """The file, past a header whose format, version and length have been checked."""
+    """Opens a file, checks its header's format, version and length, and gives both."""
     with file_errors("read", path):
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise OSError("it is not a regular file")
@@ -106,7 +107,7 @@ def _read_header(file: BufferedReader, path: Path) -> Header:
 
 
 def verify(path: Path) -> str:
-    """The file's checksum, once its contents are found to match. It holds a chunk at a time."""
+    """Checks a file against its checksum, a chunk at a time, and returns the checksum."""
     with opened(path) as (file, header):
         digest = _digest_of(header)
         while chunk := file.read(_CHUNK_BYTES):

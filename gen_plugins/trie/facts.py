@@ -17,6 +17,7 @@ def schema_of(trie: Trie) -> dict[str, Any]:
 
 
 def describe(path: Path) -> dict[str, Any]:
+    """Reads a trie file, and gives its counts, sizes and types, and the fan-out of each level."""
     trie = Trie.load(path)
     nodes, items, fingerprint = contents_of(trie)
     with container.opened(path) as (_, header):

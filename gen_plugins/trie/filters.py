@@ -28,6 +28,7 @@ class Selection:
     excluded: Array = field(default_factory=lambda: np.empty(0, np.int64))  # Sorted, and all kept.
 
     def shows(self, items: Array) -> Array:
+        """bool [n]: whether each of `items` (int [n], their numbers) is shown."""
         shown = np.ones(len(items), bool) if self.kept is None else self.kept[items]
         if len(self.excluded):
             at = np.searchsorted(self.excluded, items).clip(max=len(self.excluded) - 1)
@@ -35,7 +36,7 @@ class Selection:
         return shown
 
     def mask(self, items: int) -> Array:
-        """A new bool [items]."""
+        """A new bool [items]: whether each item is shown."""
         shown = np.ones(items, bool) if self.kept is None else self.kept.copy()
         shown[self.excluded] = False
         return shown
@@ -46,26 +47,27 @@ class Selection:
 
 
 def are_few(count: int, items: Items) -> bool:
+    """Whether so few items are kept or dropped that a path for each is the smaller form."""
     return count <= max(len(items) * _FEW_SHARE, _ALWAYS_FEW)
 
 
 def only(nodes: Nodes, items: Items, kept: Array) -> tuple[Nodes, Items]:
-    """A trie of its own, of the items with these numbers."""
+    """Builds a separate trie of the items whose numbers are in `kept` (int [n])."""
     attributes = {name: column.select(kept) for name, column in items.attributes.items()}
     return build(nodes.sequences(items.nodes[kept]), items.ids_of(kept), attributes)
 
 
 def masked(nodes: Nodes, items: Items, kept: Array) -> Nodes:
-    """The same tokens and offsets, for the items that a mask keeps."""
+    """Nodes that share the tokens and offsets, with a reach for just `kept` (bool [items])."""
     whole = nodes.whole
     reach = reach_of_kept(whole.offsets, len(whole.tokens), items.nodes, kept.view(np.uint8))
     return Nodes(whole.tokens, whole.offsets, reach, whole.vocabulary, base=whole)
 
 
 def without(nodes: Nodes, items: Items, shown: Selection, dropped: Array) -> Nodes:
-    """The same arrays, with new reach where the loss of `dropped` changes it.
+    """Nodes that share all arrays, and override the reach where losing `dropped` changes it.
 
-    `nodes` may have overrides already, and `shown` already lacks `dropped`.
+    `dropped` (int [n]) are item numbers, which `shown` already lacks. `nodes` may have overrides.
     """
     ends = distinct(items.nodes[dropped].astype(np.int64))
     sharing = items.at(ends)
@@ -74,7 +76,7 @@ def without(nodes: Nodes, items: Items, shown: Selection, dropped: Array) -> Nod
 
 
 def closing(nodes: Nodes, ends: Array) -> Nodes:
-    """The same arrays, as if no item ended at these sorted nodes."""
+    """Nodes that share all arrays, as if no item ended at `ends` (int64 [n], sorted)."""
     cuts, old_cuts = (
         np.searchsorted(each, nodes.levels.astype(each.dtype)) for each in (ends, nodes.changed)
     )
@@ -103,7 +105,7 @@ def closing(nodes: Nodes, ends: Array) -> Nodes:
 def _overridden(
     keys: Array, values: Array, new_keys: Array, new_values: Array
 ) -> tuple[Array, Array]:
-    """Both sorted tables as one. The new values win."""
+    """Merges two tables that are sorted by key. Where both have a key, the new value wins."""
     new_keys = new_keys.astype(np.int32)
     if not len(keys) or not len(new_keys):
         return (keys, values) if len(keys) else (new_keys, new_values)

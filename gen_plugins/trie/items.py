@@ -12,7 +12,7 @@ from gen_plugins.trie._walk import search_sorted
 
 
 def _matches(keys: Array, order: Array, wanted: Array) -> Ragged:
-    """For each of `wanted`, the items that have this key. `order` sorts `keys`."""
+    """For each of `wanted` [n], the items that have this key. `order` sorts `keys` [items]."""
     wanted = np.ascontiguousarray(wanted, np.int64)
     firsts = search_sorted(keys, order, wanted, False)
     counts = np.maximum(search_sorted(keys, order, wanted, True) - firsts, 0)
@@ -37,11 +37,11 @@ class Items:
         return len(self.nodes)
 
     def at(self, nodes: Array) -> Ragged:
-        """The items that end at each of `nodes`."""
+        """For each of `nodes` (int [n]), the numbers of the items that end there."""
         return _matches(self.nodes, self.by_node, nodes)
 
     def named(self, wanted: Ids) -> Array:
-        """The items that have one of these ids, sorted."""
+        """int64 [n]: the numbers of the items that have one of these ids, sorted."""
         if self.ids is None or self.by_id is None:
             rows = wanted.as_integers(unsigned=False)
             return distinct(rows[(rows >= 0) & (rows < len(self))])
@@ -55,17 +55,18 @@ class Items:
         return found[np.array(same_text, bool)].astype(np.int64)
 
     def id_list(self, items: Array) -> list[ItemId]:
+        """The ids of the items with these numbers (int [n]), as Python values."""
         return items.tolist() if self.ids is None else self.ids.tolist(items)
 
     def ids_of(self, items: Array) -> Ids:
-        """`items` are numbers, or a mask."""
+        """The ids of some items, given as their numbers (int [n]) or as a mask (bool [items])."""
         if self.ids is not None:
             return self.ids.select(items)
         return Ids(np.flatnonzero(items) if items.dtype == bool else items.astype(np.int64))
 
     @property
     def id_type(self) -> str:
-        """What `lookup` returns."""
+        """The type of the ids that `lookup` returns."""
         if self.ids is None or self.ids.text is None:
             return "int"
         return "text" if self.ids.integers is None else "int and text"

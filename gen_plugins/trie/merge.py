@@ -44,7 +44,10 @@ def merge(old: View, new_nodes: Nodes, new_items: Items) -> tuple[Nodes, Items]:
     item_nodes = np.concatenate([of_old.take(items.nodes[kept]), of_new.take(new_items.nodes)])
 
     def order(keys: Array, old: Array | None, new: Array | None) -> Array:
-        """All items by `keys`, from the two orders. None is the order of their numbers."""
+        """int32 [items]: all items sorted by `keys`, given each side sorted.
+
+        None stands for a side that is already in the order of its numbers.
+        """
         old = np.arange(count, dtype=np.int32) if old is None else _renumbered(old, numbers)
         new = count + (np.arange(len(new_items), dtype=np.int32) if new is None else new)
         if len(old) != count or item_nodes.min() < 1:
@@ -55,7 +58,7 @@ def merge(old: View, new_nodes: Nodes, new_items: Items) -> tuple[Nodes, Items]:
     parts = items.ids_of(kept), new_ids
     ids = Ids.join(parts)
     attributes = _joined_attributes(items, kept, new_items)
-    if any((part.text is None) != (ids.text is None) for part in parts):  # Then the keys are new.
+    if any((part.text is None) != (ids.text is None) for part in parts):  # Ids became text.
         return merged, index_items(item_nodes, by_node, ids, attributes)
     by_id = order(ids.keys, items.by_id, new_items.by_id)
     return merged, Items(item_nodes, by_node, ids, by_id, attributes)
@@ -78,6 +81,7 @@ def _joined_attributes(old: Items, kept: Array, new: Items) -> dict[str, Attribu
 
 
 def _renumbered(order: Array, numbers: Array) -> Array:
+    """Drops the lost items from `order`. `numbers` [old items] has each new number plus 1, or 0."""
     if numbers[-1] == len(numbers):  # Nothing goes.
         return order
     order = numbers.take(order)

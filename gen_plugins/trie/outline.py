@@ -20,7 +20,7 @@ _SHARED = ("tokens", "offsets", "vocabulary", "reach")  # Left out where the cat
 
 
 def outline_of(trie: Trie, catalog: Trie | None) -> bytes:
-    """`catalog` is what `trie` was filtered from, which the other process has too."""
+    """Packs a trie's nodes, less the arrays that it shares with the `catalog` it came from."""
     if trie is catalog:
         return b""
     nodes, shared = contents_of(trie).nodes, catalog and contents_of(catalog).nodes
@@ -33,7 +33,7 @@ def outline_of(trie: Trie, catalog: Trie | None) -> bytes:
 
 
 def from_outline(outline: Any, catalog: Trie | None) -> Trie:
-    """`outline` is any buffer, which the trie then points into."""
+    """The trie of an outline, which may be any buffer. The trie points into that buffer."""
     if catalog is not None and not len(outline):
         return catalog
     arrays, at = {}, 8 * len(_TYPES)

@@ -30,7 +30,13 @@ _ITEMS_AT_ONCE = 4096
 class Trie:
     """An immutable catalog of token sequences, safe to share between threads.
 
-    Make one with `from_sequences`, `from_strings`, `from_catalog` or `load`.
+    Make one with `from_sequences`, `from_strings`, `from_catalog` or `load`. `len(trie)` counts
+    the distinct sequences, and `tokens in trie` tells whether some item has exactly those tokens.
+
+    Example:
+        >>> trie = Trie.from_sequences([[7, 8], [7, 9]])
+        >>> len(trie), [7, 8] in trie, [7] in trie
+        (2, True, False)
     """
 
     __slots__ = ("_view",)
@@ -49,11 +55,24 @@ class Trie:
         tokenizer: Any = None,
         attributes: Mapping[str, Any] | None = None,
     ) -> "Trie":
-        """From lists of token ids or a 2-D array, in any order and without EOS.
+        """Builds a trie from token ids.
 
-        Ids default to row numbers. With `tokenizer`, the tokens are checked against it, and the
-        trie remembers which tokenizer it is for. `attributes` maps each name to a column with
-        a value for each row, for `where` and `boost`.
+        Args:
+            sequences: Lists of token ids, or an array [items, tokens]. In any order, without EOS.
+            item_ids: An integer or a string for each row. They default to row numbers.
+            tokenizer: If given, the tokens are checked against it, and the trie remembers it.
+            attributes: For each name, a column with a value for each row, for `where` and `boost`.
+
+        Returns:
+            The trie.
+
+        Raises:
+            ValueError: The catalog or a row is empty, a token is out of range, or lengths differ.
+            TypeError: A token, an id or an attribute has the wrong type.
+
+        Example:
+            >>> Trie.from_sequences([[7, 8], [7, 9]], item_ids=["drill", "saw"]).lookup([7, 9])
+            ['saw']
         """
         rows = as_sequences(sequences)
         encoder = None if tokenizer is None else Encoder.of(tokenizer)
@@ -74,9 +93,28 @@ class Trie:
         mid_text: bool = False,
         attributes: Mapping[str, Any] | None = None,
     ) -> "Trie":
-        """From the tokens of `prefix + string + suffix`. Ids default to the strings.
+        """Builds a trie from the tokens of `prefix + string + suffix`, for each string.
 
-        With `mid_text`, or a prefix, a tokenizer such as Llama 2's adds no space before an item.
+        Args:
+            strings: The text of each item.
+            tokenizer: The model's tokenizer, or its name or path.
+            item_ids: An integer or a string for each row. They default to the strings.
+            prefix: Text before each item, such as the space that follows a prompt.
+            suffix: Text after each item.
+            mid_text: Leave out the space that a tokenizer such as Llama 2's puts before a text.
+                A prefix does so too.
+            attributes: For each name, a column with a value for each row, for `where` and `boost`.
+
+        Returns:
+            The trie.
+
+        Raises:
+            ValueError: The catalog is empty, a string cannot be tokenized, or lengths differ.
+            TypeError: `strings` is not a list of strings.
+
+        Example:
+            >>> list(Trie.from_strings(["Paris"], "openai-community/gpt2", prefix=" ").items())
+            [('Paris', [6342])]
         """
         if isinstance(strings, Mapping):
             raise InputTypeError(
@@ -123,12 +161,14 @@ class Trie:
         suffix_ids: Sequence[int] = (),
         progress: bool = False,
     ) -> "Trie":
-        """From a file of text, CSV, Parquet, Arrow, JSON or arrays, or a folder of Parquet parts.
+        """Builds a trie from a catalog file.
 
         What is left as None is found from the file, or the error names the option to set.
 
         Args:
-            revision: Of a `tokenizer` that is given by its name on the Hub.
+            path: A file of text, CSV, Parquet, Arrow, JSON or arrays, or a folder of Parquet parts.
+            tokenizer: The model's tokenizer, or its name or path. Token ids need none.
+            revision: The revision on the Hub, if `tokenizer` is a name.
             format: The reader, where the extension does not name it.
             column: The items' column, by name or by number from 1. A list has one for each level.
             id_column: The column of ids. They default to an item's text, or else its row number.
@@ -152,6 +192,21 @@ class Trie:
             mid_text: Leave out the space that a tokenizer such as Llama 2's puts before a text.
             prefix_ids, suffix_ids: Token ids before and after all that.
             progress: Show a bar on standard error.
+
+        Returns:
+            The trie.
+
+        Raises:
+            OSError: The file cannot be read.
+            ValueError: A row or an option is wrong, or the file can be read in two ways.
+            TypeError: An option has the wrong type.
+            ImportError: The format needs an extra that is not installed.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("cities.txt").write_text("Paris\\nRome\\n")
+            >>> Trie.from_catalog("cities.txt", tokenizer="openai-community/gpt2").lookup([40313])
+            ['Paris']
         """
         options = Options(
             format=format,
@@ -189,14 +244,39 @@ class Trie:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, mmap: bool = False) -> "Trie":
-        """Read and check a saved trie.
+        """Reads and checks a saved trie.
 
-        With `mmap`, processes share one copy, but overwriting the file in place kills them.
+        Args:
+            path: A file that `save` or `gen-plugins build` wrote.
+            mmap: Map the file, so that processes share one copy. Overwriting it in place then
+                kills them; `save` replaces it safely.
+
+        Returns:
+            The trie.
+
+        Raises:
+            OSError: The file cannot be read.
+            ValueError: It is not a trie file, is damaged, or has a newer format.
+
+        Example:
+            >>> Trie.from_sequences([[7, 8]]).save("shop.trie")
+            >>> Trie.load("shop.trie")
+            <Trie of 1 sequences, up to 2 tokens long>
         """
         return from_contents(read_trie(as_path(path), mapped=mmap))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trie. Until the new file is whole, `path` keeps the old one."""
+        """Writes the trie, or if it is filtered, the items that remain.
+
+        Args:
+            path: Where to write. Until the new file is whole, it keeps the old one.
+
+        Raises:
+            OSError: The file cannot be written.
+
+        Example:
+            >>> Trie.from_sequences([[7, 8]]).save("shop.trie")
+        """
         write_trie(as_path(path), self._view.compact())
 
     def __len__(self) -> int:
@@ -214,19 +294,60 @@ class Trie:
 
     @property
     def max_length(self) -> int:
-        """The number of tokens in the longest item, without EOS."""
+        """The number of tokens in the longest item, without EOS.
+
+        Example:
+            >>> Trie.from_sequences([[7], [7, 8, 9]]).max_length
+            3
+        """
         return self._view.contents.nodes.depth
 
     def next_tokens(self, prefix: Iterable[int]) -> list[int]:
-        """The tokens that may follow `prefix`: sorted, never EOS, and none off the trie."""
+        """Finds the tokens that may follow the start of an item.
+
+        Args:
+            prefix: The token ids so far.
+
+        Returns:
+            The token ids, sorted, and never EOS. None follow a prefix that no item has.
+
+        Raises:
+            TypeError: `prefix` is not a list of token ids.
+
+        Example:
+            >>> Trie.from_sequences([[7, 8], [7, 9]]).next_tokens([7])
+            [8, 9]
+        """
         return self._view.contents.nodes.walker.next_tokens(self._walk(prefix)).tolist()
 
     def lookup(self, tokens: Iterable[int]) -> list[ItemId]:
-        """The id of every item with this sequence, in catalog order."""
+        """Finds the items that have a sequence.
+
+        Args:
+            tokens: The token ids of a whole item, without EOS.
+
+        Returns:
+            The id of every item with this sequence, in catalog order. The list may be empty.
+
+        Raises:
+            TypeError: `tokens` is not a list of token ids.
+
+        Example:
+            >>> Trie.from_sequences([[7], [8], [7]], item_ids=["a", "b", "c"]).lookup([7])
+            ['a', 'c']
+        """
         return items_at(self, np.array([self._walk(tokens)]))[0]
 
     def items(self) -> Iterator[tuple[ItemId, list[int]]]:
-        """The id and the tokens of each item, in catalog order."""
+        """Iterates over the catalog.
+
+        Returns:
+            An iterator of the id and the tokens of each item, in catalog order.
+
+        Example:
+            >>> list(Trie.from_sequences([[7, 8], [5]]).items())
+            [(0, [7, 8]), (1, [5])]
+        """
         nodes, items, _ = self._view.contents
         for first in range(0, len(items), _ITEMS_AT_ONCE):
             some = np.arange(first, min(first + _ITEMS_AT_ONCE, len(items)))
@@ -236,7 +357,21 @@ class Trie:
             )
 
     def sequences(self, item_id: ItemId) -> list[list[int]]:
-        """The tokens of every item with this id, in catalog order. An unknown id has none."""
+        """Finds the sequences that an id has.
+
+        Args:
+            item_id: The id.
+
+        Returns:
+            The tokens of every item with this id, in catalog order. An unknown id has none.
+
+        Raises:
+            TypeError: `item_id` is neither an integer nor a string.
+
+        Example:
+            >>> Trie.from_sequences([[7, 8], [5]], item_ids=["saw", "saw"]).sequences("saw")
+            [[7, 8], [5]]
+        """
         nodes, items, _ = self._view.contents
         named = self._view.named(as_ids([item_id], "item_id"))
         return nodes.sequences(items.nodes[named]).tolist()
@@ -249,10 +384,28 @@ class Trie:
         where: Mapping[str, Any] | None = None,
         strict: bool = False,
     ) -> "Trie":
-        """The trie of the items that match `where`, are in `include` and are not in `exclude`.
+        """Narrows the trie to some of its items, without rebuilding it.
 
-        Unknown ids are ignored, or with `strict` refused. A list costs in proportion to its length.
-        A `where` goes over the catalog once, and is then cached.
+        A list of ids costs time in proportion to its length. A `where` goes over the catalog once,
+        and is then cached.
+
+        Args:
+            include: Keep only the items with these ids.
+            exclude: Drop the items with these ids.
+            where: Keep only the items whose attributes match this MongoDB-style filter.
+            strict: Refuse an id that the trie lacks, rather than ignore it.
+
+        Returns:
+            The trie of the items that pass all three.
+
+        Raises:
+            ValueError: No item is left, or an attribute, an operator or a strict id is unknown.
+            TypeError: An id, or a value in `where`, has the wrong type.
+
+        Example:
+            >>> trie = Trie.from_sequences([[5], [6], [7]], attributes={"price": [9, 25, 89]})
+            >>> list(trie.filter(where={"price": {"$lt": 50}}, exclude=[0]).items())
+            [(1, [6])]
         """
         view, given = self._view, {"include": include, "exclude": exclude}
         lists = {name: as_ids(ids, name) for name, ids in given.items() if ids is not None}
@@ -268,10 +421,24 @@ class Trie:
         return self if view is self._view else from_view(view)
 
     def merge(self, other: "Trie", *, tokenizer: Any = None) -> "Trie":
-        """A new trie of these items and then those of `other`, which replace any with their ids.
+        """Makes a new trie of these items and then those of another.
 
-        Two tries for different tokenizers are refused. `tokenizer` is needed only to compare a
-        file of an earlier release with another.
+        Args:
+            other: Its items replace any that have their ids. An attribute that one side lacks is
+                null there.
+            tokenizer: Needed only to compare a file of an earlier release with another.
+
+        Returns:
+            The merged trie.
+
+        Raises:
+            ValueError: The two are for different tokenizers.
+            TypeError: `other` is no trie, or an attribute has another type in it.
+
+        Example:
+            >>> old = Trie.from_sequences([[5], [6]], item_ids=["rake", "saw"])
+            >>> list(old.merge(Trie.from_sequences([[7]], item_ids=["saw"])).items())
+            [('rake', [5]), ('saw', [7])]
         """
         new = view_of(other).compact()
         join = merged if tokenizer is None else Encoder.of(tokenizer).merged
@@ -296,6 +463,7 @@ def from_view(view: View) -> Trie:
 
 
 def from_contents(contents: Contents, vocabulary: Array | None = None) -> Trie:
+    """Wraps finished arrays. `vocabulary` is that of the catalog they were filtered from."""
     return from_view(
         View(contents, contents.nodes.vocabulary if vocabulary is None else vocabulary)
     )
@@ -307,7 +475,7 @@ def assemble(
     encoder: Encoder | None,
     attributes: Attributes | None = None,
 ) -> Trie:
-    """The trie of sequences that have passed `as_sequences` and `encoder.check`."""
+    """Builds the trie of sequences that have passed `as_sequences` and `encoder.check`."""
     nodes, items = build(sequences, ids, attributes or {})
     fingerprint = None if encoder is None else encoder.fingerprint(nodes.vocabulary)
     return from_contents(Contents(nodes, items, fingerprint))
@@ -339,6 +507,7 @@ def catalog_tokens(trie: Trie) -> Array:
 
 
 def item_count(trie: Trie) -> int:
+    """The number of items that the trie shows. Items that share a sequence each count."""
     return trie._view.count
 
 
@@ -347,7 +516,7 @@ def knows_its_tokenizer(trie: Trie) -> bool:
 
 
 def items_at(trie: Trie, nodes: Array) -> list[list[ItemId]]:
-    """The ids of the items that end at each of `nodes`."""
+    """For each of `nodes` (int [n]), the ids of the items that end there."""
     items = trie._view.contents.items
     found = items.at(nodes)
     ids = items.id_list(found.values)

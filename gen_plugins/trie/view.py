@@ -20,6 +20,8 @@ _NOTHING_LEFT = "the filter leaves no item of the catalog"
 
 @dataclass(frozen=True, eq=False)
 class View:
+    """A catalog as one filter shows it. Each method that narrows it makes another view."""
+
     contents: Contents  # Its nodes are narrowed to the selection, and its items are not.
     vocabulary: Array  # The distinct tokens of the catalog before any filter, sorted.
     selection: Selection = field(default_factory=Selection)
@@ -30,7 +32,7 @@ class View:
 
     @property
     def wide(self) -> "View":
-        """Without the few exclusions of one request. Many requests may share it."""
+        """This view before one request's few exclusions. Many requests share it and its cache."""
         return self.before_exclusions or self
 
     @cached_property
@@ -50,18 +52,19 @@ class View:
         return self.selection.mask(len(self.contents.items))
 
     def named(self, ids: Ids) -> Array:
-        """The shown items that have one of these ids, sorted."""
+        """int64 [n]: the numbers of the shown items that have one of these ids, sorted."""
         items = self.contents.items.named(ids)
         return items if self.selection.is_everything else items[self.selection.shows(items)]
 
     def check_known(self, ids: Ids, name: str) -> None:
+        """Refuses an id that no shown item has. `name` is the list's, for the message."""
         known = set(map(str, self.contents.items.id_list(self.named(ids))))
         if unknown := [each for each in ids.tolist(np.arange(len(ids))) if str(each) not in known]:
             more = f", nor {len(unknown) - 1:,} more of the list" if len(unknown) > 1 else ""
             raise InputError(f"{name}: the trie has no item {unknown[0]!r:.80}{more}")
 
     def ends(self, ids: Ids | None) -> Ragged:
-        """For each of the known `ids`, or each id in catalog order, where its sequences end."""
+        """The end nodes of each id's sequences: for `ids`, all known, or else for every id."""
         items = self.contents.items
         shown = np.flatnonzero(self.mask()) if ids is None else self.named(ids)
         found: dict[str, list[int]] = {}
@@ -79,7 +82,7 @@ class View:
         return self._rebuilt(np.flatnonzero(self.mask())).contents
 
     def only(self, items: Array) -> "View":
-        """`items` are sorted, and all shown."""
+        """The view of just `items` (int [n]), which are sorted numbers of shown items."""
         if filters.are_few(len(items), self.contents.items):
             return self._rebuilt(items)
         kept = np.zeros(len(self.contents.items), bool)
@@ -87,7 +90,7 @@ class View:
         return self._masked(kept)
 
     def without(self, dropped: Array) -> "View":
-        """`dropped` are sorted, and all shown."""
+        """The view without `dropped` (int [n]), which are sorted numbers of shown items."""
         if not len(dropped):
             return self
         if len(dropped) == self.count:
@@ -100,12 +103,14 @@ class View:
         return View(narrowed, self.vocabulary, shown, self.wide)
 
     def where(self, where: Where) -> "View":
+        """The view of the items that match a filter, which is worked out once and cached."""
         view = self.wide.cache.get(where, lambda: self.wide._evaluated(where))
         if not len(self.selection.excluded):
             return view
         return view.without(view.named(self.contents.items.ids_of(self.selection.excluded)))
 
     def _evaluated(self, where: Where) -> tuple["View", int]:
+        """The view of the items that match a filter, and its size in bytes."""
         items = self.contents.items
         kept = evaluate(where, items.attributes)
         if self.selection.kept is not None:

@@ -42,7 +42,7 @@ Where = Condition | Junction  # Checked and hashable.
 
 
 def parse(where: Any, attributes: Attributes) -> Where | None:
-    """None for a filter that asks nothing. It gives up as soon as a limit is passed."""
+    """Checks a filter against the attributes and the limits. None for one that asks nothing."""
     return (
         None if isinstance(where, Mapping) and not where else _Parser(attributes).all_of(where, 1)
     )
@@ -109,6 +109,7 @@ class _Parser:
 
 
 def _checked(name: str, kind: str, value: Any) -> Any:
+    """A filter's value as the column stores it, once it is known to suit the column's kind."""
     value = value.item() if isinstance(value, np.generic) else value
     families = {bool: "boolean", int: "number", float: "number", str: "string"}
     family = next((each for types, each in families.items() if isinstance(value, types)), None)
@@ -127,7 +128,7 @@ def _checked(name: str, kind: str, value: Any) -> Any:
 
 
 def _shown(value: Any) -> str:
-    """Without spelling out all of something huge."""
+    """A value as a message shows it: only its type, if it could be huge."""
     is_plain = isinstance(value, str | float | bool | None) or (
         isinstance(value, int) and abs(value) < 10**50
     )
@@ -135,7 +136,7 @@ def _shown(value: Any) -> str:
 
 
 def evaluate(where: Where, attributes: Attributes) -> Array:
-    """bool [items]. As in MongoDB, a null matches only null, $ne and $nin."""
+    """bool [items]: which items match. As in MongoDB, a null matches only null, $ne and $nin."""
     if isinstance(where, Junction):
         join = np.logical_and if where.operator == "$and" else np.logical_or
         parts = (evaluate(part, attributes) for part in where.parts)
@@ -150,7 +151,7 @@ def evaluate(where: Where, attributes: Attributes) -> Array:
 
 
 def _matches(column: Attribute, operator: str, values: list[Any]) -> Array:
-    """bool, for each stored value: whether it is among `values`, or lies so to the one value."""
+    """bool [stored values]: whether each is among `values`, or for an ordering, satisfies it."""
     stored = column.values
     if column.kind == "null" or not values:
         return np.zeros(len(stored), bool)
