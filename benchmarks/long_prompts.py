@@ -190,7 +190,10 @@ def waits(trie):
     model, prompts = small_body(32_000), [prompt(16, seed) for seed in range(64)]
     options = {"num_beams": 32, "max_new_tokens": LEVELS, "batch_size": 64}
     search(model, trie, prompts[:1], **options)
-    with patch("gen_plugins.hf.memory.LOGIT_BYTES_ON_CPU", 1 << 30), waits_by_pass(model) as found:
+    with (
+        patch("gen_plugins.runtime.budget.WORKING_BYTES_ON_CPU", 1 << 30),
+        waits_by_pass(model) as found,
+    ):
         search(model, trie, prompts, **options)
     most = max(map(len, found))
     return Table(

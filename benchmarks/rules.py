@@ -7,11 +7,10 @@ import numpy as np
 from benchmarks.timing import Table, Target, duration, race, show
 from benchmarks.workloads import EOS, semantic_ids
 from gen_plugins import Trie
-from gen_plugins.beam import passes
 from gen_plugins.beam.boosts import boosted
-from gen_plugins.beam.ops import HOST
 from gen_plugins.beam.options import SearchOptions
-from gen_plugins.beam.search import BeamSearch, Query
+from gen_plugins.beam.query import Query
+from gen_plugins.beam.search import BeamSearch
 from gen_plugins.trie.filters import masked
 from gen_plugins.trie.trie import contents_of
 
@@ -73,13 +72,16 @@ def filters(table, trie, columns):
 
 
 def searches(table, trie, width):
-    scores = -np.random.default_rng(1).exponential(4, 300 * width)
+    logits = -np.random.default_rng(1).exponential(4, (width, 2048)).astype(np.float32)
 
     def search(where=None, boost=None, cap=None):
         options = SearchOptions(num_beams=width, max_per_prefix=cap)
         found = BeamSearch(boosted([Query(trie.filter(where=where), options)], boost), (EOS,))
-        passes.run(found, lambda ran: (scores[: len(ran.moves.tokens)], HOST), None)
-        assert len(found.results(0)) == width
+        while not found.done:
+            ranker, rows = found.ranker(step := found.step()), found.live.size
+            ranker.add_logits(logits[:rows], np.zeros(rows, np.float32), None)
+            found.advance(step, *ranker.finish())
+        assert len(found.found(0).hits(found.queries[0].trie)) == width
 
     took = race(
         {

@@ -22,7 +22,7 @@ from benchmarks import workloads  # noqa: E402
 from benchmarks.timing import Table, Target, duration, show  # noqa: E402
 from benchmarks.workloads import LEVELS, semantic_ids  # noqa: E402
 from gen_plugins import Trie  # noqa: E402
-from gen_plugins.kernels import scoring  # noqa: E402
+from gen_plugins.runtime import output_layer  # noqa: E402
 from gen_plugins.vllm import search  # noqa: E402
 from gen_plugins.vllm.frontend.front_end import front_end_of  # noqa: E402
 from gen_plugins.vllm.worker import sampler  # noqa: E402
@@ -57,7 +57,7 @@ class Meter:
     def running(self):
         model = self._model
         on_device = [(GridExecutor, "__call__"), (model, "forward"), (model, "compute_logits")]
-        on_device += [(torch, "topk"), (scoring, "log_totals")]
+        on_device += [(torch, "topk"), (output_layer, "log_totals")]
         on_device += [(sampler, "log_totals"), (sampler, "shortlist")]
         with ExitStack() as stack:
             for owner, name in on_device:
@@ -72,7 +72,8 @@ def measure(llm, way, trie, width, prompt_tokens, limit):
     """From the request's arrival to its answer, with nothing in the prefix cache."""
     ids = np.random.default_rng(0).integers(10, VOCABULARY, prompt_tokens).tolist()
     prompts, meter, found = [{"prompt_token_ids": ids}], Meter(llm), None
-    front_end_of(llm.llm_engine).searches_in_worker = way == WORKER
+    front_end = front_end_of(llm.llm_engine)
+    front_end.engine = front_end.engine._replace(why_steps=None if way == WORKER else way)
     llm.reset_prefix_cache()
     with meter.running():
         if way == STOCK:
@@ -142,6 +143,7 @@ def run():
             Target(
                 "vLLM, 128 beams: tokens, against the least", usual[WORKER].tokens / 884, 1.1, True
             ),
+            Target("vLLM, 128 beams: host time", 1000 * usual[WORKER].host, 9, True, " ms"),
             Target("vLLM, 128 beams: host time saved", usual[STEPS].host / usual[WORKER].host, 20),
             Target("vLLM, 512 beams: host time saved", wide[STEPS].host / wide[WORKER].host, 60),
             Target("vLLM, titles: passes", titles[WORKER].passes, 10, True, ""),

@@ -1,5 +1,6 @@
-"""Counts how often a search would wait for a GPU, on a machine that has none."""
+"""Counts, on a machine with no GPU, how often a search would wait for one and what it sends."""
 
+from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -7,42 +8,45 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gen_plugins.kernels.device_ops import DeviceOps
-
-_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+from tests.rig.site.tape import waits as reads_values
 
 
-def ranked_as_on_cuda(scores):
-    return scores, DeviceOps(scores.device)
+def as_on_cuda():
+    """Ranks with the code that a CUDA device gets."""
+    return patch("gen_plugins.runtime.search.ranks_on", lambda _: True)
 
 
 class _Operators(TorchDispatchMode):
     """Sees `item`, `nonzero`, indexing by a mask, and whatever else needs values on the host."""
 
-    def __init__(self, waits):
+    def __init__(self, note):
         super().__init__()
-        self._waits = waits
+        self._note = note
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs, waits = kwargs or {}, bool(_READS_VALUES & set(function.tags))
-        if function.__name__.startswith(("index.", "index_put")):
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        if waits and kwargs.get("output_size") is None:
-            self._waits.append(function.__name__)
-        return function(*args, **kwargs)
+        if reads_values(function, args, kwargs or {}):
+            self._note(function.__name__)
+        return function(*args, **kwargs or {})
 
 
 class _Copies(TorchFunctionMode):
     """Sees copies to the host, which on a CPU reach no operator."""
 
-    def __init__(self, waits):
+    def __init__(self, note):
         super().__init__()
-        self._waits = waits
+        self._note = note
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if getattr(function, "__name__", "") in ("cpu", "tolist"):
-            self._waits.append(function.__name__)
+            self._note(function.__name__)
         return function(*args, **kwargs or {})
+
+
+@contextmanager
+def noting_waits(note):
+    """Calls `note` with the name of each operation that would wait for a GPU."""
+    with _Copies(note), _Operators(note):
+        yield
 
 
 @contextmanager
@@ -54,12 +58,23 @@ def waits_by_pass(model):
         found.append(waits[:])
         waits.clear()
 
-    hook = model.register_forward_pre_hook(count)
-    with (
-        patch("gen_plugins.hf.engine.for_ranking", ranked_as_on_cuda),
-        _Copies(waits),
-        _Operators(waits),
-    ):
+    with model.register_forward_pre_hook(count), as_on_cuda(), noting_waits(waits.append):
         yield found
-    hook.remove()
     found[:] = [*found[1:], waits]
+
+
+@contextmanager
+def bytes_crossing():
+    """Yields a counter of the bytes that would be "sent" to a GPU and "fetched" from it."""
+    counts, from_numpy, cpu = Counter(), torch.from_numpy, torch.Tensor.cpu
+
+    def send(array):
+        counts["sent"] += array.nbytes
+        return from_numpy(array)
+
+    def fetch(tensor):
+        counts["fetched"] += tensor.nbytes
+        return cpu(tensor)
+
+    with as_on_cuda(), patch("torch.from_numpy", send), patch("torch.Tensor.cpu", fetch):
+        yield counts

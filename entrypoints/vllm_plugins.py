@@ -3,7 +3,8 @@
 from typing import Any
 
 from gen_plugins.switches import disabled
-from gen_plugins.vllm import hooks, ledger, plugin
+from gen_plugins.vllm import plugin
+from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.log import logger
 
 

@@ -10,10 +10,9 @@ import xxhash
 
 from fuzz.filters import COLUMNS
 from gen_plugins import GenPluginsError, Trie
-from gen_plugins.beam import passes
-from gen_plugins.beam.ops import HOST
 from gen_plugins.beam.options import SearchOptions
-from gen_plugins.beam.search import BeamSearch, Query
+from gen_plugins.beam.query import Query
+from gen_plugins.beam.search import BeamSearch
 from gen_plugins.trie.bonuses import bonuses_of
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import contents_of
@@ -90,11 +89,10 @@ def use(rng: random.Random, whole: Trie, rows: list, ids: list, folder: Path) ->
         for node in range(len(nodes.tokens)):
             nodes.walker.fill_bitmask(bitmask, 0, node, (9,))
         search = BeamSearch([Query(trie, SearchOptions(num_beams=99))], (9,))
-        passes.run(
-            search, lambda ran: (-1.0 * (ran.moves.tokens % 3), HOST), passes.LookAhead(4, 99)
-        )
-        assert all(finish.hit.token_ids in trie for finish in search.results(0))
-        assert len(search.results(0)) == len(trie)
+        while not search.done:
+            search.advance_by(-1.0 * (search.moves(search.live).tokens % 3))
+        hits = search.found(0).hits(trie)
+        assert all(hit.token_ids in trie for hit in hits) and len(hits) == len(trie)
         trie.save(folder / "again.trie")
         with suppress(GenPluginsError):
             check_model(trie, (3,), 4)

@@ -8,7 +8,7 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -37,9 +37,11 @@ class Entry:
             return False
         return True
 
-    def misfit(self) -> str | None:
+    def misfit(self, *, deep: bool = False) -> str | None:
+        """Why it does not fit, or None. Only a `deep` look checks the attributes of a class."""
         try:
-            return self._compare(self.find()[2])
+            found = self.find()[2]
+            return None if isinstance(self, Reads) and not deep else self._compare(found)
         except (ImportError, AttributeError) as error:
             return None if self.optional else f"{self} is missing ({error})"
         except Exception as error:  # Importing an unknown release can raise anything.
@@ -47,6 +49,21 @@ class Entry:
 
     def _compare(self, found: Any) -> str | None:
         raise NotImplementedError
+
+
+class Imports(Entry):
+    """A name that we import. `path` is that name."""
+
+    def find(self) -> tuple[Any, str, Any]:
+        module = importlib.import_module(self.module)  # It may make its names on demand.
+        return module, self.path, getattr(module, self.path)
+
+    def _compare(self, found: Any) -> str | None:
+        return None
+
+
+def imports(module: str, names: str) -> Iterator[Imports]:
+    return (Imports(module, name) for name in names.split())
 
 
 class Calls(Entry):
@@ -63,7 +80,10 @@ class Calls(Entry):
 
 
 class Reads(Entry):
-    """A class. `names` are the attributes of its objects that we read or set."""
+    """A class. `names` are the attributes of its objects that we read or set.
+
+    Finding those takes a scan of the class's bytecode, so it is left to the tests and `doctor`.
+    """
 
     def _compare(self, found: Any) -> str | None:
         missing = set(self.names.split()).difference(dir(found), *map(_declared, found.__mro__))
@@ -93,6 +113,6 @@ def _nested(code: CodeType | None) -> list[CodeType]:
     return [each for each in code.co_consts if isinstance(each, CodeType)] if code else []
 
 
-def misfit(entries: Iterable[Entry]) -> str | None:
+def misfit(entries: Iterable[Entry], *, deep: bool = False) -> str | None:
     """Why the entries do not fit the installed engine, or None if they all do."""
-    return "; ".join(filter(None, (entry.misfit() for entry in entries))) or None
+    return "; ".join(filter(None, (entry.misfit(deep=deep) for entry in entries))) or None

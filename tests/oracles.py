@@ -36,7 +36,7 @@ def beam_search(
 ):
     """`(tokens, logprob, score)`, best first. `logprobs(prefix)` is indexed by token.
 
-    `more` may hold `score_eos`, and the `catalog` that a filter has narrowed to `sequences`.
+    `more` may hold `score_eos`, `beam_widths`, and the `catalog` from before a filter.
     """
     items, ends = set(map(tuple, sequences)), eos if more.get("score_eos", True) else ()
     catalog = {token for item in more.get("catalog", items) for token in item} | set(eos)
@@ -49,7 +49,8 @@ def beam_search(
             scores = logprobs(prefix)
             if renormalize:
                 over = catalog if renormalize == "catalog" else allowed(items, prefix, ends)
-                total -= math.log(sum(math.exp(scores[t]) for t in over))
+                scores = {t: scores[t] - max(scores[each] for each in over) for t in over}
+                total -= math.log(sum(map(math.exp, scores.values())))
             if prefix in items and ends:
                 pool.append((prefix, total + max(float(scores[t]) for t in ends), length))
             for token in next_tokens(within, prefix):
@@ -58,7 +59,8 @@ def beam_search(
                     pool.append((child, logprob, length))
                 if length < limit and (ends or next_tokens(within, child)):
                     children[child] = logprob
-        live = dict(sorted(children.items(), key=lambda child: (-child[1], child[0]))[:width])
+        kept = (more.get("beam_widths") or [width])[:length][-1]
+        live = dict(sorted(children.items(), key=lambda child: (-child[1], child[0]))[:kept])
     ranked = [(list(tokens), total, total / length**penalty) for tokens, total, length in pool]
     return sorted(ranked, key=lambda hit: (-hit[2], hit[0]))[:width]
 

@@ -16,7 +16,7 @@ from gen_plugins.switches import disabled
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.installed import named_trie
 from gen_plugins.trie.trie import knows_its_tokenizer
-from gen_plugins.vllm import ledger
+from gen_plugins.vllm.compat import ledger
 
 from .output import print_table
 
@@ -57,7 +57,10 @@ def _hooks() -> Iterator[Finding]:
     if find_spec("transformers") and find_spec("torch"):
         from gen_plugins.hf.ledger import misfit
 
-        yield "transformers' internals", PROBLEM + reason if (reason := misfit()) else "all fit"
+        yield (
+            "transformers' internals",
+            PROBLEM + reason if (reason := misfit(deep=True)) else "all fit",
+        )
     allowed = os.environ.get("VLLM_PLUGINS")
     for part in ledger.LEDGER if find_spec("vllm") else ():
         name = f"gen_plugins_{part}"
@@ -66,7 +69,7 @@ def _hooks() -> Iterator[Finding]:
             yield name, "off, by GEN_PLUGINS_DISABLE"
         elif allowed is not None and plugin not in allowed.split(","):
             yield name, f"off, as VLLM_PLUGINS does not name {'it' if plugin == name else plugin}"
-        elif reason := ledger.misfit(part):
+        elif reason := ledger.misfit(part, deep=True):
             yield name, PROBLEM + reason
         else:
             yield name, "all hooks fit"

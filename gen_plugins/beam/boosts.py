@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gen_plugins.beam.search import Query
+from gen_plugins.beam.query import Query
 from gen_plugins.errors import InputError
 from gen_plugins.trie.bonuses import Bonuses, bonuses_of
 
@@ -18,7 +18,7 @@ def boost_of_each(boost: Any, prompts: int) -> Sequence[Any]:
 
 
 def boosted(queries: Sequence[Query], boost: Any) -> list[Query]:
-    """What prompts have in common is worked out once."""
+    """Add the bonuses to each query. Prompts with the same trie and boost share theirs."""
     made: dict[tuple[int, int, int | None], Bonuses | None] = {}
     result = []
     for query, own in zip(queries, boost_of_each(boost, len(queries)), strict=True):

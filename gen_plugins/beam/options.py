@@ -1,9 +1,10 @@
 """The settings of a search, checked once."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from gen_plugins.rows.limits import MAX_ITEM_TOKENS
 Renormalize = bool | Literal["catalog"]
 
 MAX_BEAMS = 65_536
+MAX_NODES = 2**31 - 1
 MAX_LENGTH_PENALTY = 50.0  # The longest item's length to this power still fits a float.
 
 
@@ -41,9 +43,21 @@ def _as_cap(given: object) -> tuple[int, int] | None:
     return int(given[0]), int(given[1])
 
 
+def _as_widths(given: object) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    given = given.tolist() if isinstance(given, np.ndarray) else given
+    if not isinstance(given, Sequence) or isinstance(given, str | bytes):
+        raise InputTypeError(f"beam_widths must be a list of integers, not {given!r:.60}")
+    check_count("the length of beam_widths", len(given), high=MAX_ITEM_TOKENS)
+    for width in given:
+        check_count("each of beam_widths", width, high=MAX_BEAMS)
+    return tuple(map(int, given))
+
+
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
-    """Those of one prompt."""
+    """The options of one prompt's search. `hf.search` describes each."""
 
     num_beams: int
     max_new_tokens: int | None = None
@@ -54,6 +68,15 @@ class SearchOptions:
     temperature: float = 1.0
     seed: int | None = None
     max_per_prefix: tuple[int, int] | None = None
+    beam_widths: tuple[int, ...] | None = None
+    exact: bool = False
+    max_nodes: int | None = None
+
+    @staticmethod
+    def among(arguments: Mapping[str, Any]) -> "SearchOptions":
+        """Pick the options out of a function's arguments, all but `seed`, which may be a list."""
+        names = SearchOptions.__dataclass_fields__.keys() & arguments.keys() - {"seed"}
+        return SearchOptions(**{name: arguments[name] for name in names})
 
     def __post_init__(self) -> None:
         check_count("num_beams", self.num_beams, high=MAX_BEAMS)
@@ -68,8 +91,10 @@ class SearchOptions:
             raise InputError(
                 f'renormalize must be False, True or "catalog", not {self.renormalize!r:.60}'
             )
-        if not isinstance(self.score_eos, int | np.bool_):
-            raise InputTypeError(f"score_eos must be True or False, not {self.score_eos!r:.60}")
+        for name in ("score_eos", "exact"):
+            if not isinstance(value := getattr(self, name), int | np.bool_):
+                raise InputTypeError(f"{name} must be True or False, not {value!r:.60}")
+        self._check_exact()
         if self.do_sample:
             _check_number("temperature", self.temperature, 1e-6, 1e6)
         # As Python's own types, which any serializer takes.
@@ -82,9 +107,31 @@ class SearchOptions:
             "do_sample": bool(self.do_sample),
             "temperature": float(self.temperature) if self.do_sample else 1.0,
             "max_per_prefix": _as_cap(self.max_per_prefix),
+            "beam_widths": _as_widths(self.beam_widths),
+            "exact": bool(self.exact),
+            "max_nodes": self.max_nodes and int(self.max_nodes),
             "seed": None if self.seed is None else int(self.seed),
         }
         vars(self).update(plain)
+
+    def _check_exact(self) -> None:
+        if self.max_nodes is not None:
+            check_count("max_nodes", self.max_nodes, high=MAX_NODES)
+            if not self.exact:
+                raise InputError("max_nodes limits an exact search, so it needs exact=True")
+        if self.exact and (self.do_sample or self.max_per_prefix is not None):
+            other = "do_sample" if self.do_sample else "max_per_prefix"
+            raise InputError(f"exact cannot be combined with {other}, which changes the ranking")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """How many beams stay live after 1, 2, ... tokens. The last value repeats."""
+        return self.beam_widths or (self.num_beams,)
+
+    @property
+    def node_budget(self) -> int:
+        """The most nodes that an exact search may run, or 0 if the search is not exact."""
+        return self.max_nodes or max(64 * self.num_beams, 4096) if self.exact else 0
 
     @property
     def over_allowed(self) -> bool:

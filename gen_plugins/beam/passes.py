@@ -1,24 +1,21 @@
-"""Plans which nodes the model runs next, and drives a search to its end.
+"""Plans a pass that looks ahead, and takes the steps that such a pass allows.
 
-The model runs each node once, as one token that attends to the prompt and to its ancestors. A node
-can be run before a beam reaches it. So where the subtrees under the live beams are small, one pass
-runs them whole, and the steps that follow only read its scores.
+The model can run a node before any beam has reached it. So where the subtrees under the live beams
+are small, one pass runs them whole, and the steps that follow only read its scores.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from gen_plugins.beam.ops import HOST, Ops, Vector
+from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.beam.state import Places
-from gen_plugins.rows.arrays import Array, starts_of
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.walk import Moves
 
-# Up to here, NumPy ranks a step faster than a device's kernels can be launched.
-MOST_MOVES_ON_HOST = 1 << 15
+# The host reads the score of every move of a pass that looks ahead. So that this grows with the
+# nodes and not with the catalog, a level is run early only if it has this few moves.
+_MOVES_FOR_EACH_NODE, _MOVES_FOR_FREE = 4, 4096
 
 
 class LookAhead(NamedTuple):
@@ -34,89 +31,64 @@ class LookAhead(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The nodes to run, and the moves to score. The first pass has the roots alone."""
+    """Nodes of several levels to run at once, and the moves to score at them."""
 
-    places: Places
+    nodes: NodeBatch
     moves: Moves
 
-    def take(self, rows: Array) -> "Pass":
-        moves = self.moves.take(self.moves.places(rows), self.moves.counts[rows])
-        return Pass(self.places.take(rows), moves)
 
-    def split(self, cuts: Sequence[int]) -> Iterator[tuple[slice, "Pass"]]:
-        """The runs of rows between `cuts`, each as a pass of its own."""
-        starts = starts_of(self.moves.counts)
-        for first, end in pairwise([0, *cuts, len(self.moves.counts)]):
-            rows = slice(first, end)
-            moves = self.moves.take(slice(starts[first], starts[end]), self.moves.counts[rows])
-            yield rows, Pass(self.places.take(rows), moves)
+def plan(search: BeamSearch, look_ahead: LookAhead | None) -> Pass | None:
+    """The live nodes, with as many whole levels beneath them as are cheap. None if no level is.
 
-    def chunks(self, most_rows: int) -> Iterator[tuple[slice, "Pass"]]:
-        """Runs of about equal size. A node's ancestors are never in a later one."""
-        count = len(self.moves.counts)
-        size = -(-count // -(-count // most_rows))
-        return self.split(range(size, count, size))
-
-
-# Runs a pass. Returns the log-probability of each move, and the operations for such a vector.
-Engine = Callable[[Pass], tuple[Vector, Ops]]
-
-
-def run(search: BeamSearch, engine: Engine, look_ahead: LookAhead | None) -> None:
-    """Search to the end, with one wait for the device in each pass."""
-    while not search.done:
-        planned = plan(search, look_ahead)
-        advance(search, planned, *engine(planned))
-
-
-def plan(search: BeamSearch, look_ahead: LookAhead | None) -> Pass:
-    """The live beams' nodes, and for each prompt as many whole levels below them as are cheap."""
-    live = Pass(search.live, search.moves(search.live))
-    if look_ahead is None or not live.places.depths[0]:
-        return live
-    widths, levels, (places, moves) = search.settings.widths, [live.places], live
-    room = look_ahead.most_nodes - len(places.nodes)
-    # A prompt's live beams are at most `num_beams` of a level. The rest of the level is waste.
-    allowance = np.zeros(len(widths))
-    share = look_ahead.waste / len(np.unique(places.prompts))
+    An exact search does not look ahead, since it must count and keep every node that it runs.
+    """
+    level = live = search.live
+    if look_ahead is None or not live.depths[0] or live.size >= look_ahead.most_nodes:
+        return None
+    if not _has_few_moves(search, live):
+        return None
+    levels, room, count = [live], look_ahead.most_nodes - live.size, len(search.queries)
+    # How much each prompt may still waste. Every level saves a pass, and so adds to that.
+    allowance = np.where(search.is_exact, -np.inf, 0)
+    share = look_ahead.waste / len(np.unique(live.prompts))
+    depths = np.ones(count, np.int64)  # Of each prompt's level.
+    depths[live.prompts] = live.depths
     while True:
-        onward = moves.onward
-        children = np.add.reduceat(onward, moves.counts.cumsum() - moves.counts, dtype=np.int64)
-        sizes = np.bincount(places.prompts, children, len(widths))
-        allowance += share - np.maximum(sizes - widths, 0)
+        moves, depths = search.moves(level), depths + 1
+        onward, rows = moves.onward, moves.rows()
+        sizes = np.bincount(level.prompts[rows[onward]], minlength=count)
+        # The beams can reach only their width of a level's nodes. The rest are waste.
+        allowance += share - np.maximum(sizes - search.widths(np.arange(count), depths), 0)
         sizes[allowance < 0] = 0
         sizes[sizes.cumsum() > room] = 0
         if not sizes.any():
             break
-        room -= int(sizes.sum())
-        taken = np.flatnonzero(onward & np.repeat(sizes[places.prompts] > 0, moves.counts))
-        above = places.take(moves.rows()[taken])
+        taken = np.flatnonzero(onward & (sizes[level.prompts] > 0)[rows])
+        above = level.take(rows[taken])
         nodes, tokens = (column[taken].astype(np.int64) for column in (moves.targets, moves.tokens))
-        places = Places(above.prompts, nodes, above.nodes, tokens, above.depths + 1)
-        levels.append(places)
-        moves = search.moves(places)
+        level = NodeBatch(above.prompts, nodes, above.nodes, tokens, above.depths + 1)
+        if not _has_few_moves(search, level):
+            break
+        levels.append(level)
+        room -= level.size
     if len(levels) == 1:
-        return live
-    places = Places.join(levels)
-    places = places.take(np.argsort(places.prompts, kind="stable"))
-    return Pass(places, search.moves(places))
+        return None
+    joined = NodeBatch.join(levels)
+    joined = joined.take(np.argsort(joined.prompts, kind="stable"))
+    return Pass(joined, search.moves(joined))
 
 
-def advance(search: BeamSearch, ran: Pass, scores: Vector, ops: Ops) -> None:
-    """Take every step that the scores of this pass allow."""
-    moves = ran.moves
-    if len(ran.places.nodes) == len(search.live.nodes):
-        if len(moves.tokens) <= MOST_MOVES_ON_HOST:
-            (scores,), ops = ops.fetch(scores), HOST
-        search.advance(search.step(moves, scores, ops=ops))
-        return
-    (scores,), names = ops.fetch(scores), ran.places.names()
+def _has_few_moves(search: BeamSearch, nodes: NodeBatch) -> bool:
+    return search.fan_outs(nodes).sum() <= _MOVES_FOR_EACH_NODE * nodes.size + _MOVES_FOR_FREE
+
+
+def advance(search: BeamSearch, ran: Pass, scores: Array) -> None:
+    """Take every step that the pass allows. `scores` has a log-probability for each move."""
+    keys = ran.nodes.keys()
     while True:
-        wanted = search.live.names()
-        found = np.searchsorted(names, wanted).clip(max=len(names) - 1)
-        rows = np.flatnonzero(names[found] == wanted)
+        wanted = search.live.keys()
+        found = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+        rows = np.flatnonzero(keys[found] == wanted)
         if not len(rows):
             return
-        at = moves.places(found[rows])
-        own = moves.take(at, moves.counts[found[rows]])
-        search.advance(search.step(own, scores[at], rows=rows))
+        search.advance_by(scores[ran.moves.places(found[rows])], rows)

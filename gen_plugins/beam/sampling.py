@@ -1,9 +1,10 @@
-"""Seeds and noise for drawing items.
+"""Seeds for drawing items.
 
-The noise of a move is a hash of its prompt's seed and of the move. So it is the same in every
-engine and on every device, and no prompt's draws depend on its neighbours in a batch.
+Ranking makes the noise of a move from a hash of the move and of its prompt's seed. So a draw is the
+same in every engine and on every device, and does not depend on the other prompts of a batch.
 """
 
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from gen_plugins.beam.ops import Ops, Vector
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 
@@ -38,20 +38,13 @@ def mixed_with_prompt(
     return replace(options, seed=digest.intdigest())
 
 
-def gumbel_noise(ops: Ops, seeds: Vector, moves: Vector) -> Vector:
-    """One draw for each pair of a seed and a number that names a move. Both are int64."""
-    state = _split_mix(_split_mix(moves) + seeds)
-    uniform = (ops.floats(state & (2**52 - 1)) + 0.5) / 2**52
-    return -ops.xp.log(-ops.xp.log(uniform))
+def seeded(options: SearchOptions) -> SearchOptions:
+    """Give options that sample without a seed a random one."""
+    if options.do_sample and options.seed is None:
+        return replace(options, seed=secrets.randbits(63))
+    return options
 
 
 def as_int64(bits: int) -> int:
+    """The signed integer that has the same lowest 64 bits."""
     return (int(bits) + 2**63) % 2**64 - 2**63
-
-
-def _split_mix(state: Vector) -> Vector:
-    """SplitMix64 in signed arithmetic, as torch has little for unsigned integers."""
-    state = state + as_int64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        state = (state ^ ((state >> shift) & (2 ** (64 - shift) - 1))) * as_int64(factor)
-    return state

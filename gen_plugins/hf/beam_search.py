@@ -4,32 +4,56 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 
 from gen_plugins.beam.boosts import boosted
-from gen_plugins.beam.hits import Finish
+from gen_plugins.beam.hits import Found, warn_if_out_of_nodes
 from gen_plugins.beam.options import Renormalize, SearchOptions
+from gen_plugins.beam.query import Query, warn_if_nothing_fits
 from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
-from gen_plugins.beam.search import Query, warn_if_nothing_fits
-from gen_plugins.hf import driver
-from gen_plugins.hf.abilities import remembered, try_out
-from gen_plugins.hf.common import as_tries, check_room, per_prompt
-from gen_plugins.hf.generation_fields import processors_to_call, refuse_what_cannot_be_honoured
-from gen_plugins.hf.model_inputs import as_bytes
-from gen_plugins.hf.padding import is_padded_on, padded, unpadded
-from gen_plugins.hf.prompts import Prompts
-from gen_plugins.hf.whole_rows import WholeRows
+from gen_plugins.errors import InputError
+from gen_plugins.hf.inputs.arguments import as_tries, check_room, per_prompt
+from gen_plugins.hf.inputs.generation_fields import (
+    processors_to_call,
+    refuse_what_cannot_be_honoured,
+)
+from gen_plugins.hf.inputs.model_inputs import as_bytes
+from gen_plugins.hf.inputs.padding import is_padded_on, padded, unpadded
+from gen_plugins.hf.inputs.prompts import Prompts
+from gen_plugins.hf.runners import driver
+from gen_plugins.hf.runners.capabilities import remembered, self_check
+from gen_plugins.hf.runners.whole_rows import WholeRows
 from gen_plugins.trie.bonuses import Boost
 from gen_plugins.trie.trie import Trie
 
 
 class TrieBeamSearch:
-    """Pass as `generate(..., num_beams=128, custom_generate=TrieBeamSearch(trie))`.
+    """The trie's beam search as `generate`'s decoding method, given as `custom_generate`.
 
-    The options here are those of `search` that `generate` has no name for. Rows for which the trie
-    has no item left hold only padding, and score -inf.
+    `generate` supplies the width, the lengths, sampling and any logits processors. Rows for which
+    the trie has no item left hold only padding, and score -inf.
+
+    Args:
+        trie: The catalog, or a list with one for each prompt.
+        score_eos, renormalize, seed, boost, max_per_prefix, beam_widths, exact, max_nodes: The
+            options of `search` that `generate` has no name for.
+
+    Raises:
+        GenPluginsError: For a bad option and, within `generate`, for one of its own that the
+            search cannot honour, or a trie that does not fit the model.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> method = TrieBeamSearch(Trie.from_strings(["Paris", "Rome"], tokenizer, prefix=" "))
+        >>> inputs = tokenizer("The capital of France is", return_tensors="pt")
+        >>> rows = model.generate(**inputs, num_beams=2, max_new_tokens=2, custom_generate=method)
+        >>> tokenizer.decode(rows[0], skip_special_tokens=True)
+        'The capital of France is Paris'
     """
 
     def __init__(
@@ -41,11 +65,12 @@ class TrieBeamSearch:
         seed: int | Sequence[int] | None = None,
         boost: Boost | Sequence[Boost | None] | None = None,
         max_per_prefix: tuple[int, int] | None = None,
+        beam_widths: Sequence[int] | None = None,
+        exact: bool = False,
+        max_nodes: int | None = None,
     ) -> None:
+        self._options = SearchOptions.among(locals() | {"num_beams": 1})
         self._tries, self._seed, self._boost = as_tries(trie), seed, boost
-        self._options = SearchOptions(
-            num_beams=1, score_eos=score_eos, renormalize=renormalize, max_per_prefix=max_per_prefix
-        )
 
     def __call__(
         self,
@@ -76,6 +101,7 @@ class TrieBeamSearch:
         keep = {"keep_scores": config.output_scores, "keep_logits": config.output_logits}
         keep = {name: bool(detailed and wanted) for name, wanted in keep.items()}
         if (processors := processors_to_call(config, logits_processor)) or any(keep.values()):
+            self._check_rows(width)
             whole_rows = WholeRows(_padding_first(prompts), width, processors, **keep)
         kind = (
             frozenset(prompts.kwargs),
@@ -83,9 +109,19 @@ class TrieBeamSearch:
             prompts.has_history,
             prompts.copies,
         )
-        abilities = remembered(model, kind, lambda: try_out(model, prompts))
-        found = driver.run_searches(model, prompts, queries, abilities, whole_rows)
+        lacks = remembered(model, kind, lambda: self_check(model, prompts))
+        found = driver.run_searches(model, prompts, queries, lacks, whole_rows)
+        warn_if_out_of_nodes(found)
         return _output(model, config, given, given.shape[1] - input_ids.shape[1], found, whole_rows)
+
+    def _check_rows(self, rows: int) -> None:
+        """Processors and per-step outputs have `num_beams` rows a prompt, all of one length."""
+        if self._options.exact or max(self._options.widths) > rows:
+            option = "exact" if self._options.exact else "beam_widths over num_beams"
+            raise InputError(
+                f"{option} cannot be combined with logits processors, output_scores or "
+                "output_logits"
+            )
 
     def _queries(self, prompts: Prompts, inputs: Tensor | None, limit: int) -> list[Query]:
         config = prompts.config
@@ -142,24 +178,26 @@ def _output(
     config: Any,
     prompts: Tensor,
     forced: int,
-    found: list[list[Finish]],
+    found: list[Found],
     steps: WholeRows | None,
 ) -> Any:
     """In `generate`'s form. `forced` is 1 if the prompts end with a forced BOS, and otherwise 0."""
     count, width = config.num_return_sequences, max(config.num_beams, config.num_return_sequences)
-    found = [finishes[:count] for finishes in found]
     pad = -1 if config._pad_token_tensor is None else int(config._pad_token_tensor)
-    tails = _table([[finish.tokens for finish in finishes] for finishes in found], count, pad)
+    tails = _table([own.rows(own.tokens)[:count] for own in found], count, pad)
     sequences = torch.cat([prompts.repeat_interleave(count, 0), tails.to(prompts.device)], 1)
     if not config.return_dict_in_generate:
         return sequences
     if forced and steps is not None:
-        steps.prepend_forced(config.forced_bos_token_id)
+        steps.prepend_forced(int(prompts[0, -1]))
     paths = [
-        [[prompt * width + rank for rank in [0] * forced + finish.ranks] for finish in finishes]
-        for prompt, finishes in enumerate(found)
+        [
+            [prompt * width] * forced + row
+            for row in own.rows(prompt * width + own.beam_ranks)[:count]
+        ]
+        for prompt, own in enumerate(found)
     ]
-    scores = [[[finish.hit.score] for finish in finishes] for finishes in found]
+    scores = [own.scores[:count, np.newaxis].tolist() for own in found]
     seq2seq = model.config.is_encoder_decoder
     return (GenerateBeamEncoderDecoderOutput if seq2seq else GenerateBeamDecoderOnlyOutput)(
         sequences=sequences,

@@ -39,8 +39,8 @@ LEDGER = (
 
 
 @cache
-def misfit() -> str | None:
-    return internals.misfit(LEDGER)
+def misfit(*, deep: bool = False) -> str | None:
+    return internals.misfit(LEDGER, deep=deep)
 
 
 def check_fit() -> None:

@@ -9,9 +9,9 @@ from transformers import LogitsProcessor
 
 from gen_plugins.beam.options import check_count
 from gen_plugins.errors import InputError
-from gen_plugins.hf.common import OverruleWarning, check_generates
-from gen_plugins.hf.pattern_rows import PatternRows
-from gen_plugins.hf.prompt_tracker import PromptTracker
+from gen_plugins.hf.inputs.arguments import OverruleWarning, check_generates
+from gen_plugins.hf.inputs.pattern_rows import PatternRows
+from gen_plugins.hf.inputs.prompt_tracker import PromptTracker
 from gen_plugins.kernels.api import mask_rows, on_trie
 from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.patterns.pattern import Pattern

@@ -1,28 +1,27 @@
 """`score`: the exact log-probability of chosen items, with gradients."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.beam.cover import Cover
 from gen_plugins.beam.options import MAX_BEAMS, Renormalize, SearchOptions
-from gen_plugins.beam.search import BeamSearch, Query
+from gen_plugins.beam.query import Query
+from gen_plugins.beam.search import BeamSearch
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.hf import memory
-from gen_plugins.hf.abilities import Abilities, training_obstacle
-from gen_plugins.hf.checkpointing import set_for_now
-from gen_plugins.hf.common import as_tries, per_prompt
-from gen_plugins.hf.engine import Engine
-from gen_plugins.hf.prompts import Prompts
-from gen_plugins.hf.waves import Waves
-from gen_plugins.kernels.device_ops import DeviceOps
-from gen_plugins.kernels.logprobs import log_softmax, log_sums
-from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.hf.inputs.arguments import as_tries, per_prompt
+from gen_plugins.hf.inputs.prompts import Prompts
+from gen_plugins.hf.runners.capabilities import Capabilities, why_training_misses_the_tree
+from gen_plugins.hf.runners.checkpointing import temporarily_set
+from gen_plugins.hf.runners.choice import runner_for, running
+from gen_plugins.hf.runners.footprint import Footprint
+from gen_plugins.hf.runners.waves import Waves
+from gen_plugins.rows.arrays import Ragged
 from gen_plugins.rows.ids import ItemId, as_ids
+from gen_plugins.runtime import budget
+from gen_plugins.runtime.score import run_scores
 from gen_plugins.trie.trie import Trie, view_of
 
 
@@ -39,11 +38,30 @@ def score(
     progress: bool = False,
     **model_inputs: Any,
 ) -> Tensor:
-    """float32 [prompts, items]: what `search` gives as each item's `logprob`.
+    """The exact log-probability of chosen items after each prompt, with gradients.
 
-    items: ids, or equally long lists of them, one for each prompt. By default every id, in catalog
-        order. An id with several sequences gets the sum of their probabilities.
-    The other arguments are those of `search`. Gradients flow unless they are turned off.
+    The prompt and each prefix that items share run once. Gradients flow unless they are turned off.
+
+    Args:
+        items: Item ids, or equally long lists of them, one for each prompt. By default every id,
+            in catalog order. An id with several sequences gets the sum of their probabilities.
+        model, trie, input_ids, attention_mask, score_eos, renormalize, batch_size, progress,
+        **model_inputs: As for `search`.
+
+    Returns:
+        float32 [prompts, items]: what `search` gives as each item's `logprob`.
+
+    Raises:
+        GenPluginsError: For an id that the trie lacks, and whatever `search` refuses.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> trie = Trie.from_strings(["Paris", "Rome"], tokenizer, prefix=" ")
+        >>> prompts = [tokenizer.encode("The capital of France is")]
+        >>> score(model, trie, prompts, items=["Rome", "Paris"]).argmax(1).tolist()
+        [1]
     """
     options = SearchOptions(num_beams=1, score_eos=score_eos, renormalize=renormalize)
     waves = Waves("score", model, input_ids, attention_mask, model_inputs, batch_size)
@@ -57,17 +75,17 @@ def score(
         for own, ends in chosen
     ]
     waves.check(queries)
-    # Dropout would fail the trial of the tree, which holds for a model in training too.
-    with set_for_now([part for part in model.modules() if part.training], "training", False):
-        abilities = waves.abilities()
-    abilities = abilities._replace(tree=abilities.tree or training_obstacle(model))
+    # Dropout would fail the self-check of the tree, which holds for a model in training too.
+    with temporarily_set([part for part in model.modules() if part.training], "training", False):
+        lacks = waves.capabilities()
+    lacks = lacks._replace(tree=lacks.tree or why_training_misses_the_tree(model))
 
     def run(model: Any, prompts: Prompts, wave: list[int]) -> Iterable[Tensor]:
         own, ends = [queries[n] for n in wave], [chosen[n][1] for n in wave]
-        return _score_wave(model, prompts, own, ends, abilities).unbind()
+        return _score_wave(model, prompts, own, ends, lacks).unbind()
 
     rows = waves.run(
-        run, queries, abilities, "Scoring" if progress else None, gradients=torch.is_grad_enabled()
+        run, queries, lacks, "Scoring" if progress else None, gradients=torch.is_grad_enabled()
     )
     return torch.stack(rows)
 
@@ -110,45 +128,14 @@ def _lists(items: Any, prompts: int) -> list[Any]:
 
 
 def _score_wave(
-    model: Any, prompts: Prompts, queries: list[Query], ends: list[Ragged], abilities: Abilities
+    model: Any, prompts: Prompts, queries: list[Query], ends: list[Ragged], lacks: Capabilities
 ) -> Tensor:
-    search = BeamSearch(queries, prompts.eos_token_ids)
-    cover = Cover(search, [own.values for own in ends])
-    engine = Engine(model, prompts, search, abilities, knows_every_node=True)
-    (places, moves), parts, first = cover.whole, [], 0
-    sources = np.empty(len(moves.tokens), np.int64)
-    with engine.running():
-        for rows in _passes(cover, engine, _most_leaves(model, prompts, queries, engine)):
-            parts.append(engine.scores(cover.whole.take(rows)))
-            sources[moves.places(rows)] = first + np.arange(len(parts[-1]))
-            first += len(parts[-1])
-    ops, steps = DeviceOps(parts[0].device), cover.steps()
-    logprobs = torch.cat(parts)[ops.send(sources)]
-    if queries[0].options.over_allowed:
-        logprobs = log_softmax(logprobs, ops.rows(moves.counts), len(places.nodes))
-    of_steps = logprobs[ops.send(steps.moves)].amax(1)
-    of_sequences = ops.row_sum(of_steps, ops.rows(steps.counts), len(steps.counts))
-    sequences = np.concatenate([own.lengths for own in ends])
-    return log_sums(of_sequences, ops.rows(sequences), len(sequences)).view(len(queries), -1)
-
-
-def _most_leaves(model: Any, prompts: Prompts, queries: list[Query], engine: Engine) -> int:
-    """How many items are run at a time. Gradients keep all of them in memory anyway."""
-    if torch.is_grad_enabled():
-        return 1 << 62
-    footprint = memory.Footprint(model, engine.abilities)
-    each = max(footprint.of_a_beam(prompts.mask.shape[1], query) for query in queries)
-    return max(memory.wave_bytes(model.device) // each, 1)
-
-
-def _passes(cover: Cover, engine: Engine, most_leaves: int) -> Iterator[Array]:
-    """The rows of each pass, in the order that the engine's path needs."""
-    for number, rows in enumerate(cover.parts(most_leaves)):
-        if engine.is_forced:
-            yield rows
-            continue
-        depths = cover.whole.places.depths
-        if not number or engine.abilities.tree:  # The plain path has no prompt left to go back to.
-            yield np.flatnonzero(depths == 0)
-        levels = depths[rows].clip(max=1) if engine.looks_ahead else depths[rows]
-        yield from (rows[levels == level] for level in range(1, levels.max() + 1))
+    search, with_gradients = BeamSearch(queries, prompts.eos_token_ids), torch.is_grad_enabled()
+    runner = runner_for(model, prompts, search, lacks, trains=with_gradients or model.training)
+    most_leaves = 1 << 62  # Gradients keep every node in memory anyway.
+    if not with_gradients:
+        footprint = Footprint(model, lacks.vocab_size, shares_prompts=runner.shares_prompts)
+        each = max(footprint.of_a_beam(prompts.mask.shape[1], query) for query in queries)
+        most_leaves = max(budget.wave_bytes(model.device) // each, 1)
+    with running(runner):
+        return run_scores(search, ends, runner, most_leaves).view(len(queries), -1)

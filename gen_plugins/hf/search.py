@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from gen_plugins.beam.boosts import boosted
-from gen_plugins.beam.hits import Hit
+from gen_plugins.beam.hits import Found, Hit, warn_if_out_of_nodes
 from gen_plugins.beam.options import Renormalize, SearchOptions
+from gen_plugins.beam.query import Query, warn_if_nothing_fits
 from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
-from gen_plugins.beam.search import Query, warn_if_nothing_fits
-from gen_plugins.hf import driver
-from gen_plugins.hf.common import as_tries, per_prompt
-from gen_plugins.hf.model_inputs import ModelInputs
-from gen_plugins.hf.prompts import Prompts
-from gen_plugins.hf.waves import Waves
+from gen_plugins.hf.inputs.arguments import as_tries, per_prompt
+from gen_plugins.hf.inputs.model_inputs import ModelInputs
+from gen_plugins.hf.inputs.prompts import Prompts
+from gen_plugins.hf.runners import driver
+from gen_plugins.hf.runners.waves import Waves
 from gen_plugins.trie.bonuses import Boost
 from gen_plugins.trie.trie import Trie
 
@@ -35,29 +35,57 @@ def search(
     seed: int | Sequence[int] | None = None,
     boost: Boost | Sequence[Boost | None] | None = None,
     max_per_prefix: tuple[int, int] | None = None,
+    beam_widths: Sequence[int] | None = None,
+    exact: bool = False,
+    max_nodes: int | None = None,
     batch_size: int | None = None,
     progress: bool = False,
     **model_inputs: Any,
 ) -> list[list[Hit]]:
-    """Up to `num_beams` distinct items for each prompt, best first.
+    """Find the catalog's best items after each prompt, by beam search.
 
-    input_ids: [prompts, length], padded on either side, or lists of any lengths.
-    model_inputs: the model's other inputs, such as `input_features` or `pixel_values`.
-    boost: `{item id: bonus}` or the name of a numeric attribute; or a list, one for each prompt.
-    max_per_prefix: `(depth, count)`. At most `count` hits share their first `depth` tokens.
-    batch_size: how many prompts run at once. By default, as many as fit a bounded memory.
     Scores are the model's own: of its generation config, only the special tokens are read.
+
+    Args:
+        model: A transformers model that generates, or a PEFT model around one.
+        trie: The catalog, or a list with one for each prompt.
+        input_ids: [prompts, length], padded on either side, or lists of any lengths.
+        attention_mask: The same shape, with 0 for padding.
+        num_beams: How many hits to return and, without `beam_widths`, how many beams stay live.
+        max_new_tokens: Longer items are left out. One of just this length ends without EOS.
+        length_penalty: A hit's score is its log-probability over `length ** length_penalty`.
+        renormalize: What each softmax is over: the whole vocabulary (False), the tokens allowed
+            there (True), or all the tokens of the catalog ("catalog").
+        score_eos: With False, an item ends at its last token, and EOS is not scored.
+        do_sample: Draw distinct items at this `temperature`, in place of ranking them.
+        seed: For the draws. One, or a list with one for each prompt.
+        boost: `{item id: bonus}`, or a numeric attribute's name. Or a list, one for each prompt.
+        max_per_prefix: `(depth, count)`. At most `count` hits share their first `depth` tokens.
+        beam_widths: How many beams stay live after 1, 2, ... tokens. The last value repeats.
+        exact: Go on until the hits are provably the best of the catalog.
+        max_nodes: The most nodes that `exact` may run for a prompt, after which it warns. By
+            default 64 times `num_beams`, and at least 4,096.
+        batch_size: How many prompts run at once. By default, as many as fit a bounded memory.
+        progress: Show a bar on standard error.
+        **model_inputs: The model's other inputs, such as `input_features` or `pixel_values`.
+
+    Returns:
+        For each prompt, up to `num_beams` distinct `Hit`s, best first.
+
+    Raises:
+        GenPluginsError: For a bad option or input, a trie that does not fit the model, or a logit
+            that is NaN.
+
+    Example:
+        >>> from transformers import AutoModelForCausalLM, AutoTokenizer
+        >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        >>> trie = Trie.from_strings(["Paris", "Rome"], tokenizer, prefix=" ")
+        >>> (hits,) = search(model, trie, [tokenizer.encode("The capital of France is")])
+        >>> [hit.items for hit in hits]
+        [['Paris'], ['Rome']]
     """
-    options = SearchOptions(
-        num_beams=num_beams,
-        max_new_tokens=max_new_tokens,
-        length_penalty=length_penalty,
-        renormalize=renormalize,
-        score_eos=score_eos,
-        do_sample=do_sample,
-        temperature=temperature,
-        max_per_prefix=max_per_prefix,
-    )
+    options = SearchOptions.among(locals())
     waves = Waves("search", model, input_ids, attention_mask, model_inputs, batch_size)
     queries = _queries(waves.inputs, per_prompt(as_tries(trie), len(waves.inputs)), options, seed)
     waves.check(queries)
@@ -65,13 +93,14 @@ def search(
     if not queries:
         return []
     warn_if_nothing_fits(queries)
-    abilities = waves.abilities()
+    lacks = waves.capabilities()
 
-    def run(model: Any, prompts: Prompts, wave: list[int]) -> list[list[Hit]]:
-        found = driver.run_searches(model, prompts, [queries[n] for n in wave], abilities)
-        return [[each.hit for each in own] for own in found]
+    def run(model: Any, prompts: Prompts, wave: list[int]) -> list[Found]:
+        return driver.run_searches(model, prompts, [queries[n] for n in wave], lacks)
 
-    return waves.run(run, queries, abilities, "Searching" if progress else None)
+    found = waves.run(run, queries, lacks, "Searching" if progress else None)
+    warn_if_out_of_nodes(found)
+    return [own.hits(query.trie) for own, query in zip(found, queries, strict=True)]
 
 
 def _queries(

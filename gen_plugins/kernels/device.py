@@ -2,7 +2,10 @@
 
 import threading
 import warnings
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -54,6 +57,9 @@ class DeviceNodes:
 _uploaded: WeakKeyDictionary[Nodes, dict[torch.device, DeviceNodes]] = WeakKeyDictionary()
 _uploading = threading.RLock()
 _MOST_PINNED_BYTES = 16 << 20
+_derived: dict[int, dict[Hashable, Any]] = {}
+
+Value = TypeVar("Value")
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
@@ -68,6 +74,35 @@ def send(array: Array, device: torch.device) -> Tensor:
     """Copy a small array to the device without waiting for the work that is queued there."""
     tensor = torch.from_numpy(array if array.flags.writeable else array.copy())
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def fetch(tensor: Tensor) -> Array:
+    """Copy a tensor to the host. It waits for all the work that is queued on the device."""
+    return tensor.cpu().numpy()
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def row_numbers(counts: Array, device: torch.device) -> Tensor:
+    """int64 [sum of counts]: each row's number, as many times as its count. It does not wait."""
+    return torch.repeat_interleave(send(counts, device), output_size=int(counts.sum()))
+
+
+def kept_with(array: Array, key: Hashable, make: Callable[[], Value]) -> Value:
+    """Call `make` once for this array and key, and keep the result while the array lives.
+
+    The result must not refer to the array, or neither is ever freed.
+    """
+    with _uploading:
+        if id(array) not in _derived:
+            _derived[id(array)] = {}
+            weakref.finalize(array, _derived.pop, id(array))
+        if key not in (own := _derived[id(array)]):
+            own[key] = make()
+        return own[key]
 
 
 def on_device(nodes: Nodes, device: torch.device) -> DeviceNodes:

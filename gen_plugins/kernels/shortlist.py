@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.kernels.device_ops import DeviceOps
+from gen_plugins.kernels.device import row_numbers, send
 from gen_plugins.rows.arrays import Array, starts_of
 
 
@@ -26,10 +26,10 @@ def shortlist(
     log-sum-exp. Both results are [rows, the largest keep], and past a row's own they mean nothing.
     Of equal candidates the earlier comes first, and NaN comes before all, so that it is noticed.
     """
-    ops = DeviceOps(logits.device)
-    counts = np.array([len(row.tokens) for row in rows])
-    firsts, sure = ops.send(np.array([starts_of(counts)[:-1], [row.sure for row in rows]]))
-    owners, tokens = ops.rows(counts), ops.send(np.concatenate([row.tokens for row in rows]))
+    device, counts = logits.device, np.array([len(row.tokens) for row in rows])
+    firsts, sure = send(np.array([starts_of(counts)[:-1], [row.sure for row in rows]]), device)
+    owners = row_numbers(counts, device)
+    tokens = send(np.concatenate([row.tokens for row in rows]), device)
     logprobs = logits[owners if at is None else at[owners], tokens].float() - totals[owners]
     # Half precision makes ties common, so the sort is stable. It is by one integer: the row, and
     # below it the bits of -logprob, which order as it does.

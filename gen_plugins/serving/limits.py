@@ -1,6 +1,5 @@
 """The limits on what a request may bring."""
 
-MAX_BEAM_WIDTH = 1024
 MAX_CHOICES = 500_000
 MAX_CHOICE_CHARACTERS = 32_000_000
 MAX_FILTER_IDS = 1_000_000

@@ -30,6 +30,7 @@ class Recipe:
     name: str = ""
     version: str = ""
     path: str = ""
+    served_since: int = 0  # In nanoseconds. Versions are checksums, so only this orders them.
     where: str = ""  # As JSON. Each process works it out for itself, once.
     # What lists or a choice have made. With a digest alone, the outline is in a shared file.
     digest: str = ""
@@ -48,7 +49,9 @@ class Recipe:
 
     def served(self) -> "Recipe":
         """Without its filter."""
-        return Recipe(self.name, self.version, self.path) if self.digest or self.where else self
+        return (
+            replace(self, where="", digest="", outline=b"") if self.digest or self.where else self
+        )
 
     def matching(self, served: Trie) -> Trie:
         """The items that its `where` keeps."""
@@ -71,7 +74,8 @@ class RecipeBook:
     def __init__(self) -> None:
         self._made = TTLCache[str, Trie](8192, _IDLE_SECONDS)
         self._versions = TTLCache[str, Snapshot](64, _IDLE_SECONDS)
-        self._latest: dict[str, Snapshot] = {}  # So that a lull costs no new upload.
+        # The newest version of each name, and since when. So a lull costs no new upload.
+        self._latest: dict[str, tuple[Snapshot, int]] = {}
         self._lock = threading.Lock()
 
     def is_quick(self, recipe: Recipe) -> bool:
@@ -92,14 +96,18 @@ class RecipeBook:
 
     def _known(self, recipe: Recipe) -> Snapshot | None:
         with self._lock:
-            snapshot = self._versions.get(recipe.version) or self._latest.get(recipe.name)
+            snapshot = (
+                self._versions.get(recipe.version) or self._latest.get(recipe.name, (None,))[0]
+            )
         return snapshot if snapshot and snapshot.version == recipe.version else None
 
     def matching(self, recipe: Recipe) -> Trie:
         """The served trie after the recipe's `where`, with its items and their attributes."""
         snapshot = self._known(recipe) or _find(recipe)
         with self._lock:
-            self._versions[recipe.version] = self._latest[recipe.name] = snapshot
+            self._versions[recipe.version] = snapshot
+            if recipe.served_since >= self._latest.get(recipe.name, (None, 0))[1]:
+                self._latest[recipe.name] = snapshot, recipe.served_since
         return recipe.matching(snapshot.trie)
 
 

@@ -6,6 +6,7 @@ Users overwrite their files in place, which would kill a process that had mapped
 import re
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 from gen_plugins.errors import InputError, file_errors
@@ -22,6 +23,7 @@ class Snapshot:
     def __init__(self, version: str) -> None:
         """Map a snapshot that exists. It was checked when it was taken."""
         self.version, self.file = version, SharedFile(_name(version))
+        self.opened_at = time.time_ns()
         self.trie = from_contents(read_trie(self.file.path, mapped=True, trusted=True))
 
     @staticmethod

@@ -95,8 +95,9 @@ class TrieStore:
         return self.current[name]
 
     def recipe(self, name: str, snapshot: Snapshot | None = None) -> Recipe:
-        """Of the trie as it is served now, or of a snapshot that `get` has given."""
-        return Recipe(name, (snapshot or self.current[name]).version, self._path_of(name))
+        """The recipe of the trie as it is served now, or of a snapshot that `get` has given."""
+        snapshot = snapshot or self.current[name]
+        return Recipe(name, snapshot.version, self._path_of(name), snapshot.opened_at)
 
     def _path_of(self, name: str) -> str:
         return str(self._watched[name].path) if name in self._watched else ""

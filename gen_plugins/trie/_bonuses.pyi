@@ -11,14 +11,14 @@ def fill_below(
     wide_own: Array,
     wide_below: Array,
 ) -> None: ...
-def of_moves(
-    targets: Array,
-    onward: Array,
-    may_end_there: bool,
-    nodes: Array,
-    own: Array,
-    below: Array,
-    wide_own: Array,
-    wide_below: Array,
-    walker: Walker,
-) -> Array: ...
+
+class BonusTable:
+    def __init__(
+        self,
+        walker: Walker,
+        nodes: Array,
+        own: Array,
+        below: Array,
+        wide_own: Array,
+        wide_below: Array,
+    ) -> None: ...

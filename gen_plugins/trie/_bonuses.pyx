@@ -1,12 +1,11 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """The loops of boosting. `bonuses.py` says what the arrays hold."""
 
+cimport cython
 from libc.math cimport INFINITY
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t
 
-import numpy as np
-
-from gen_plugins.trie._walk cimport Walker, lower_bound
+from gen_plugins.trie._walk cimport GOES_ON, MoveList, Walker, lower_bound
 
 cdef enum:
     CLOSED = 0xFFFF
@@ -49,33 +48,36 @@ def fill_below(Walker walker not None, const int32_t[::1] nodes, const int64_t[:
             below[row] = best
 
 
-def of_moves(const int32_t[::1] targets, const uint8_t[::1] onward, bint may_end_there,
-             const int32_t[::1] nodes, const double[::1] own, const double[::1] below,
-             const double[::1] wide_own, const double[::1] wide_below, Walker walker not None):
-    """The bonus of each move: of the item that it ends, or the largest that it can lead to."""
-    result = np.zeros(targets.shape[0])
-    cdef double[::1] bonuses = result
-    cdef Py_ssize_t count = nodes.shape[0], move, target, at = 0, last = -1
-    cdef double at_target, under_target
-    with nogil:
-        for move in range(targets.shape[0]):
-            target = targets[move]
-            if count and target != last + 1:  # Siblings follow each other, and need no search.
-                at = lower_bound(&nodes[0], 0, count, target)
-            elif at < count and nodes[at] < target:
+@cython.final
+@cython.auto_pickle(False)
+cdef class BonusTable:
+    """Looks up the bonuses of moves in the arrays of `Bonuses`."""
+
+    def __cinit__(self, Walker walker not None, nodes, own, below, wide_own, wide_below):
+        self.walker, self.nodes, self.own, self.below = walker, nodes, own, below
+        self.wide_own, self.wide_below = wide_own, wide_below
+
+    cdef void look_up(self, MoveList moves, Py_ssize_t count, bint scores_eos,
+                      double* bonuses) noexcept nogil:
+        """The bonus of each move: its item's if the move ends one, else the largest beneath it."""
+        cdef Py_ssize_t known = self.nodes.shape[0], move, target, at = 0, last = -2
+        cdef double at_target, under_target
+        for move in range(count):
+            target, at_target, under_target = moves.targets[move], 0, 0
+            if known and target != last + 1:  # Siblings follow each other, and need no search.
+                at = lower_bound(&self.nodes[0], 0, known, target)
+            elif at < known and self.nodes[at] < target:
                 at += 1
             last = target
-            if at < count and nodes[at] == target:
-                at_target, under_target = own[at], below[at]
-            elif wide_own.shape[0]:
-                at_target = wide_own[target]
-                under_target = wide_below[target] if target < wide_below.shape[0] else -INFINITY
-            else:
-                continue
-            if not onward[move]:
+            if at < known and self.nodes[at] == target:
+                at_target, under_target = self.own[at], self.below[at]
+            elif self.wide_own.shape[0]:
+                at_target, under_target = self.wide_own[target], -INFINITY
+                if target < self.wide_below.shape[0]:
+                    under_target = self.wide_below[target]
+            if moves.kinds[move] != GOES_ON:
                 bonuses[move] = at_target
-            elif may_end_there and walker.reach_of(target) == 0:
-                bonuses[move] = max(at_target, under_target)
+            elif scores_eos and at_target > under_target and self.walker.reach_of(target) == 0:
+                bonuses[move] = at_target
             else:
                 bonuses[move] = under_target
-    return result

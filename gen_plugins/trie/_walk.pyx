@@ -12,10 +12,6 @@ cdef enum:
 
 CLOSED = NO_END
 
-# The kinds of move. `walk.py` says what they mean.
-cdef enum:
-    GOES_ON, FINISHES, FINISHES_TWIN, IS_EOS, IS_TOO_LONG
-
 ONWARD, FINISH, TWIN, EOS, TOO_LONG = GOES_ON, FINISHES, FINISHES_TWIN, IS_EOS, IS_TOO_LONG
 
 ctypedef fused key_t:
@@ -92,6 +88,44 @@ cdef class Walker:
             count += 1
         return count
 
+    cdef Py_ssize_t most_moves(self, Py_ssize_t node, Py_ssize_t eos_count) noexcept nogil:
+        return eos_count + self.fan_out(node) * (1 if eos_count else 2)
+
+    cdef Py_ssize_t list_moves(
+        self, Py_ssize_t node, int64_t tokens_left, const int32_t[::1] eos, bint with_too_long,
+        Cutoff cutoff, MoveList out,
+    ) noexcept nogil:
+        """Write the moves that are open at `node`, and count them."""
+        cdef Py_ssize_t first = self.offsets[node] if self.fan_out(node) else 0, child, at
+        cdef Py_ssize_t count = eos.shape[0] if node >= 0 and self.may_end(node) else 0
+        cdef const int32_t* tokens = &self.tokens[0]
+        cdef int32_t token
+        cdef int reach
+        for at in range(count):
+            out.tokens[at], out.targets[at], out.kinds[at] = eos[at], node, IS_EOS
+        for child in range(first, first + self.fan_out(node)):
+            token = tokens[child]
+            if cutoff.logits and (
+                cutoff.logits[cutoff.columns[token] if cutoff.columns else token] < cutoff.lowest
+            ):
+                continue
+            reach = self.reach_of(child)
+            if reach == NO_END or (reach >= tokens_left and not with_too_long):
+                continue
+            out.tokens[count], out.targets[count], out.kinds[count] = token, child, GOES_ON
+            if reach >= tokens_left:
+                out.kinds[count] = IS_TOO_LONG
+            elif tokens_left == 1:
+                out.kinds[count] = FINISHES
+            elif reach == 0 and not eos.shape[0]:
+                out.kinds[count] = FINISHES
+                if self.reach_below(child) < min(tokens_left, <int64_t>NO_END):
+                    out.kinds[count] = FINISHES_TWIN
+                    count += 1
+                    out.tokens[count], out.targets[count], out.kinds[count] = token, child, GOES_ON
+            count += 1
+        return count
+
     cdef int check(self, Py_ssize_t node) except -1:
         if node >= self.tokens.shape[0]:
             raise IndexError(f"no node {node}")
@@ -122,46 +156,29 @@ cdef class Walker:
         cdef int32_t[::1] out = result
         return result[: self.open_tokens(node, &out[0], 1LL << 32)]
 
-    def moves(self, const int64_t[::1] nodes not None, const int64_t[::1] rooms not None,
+    def moves(self, const int64_t[::1] nodes not None, const int64_t[::1] tokens_left not None,
               const int32_t[::1] eos not None, bint with_too_long):
         """For `Walk.moves`: how many moves each node has, and their tokens, targets and kinds."""
-        cdef Py_ssize_t row, node, child, first, at = 0, most = 0
-        cdef bint scores_eos = eos.shape[0] > 0
-        cdef int reach
-        if rooms.shape[0] != nodes.shape[0]:
-            raise ValueError("each node needs its room")
+        cdef Py_ssize_t row, at = 0, most = 1
+        if tokens_left.shape[0] != nodes.shape[0]:
+            raise ValueError("each node needs its number of tokens left")
         for row in range(nodes.shape[0]):
             self.check(nodes[row])
-            most += eos.shape[0] + self.fan_out(nodes[row]) * (1 if scores_eos else 2)
+            most += self.most_moves(nodes[row], eos.shape[0])
         columns = np.empty(most, np.int32), np.empty(most, np.int32), np.empty(most, np.uint8)
         result = np.empty(nodes.shape[0], np.int64)
         cdef int64_t[::1] counts = result
         cdef int32_t[::1] tokens = columns[0], targets = columns[1]
         cdef uint8_t[::1] kinds = columns[2]
+        cdef Cutoff none = Cutoff(NULL, NULL, 0)
+        cdef MoveList out
         with nogil:
             for row in range(nodes.shape[0]):
-                node, first = nodes[row], at
-                for child in range(eos.shape[0] if node >= 0 and self.may_end(node) else 0):
-                    tokens[at], targets[at], kinds[at] = eos[child], node, IS_EOS
-                    at += 1
-                child = self.offsets[node] if self.fan_out(node) else 0
-                for child in range(child, child + self.fan_out(node)):
-                    reach = self.reach_of(child)
-                    if reach == NO_END or (reach >= rooms[row] and not with_too_long):
-                        continue
-                    tokens[at], targets[at], kinds[at] = self.tokens[child], child, GOES_ON
-                    if reach >= rooms[row]:
-                        kinds[at] = IS_TOO_LONG
-                    elif rooms[row] == 1:
-                        kinds[at] = FINISHES
-                    elif reach == 0 and not scores_eos:
-                        kinds[at] = FINISHES
-                        if self.reach_below(child) < min(rooms[row], <int64_t>NO_END):
-                            kinds[at] = FINISHES_TWIN
-                            at += 1
-                            tokens[at], targets[at], kinds[at] = self.tokens[child], child, GOES_ON
-                    at += 1
-                counts[row] = at - first
+                out.tokens, out.targets, out.kinds = &tokens[at], &targets[at], &kinds[at]
+                counts[row] = self.list_moves(
+                    nodes[row], tokens_left[row], eos, with_too_long, none, out
+                )
+                at += counts[row]
         return (result, *[column[:at] for column in columns])
 
     def fill_bitmask(self, int32_t[:, ::1] bitmask not None, Py_ssize_t row, Py_ssize_t node,
@@ -235,22 +252,52 @@ cdef class Walker:
 
 def search_sorted(const key_t[::1] keys not None, const int32_t[::1] order,
                   const int64_t[::1] wanted not None, bint right):
-    """`np.searchsorted` over `keys[order]`, or over `keys` when `order` is None.
+    """`np.searchsorted` over `keys[order]`, or over `keys` when `order` is None."""
+    firsts = np.zeros(wanted.shape[0], np.int64)
+    cdef int64_t[::1] found = firsts
+    cdef Py_ssize_t length = keys.shape[0] if order is None else order.shape[0]
+    with nogil:
+        bisect_together(keys, order, wanted, right, found, length)
+    return firsts
 
-    All searches advance together, so that their cache misses overlap. One after another, they
-    would make a filter's cost depend on the size of the catalog.
+
+def equal_ranges(const key_t[::1] keys not None, const int32_t[::1] order not None,
+                 const int64_t[::1] wanted not None, int64_t[::1] firsts not None,
+                 Py_ssize_t length):
+    """Find the run of each of `wanted` in `keys[order]`, and return the lengths of the runs.
+
+    Each run must begin within `length` places from its entry of `firsts`, which is moved there.
     """
     result = np.zeros(wanted.shape[0], np.int64)
-    cdef int64_t[::1] found = result
-    cdef bint direct = order is None
-    cdef Py_ssize_t left = keys.shape[0] if direct else order.shape[0], half, i, at
-    cdef int64_t key
+    cdef int64_t[::1] counts = result
+    cdef Py_ssize_t i, at
+    for i in range(wanted.shape[0]):
+        if i >= firsts.shape[0] or not 0 <= firsts[i] <= order.shape[0] - length:
+            raise IndexError("a range lies outside the keys")
     with nogil:
-        while left:
-            half = (left + 1) >> 1
-            for i in range(wanted.shape[0]):
-                at = found[i] + half - 1
-                key = keys[at if direct else order[at]]
-                found[i] += half * ((key < wanted[i]) | (right & (key == wanted[i])))
-            left -= half
+        bisect_together(keys, order, wanted, False, firsts, length)
+        for i in range(wanted.shape[0]):
+            at = firsts[i]
+            while at < order.shape[0] and keys[order[at]] == wanted[i]:
+                at += 1
+            counts[i] = at - firsts[i]
     return result
+
+
+cdef void bisect_together(const key_t[::1] keys, const int32_t[::1] order,
+                          const int64_t[::1] wanted, bint right, int64_t[::1] found,
+                          Py_ssize_t length) noexcept nogil:
+    """All searches advance together, so that their cache misses overlap.
+
+    One after another, they would make a filter's cost depend on the size of the catalog.
+    """
+    cdef Py_ssize_t half, i, at
+    cdef bint direct = order is None
+    cdef int64_t key
+    while length > 0:
+        half = (length + 1) >> 1
+        for i in range(wanted.shape[0]):
+            at = found[i] + half - 1
+            key = keys[at if direct else order[at]]
+            found[i] += half * ((key < wanted[i]) | (right & (key == wanted[i])))
+        length -= half

@@ -21,7 +21,10 @@ _NONE: Array = np.empty(0)
 
 
 class Bonuses(NamedTuple):
-    """A shared sequence takes its items' largest. Items that a filter hides do not count."""
+    """For each node, the bonus of the item that ends there (`own`) and the largest `below` it.
+
+    A sequence that items share takes the largest of theirs. Items that a filter hides do not count.
+    """
 
     # For some sorted nodes: the paths of the boosted items, or of those that were excluded.
     nodes: Array
@@ -31,9 +34,13 @@ class Bonuses(NamedTuple):
     wide_own: Array = _NONE
     wide_below: Array = _NONE
 
+    def table(self, trie: Trie) -> _bonuses.BonusTable:
+        """The same arrays, in the form that compiled code reads."""
+        return _bonuses.BonusTable(view_of(trie).contents.nodes.walker, *self)
+
 
 def bonuses_of(trie: Trie, boost: Any, limit: int | None) -> Bonuses | None:
-    """Items of over `limit` tokens do not count."""
+    """Turn a `boost` into bonuses on nodes. Items of over `limit` tokens do not count."""
     if boost is None:
         return None
     view, limit = view_of(trie), min(limit or trie.max_length, trie.max_length)

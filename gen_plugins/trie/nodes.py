@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from gen_plugins.rows.arrays import Array, Ragged, starts_of
+from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens, starts_of
 from gen_plugins.trie._walk import CLOSED, Walker, search_sorted
 
 
@@ -95,6 +96,17 @@ class Nodes:
         if self.base is not None:
             return self.base.fan_outs
         return np.maximum.reduceat(np.diff(self.offsets), self.levels[:-2]).tolist()
+
+    @cached_property
+    def level_tokens(self) -> list[Array]:
+        """For each level but the deepest, the distinct tokens of its nodes' children, sorted."""
+        if self.base is not None:
+            return self.base.level_tokens
+        return [distinct_tokens(self.tokens[at:end]) for at, end in pairwise(self.levels[1:])]
+
+    def child_ranges(self, nodes: Array) -> tuple[Array, Array]:
+        """The first child of each node and the end of its children, before any filter."""
+        return self.offsets.take(nodes, mode="clip"), self.offsets.take(nodes + 1, mode="clip")
 
     def stored_reach(self, nodes: Array) -> Array:
         """The reach of `nodes` before any override."""

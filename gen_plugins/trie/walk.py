@@ -6,17 +6,16 @@ item ends there. Nodes are numbered level by level from `ROOT`, and siblings in 
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from gen_plugins.rows.arrays import Array, Ragged, spans
+from gen_plugins.rows.arrays import Array, Ragged, spans, starts_of
 from gen_plugins.rows.ids import ItemId
-from gen_plugins.trie._bonuses import of_moves
-from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
-from gen_plugins.trie.bonuses import Bonuses
+from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN, equal_ranges
 from gen_plugins.trie.filters import closing
-from gen_plugins.trie.trie import Trie, catalog_tokens, contents_of, from_contents, items_at
+from gen_plugins.trie.trie import Trie, catalog_tokens, contents_of, from_contents, view_of
 
 __all__ = ["ENDED", "EOS", "FINISH", "ONWARD", "ROOT", "TOO_LONG", "TWIN", "Moves", "Walk"]
 
@@ -49,12 +48,15 @@ class Moves(NamedTuple):
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
     def places(self, rows: Array) -> Array:
-        """Where the moves of these rows stand."""
+        """The indices of the moves of these rows."""
         return spans((self.counts.cumsum() - self.counts)[rows], self.counts[rows])
 
     def take(self, places: Array | slice, counts: Array) -> "Moves":
         """The moves at `places`, as rows of `counts` each."""
         return Moves(counts, self.tokens[places], self.targets[places], self.kinds[places])
+
+    def of_rows(self, rows: Array) -> "Moves":
+        return self.take(self.places(rows), self.counts[rows])
 
     @staticmethod
     def join(parts: Sequence["Moves"]) -> "Moves":
@@ -67,39 +69,49 @@ class Walk:
     """A trie with the EOS ids that end its items. With none, an item ends at its last token."""
 
     def __init__(self, trie: Trie, eos_token_ids: tuple[int, ...]) -> None:
-        self._trie, self._eos, self._walker = trie, eos_token_ids, contents_of(trie).nodes.walker
+        self._trie, self.eos, self.walker = trie, eos_token_ids, contents_of(trie).nodes.walker
         # The compiled methods themselves, as patterns call them for every token.
         self.step, self.is_end, self.goes_on = (
-            self._walker.step,
-            self._walker.is_end,
-            self._walker.goes_on,
+            self.walker.step,
+            self.walker.is_end,
+            self.walker.goes_on,
         )
-        self.next_tokens, self.fill_spelled = self._walker.next_tokens, self._walker.fill_spelled
+        self.next_tokens, self.fill_spelled = self.walker.next_tokens, self.walker.fill_spelled
 
     def without(self, node: int) -> "Walk | None":
-        """Without the sequence that ends at `node`. None if that was the last."""
+        """This walk without the sequence that ends at `node`, or None if that was the last."""
         contents = contents_of(self._trie)
         nodes = closing(contents.nodes, np.array([node]))
         if not nodes.walker.goes_on(ROOT):
             return None
         return Walk(
-            from_contents(contents._replace(nodes=nodes), catalog_tokens(self._trie)), self._eos
+            from_contents(contents._replace(nodes=nodes), catalog_tokens(self._trie)), self.eos
         )
 
     @cached_property
     def shortest(self) -> int:
         """The number of tokens in the shortest item."""
-        return int(self._walker.reach_by_children(np.full(1, ROOT))[0])
+        return int(self.walker.reach_by_children(np.full(1, ROOT))[0])
 
     @property
     def widest(self) -> int:
         """The most children that a node has, before any `exclude`."""
         return max(contents_of(self._trie).nodes.fan_outs)
 
-    def most_beams(self, width: int, depth: int) -> int:
-        """The most nodes that `width` beams can stand on, over the levels from 1 to `depth`."""
-        sizes = contents_of(self._trie).nodes.open_counts[1 : depth + 1]
-        return int(sizes.clip(max=width).sum())
+    @property
+    def level_sizes(self) -> Array:
+        """How many nodes of each level lead to an item, from the root's level down."""
+        return contents_of(self._trie).nodes.open_counts
+
+    def level_tokens(self, depth: int) -> Array:
+        """The tokens that may follow some node of this depth, before any filter. No EOS."""
+        levels = contents_of(self._trie).nodes.level_tokens
+        return levels[depth] if depth < len(levels) else levels[0][:0]
+
+    def fan_outs(self, nodes: Array) -> Array:
+        """How many children each node has, before any filter."""
+        firsts, ends = contents_of(self._trie).nodes.child_ranges(nodes)
+        return ends - firsts
 
     def follow(self, node: int, tokens: Iterable[int]) -> list[int]:
         """The node after each token, for as long as the tokens are allowed."""
@@ -107,9 +119,9 @@ class Walk:
         for token in tokens:
             if node == ENDED:
                 break
-            if token in self._eos and self._walker.is_end(node):
+            if token in self.eos and self.walker.is_end(node):
                 node = ENDED
-            elif (node := self._walker.step(node, token)) < 0:
+            elif (node := self.walker.step(node, token)) < 0:
                 break
             path.append(node)
         return path
@@ -119,29 +131,41 @@ class Walk:
         return contents_of(self._trie).nodes.paths(nodes)
 
     def parents(self, nodes: Array) -> Array:
-        """The root counts as its own."""
+        """The parent of each node. The root counts as its own parent."""
         return contents_of(self._trie).nodes.parents(nodes).clip(min=ROOT)
 
-    def places(self, nodes: Array) -> tuple[Array, Array]:
+    def tokens_and_depths(self, nodes: Array) -> tuple[Array, Array]:
         """The token that leads to each node, and its depth."""
         arrays = contents_of(self._trie).nodes
         return arrays.tokens[nodes].astype(np.int64), arrays.depths(nodes)
 
     def fill_bitmask(self, bitmask: Array, row: int, node: int) -> None:
         """Overwrite one row of an xgrammar bitmask with what may follow `node`."""
-        self._walker.fill_bitmask(bitmask, row, node, self._eos)
+        self.walker.fill_bitmask(bitmask, row, node, self.eos)
 
     def moves(self, nodes: Array, tokens_left: Array, *, with_too_long: bool = False) -> Moves:
         """The moves at each of `nodes` that lead to a whole item within its `tokens_left`."""
-        eos = np.array(self._eos, np.int32)
-        return Moves(*self._walker.moves(nodes, tokens_left, eos, with_too_long))
-
-    def bonuses(self, bonuses: Bonuses | None, targets: Array, onward: Array) -> Array:
-        """Of some moves: that of the item which each ends, or the largest that it can lead to."""
-        if bonuses is None:
-            return np.zeros(len(targets))
-        return of_moves(targets, onward.view(np.uint8), bool(self._eos), *bonuses, self._walker)
+        eos = np.array(self.eos, np.int32)
+        return Moves(*self.walker.moves(nodes, tokens_left, eos, with_too_long))
 
     def items(self, nodes: Array | list[int]) -> list[list[ItemId]]:
         """The ids of the items that end at each of `nodes`."""
-        return items_at(self._trie, np.asarray(nodes, np.int64))
+        ids, starts = self.joined_items(np.asarray(nodes, np.int64))
+        return [ids[first:end] for first, end in pairwise(starts.tolist())]
+
+    def joined_items(self, nodes: Array) -> tuple[list[ItemId], Array]:
+        """The ids of the items that end at `nodes`, joined, and where each node's start."""
+        view = view_of(self._trie)
+        items, whole = view.contents.items, view.contents.nodes.whole
+        firsts, length = np.zeros(len(nodes), np.int64), len(items)
+        if len(nodes) and nodes.min() >= whole.levels[-2]:
+            # An item ends at every node of the deepest level. So a node's place among the items
+            # is known but for those that share a sequence, which leaves little to search.
+            length = max(len(items) - whole.end_count, 0)
+            firsts = (nodes + whole.end_count - len(whole.tokens)).clip(0, len(items) - length)
+        counts = equal_ranges(items.nodes, items.by_node, nodes, firsts, length)
+        found, starts = items.by_node[spans(firsts, counts)], starts_of(counts)
+        if not view.selection.is_everything:
+            is_shown = view.selection.shows(found)
+            found, starts = found[is_shown], starts_of(is_shown)[starts]
+        return items.id_list(found), starts

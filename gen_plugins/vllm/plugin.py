@@ -1,6 +1,6 @@
 """The trie plugin's start in each process. It wraps little until a trie is configured."""
 
-from gen_plugins.vllm import hooks, ledger
+from gen_plugins.vllm.compat import hooks, ledger
 
 
 def install() -> None:

@@ -30,26 +30,44 @@ def search(
     seed: int | Sequence[int] | None = None,
     boost: Boost | Sequence[Boost | None] | None = None,
     max_per_prefix: tuple[int, int] | None = None,
+    beam_widths: Sequence[int] | None = None,
+    exact: bool = False,
+    max_nodes: int | None = None,
     batch_size: int | None = None,
 ) -> list[list[Hit]]:
-    """Up to `num_beams` distinct items for each prompt, best first.
+    """Find the catalog's best items after each prompt, with an offline vLLM engine.
 
-    `trie` is a name that `llm` was configured with, and `prompts` are as for `LLM.generate`.
+    Args:
+        llm: A `vllm.LLM` whose `additional_config` names its tries.
+        trie: The name of one of those.
+        prompts: As for `LLM.generate`.
+        include: Search only the items with these ids.
+        exclude: Leave out the items with these ids.
+        where: Search only the items whose attributes match, as for `Trie.filter`.
+        strict: Refuse an id that the trie lacks, which is otherwise passed over.
+        lora_request: One adapter, or a list with one for each prompt.
+        batch_size: The most prompts that the engine is given at once.
+        num_beams, max_new_tokens, length_penalty, renormalize, score_eos, do_sample, temperature,
+        seed, boost, max_per_prefix, beam_widths, exact, max_nodes: As for `gen_plugins.hf.search`.
+
+    Returns:
+        For each prompt, up to `num_beams` distinct `Hit`s, best first.
+
+    Raises:
+        GenPluginsError: For a bad option, an unknown trie, a filter that leaves no item, or a
+            search that the engine could not finish.
+
+    Example:
+        >>> config = {"gen_plugins": {"tries": {"shop": "catalog.trie"}}}
+        >>> llm = vllm.LLM(MODEL, additional_config=config)  # doctest: +SKIP
+        >>> (hits,) = search(llm, "shop", ["Next:"], exclude=["sku-17"])  # doctest: +SKIP
     """
+    given = dict(locals())
     require("vllm", "vllm")
     from gen_plugins.serving.requests import TrieRequest
     from gen_plugins.vllm.frontend import offline
 
-    options = SearchOptions(
-        num_beams=num_beams,
-        max_new_tokens=max_new_tokens,
-        length_penalty=length_penalty,
-        renormalize=renormalize,
-        score_eos=score_eos,
-        do_sample=do_sample,
-        temperature=temperature,
-        max_per_prefix=max_per_prefix,
-    )
+    options = SearchOptions.among(given)
     if batch_size is not None:
         check_count("batch_size", batch_size)
     arguments = {

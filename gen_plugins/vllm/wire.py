@@ -9,14 +9,16 @@
 No client can send an object or bytes, and the input processor refuses any other value.
 """
 
+from argparse import Namespace
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
+import numpy as np
 
-from gen_plugins.beam.hits import Finish
+from gen_plugins.beam.hits import Found
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.plan import Plan
@@ -25,13 +27,6 @@ from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.recipes import Recipe
 from gen_plugins.vllm import plugin
 from gen_plugins.vllm.settings import KEY, Settings
-
-if TYPE_CHECKING:
-    from argparse import Namespace
-
-    from gen_plugins.vllm.frontend.answers import Expected
-    from gen_plugins.vllm.frontend.front_end import FrontEnd
-    from gen_plugins.vllm.worker.searches import Searches
 
 Value = TypeVar("Value")
 
@@ -70,14 +65,14 @@ def configured(holder: Any) -> Configured | None:
 
 
 def settings_of(holder: Any) -> Settings | None:
-    """Of vLLM's config or engine arguments. None unless the trie backend is configured."""
+    """Our settings in vLLM's config or engine arguments. None if the backend is not configured."""
     if (ours := _ours(holder)) is _ABSENT:
         return None
     return ours.settings if isinstance(ours, Configured) else Settings.parse(ours)
 
 
 def config_among(*arguments: Any) -> Any:
-    """Found by its shape, so that a trie is noticed even where a signature has changed."""
+    """The argument that is vLLM's config, so that a trie is noticed even under a new signature."""
     return next((each for each in arguments if hasattr(each, "additional_config")), None)
 
 
@@ -99,6 +94,7 @@ class Constrained:
     constraint: Constraint
     chat_template_kwargs: dict[str, Any] | None = None  # None unless the prompt is a chat.
     max_tokens: int | None = None  # What a limit that was left unset is raised to.
+    search_arguments: dict[str, Any] | None = None  # Search options among its extra arguments.
 
     def limit(self, max_tokens: int | None) -> int | None:
         return max_tokens and max(max_tokens, self.max_tokens or 0)
@@ -134,12 +130,12 @@ class Search(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
 
 class BeamStep(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """Score one beam's candidates. It brings them along, so the worker needs no trie."""
+    """Score one beam's candidates. The fields are those of `serving.steps.Question`."""
 
-    tokens: bytes  # int32: each EOS if an item ends here, then the children's.
-    sure: int  # This many at the start are kept whatever they score.
+    tokens: bytes
+    sure: int
     keep: int
-    catalog: bytes  # As packed bits, the tokens that the softmax is over. Empty for all.
+    catalog: bytes
 
 
 Message = Mask | Search | BeamStep
@@ -200,18 +196,27 @@ ANSWERED = -7  # Stands first in the logprob ids of a beam step that the worker 
 
 
 class SearchResult(msgspec.Struct, array_like=True):
-    """A search that is neither declined nor failed has its finishes, though without item ids."""
+    """What a worker answers a `Search` with. Just one of the fields is set."""
 
-    finishes: list[Finish] = []
+    arrays: list[tuple[str, tuple[int, ...], bytes]] = []  # The dtype, shape and data of each.
     declined: str = ""  # Why the search must be run as steps.
     failed: str = ""
+
+    @staticmethod
+    def with_found(found: Found) -> "SearchResult":
+        return SearchResult([(array.dtype.str, array.shape, array.tobytes()) for array in found])
+
+    def found(self) -> Found:
+        return Found(
+            *(np.frombuffer(data, kind).reshape(shape) for kind, shape, data in self.arrays)
+        )
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
     @staticmethod
     def of(output: Any) -> "SearchResult | None":
-        """From a `RequestOutput`. None if the worker does not run searches."""
+        """Read it from a `RequestOutput`. None if the worker has not answered the search."""
         packed = getattr(output, "prompt_token_id_logprobs", None)
         return None if packed is None else _decoder(SearchResult).decode(packed.tobytes())
 
@@ -220,7 +225,7 @@ class SearchResult(msgspec.Struct, array_like=True):
 
 
 class Attribute(Generic[Value]):
-    """One of ours on an object of vLLM's. None is a field, so none leaves its process."""
+    """An attribute that we add to objects of vLLM's. It is no field, so it stays in its process."""
 
     def __init__(self, name: str) -> None:
         self._name = f"{KEY}_{name}"
@@ -232,9 +237,5 @@ class Attribute(Generic[Value]):
         vars(holder)[self._name] = value
 
 
-ASKS_FOR_TRIE: "Attribute[bool]" = Attribute("asks_for_trie")  # On a `StructuredOutputsConfig`.
-COMMAND: "Attribute[Namespace]" = Attribute("command")  # On `EngineArgs` from a command line.
-FRONT_END: "Attribute[FrontEnd]" = Attribute("front_end")  # On an `InputProcessor`.
-EXPECTED: "Attribute[Expected]" = Attribute("expected")  # On parameters, then a `RequestState`.
-SLOTS: "Attribute[dict[int, Message]]" = Attribute("slots")  # On a sampler, by request.
-SEARCHES: "Attribute[Searches]" = Attribute("searches")  # On a model runner.
+ASKS_FOR_TRIE = Attribute[bool]("asks_for_trie")  # On a `StructuredOutputsConfig`.
+COMMAND = Attribute[Namespace]("command")  # On `EngineArgs` that come from a command line.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gen_plugins import Trie
 from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.options import SearchOptions
-from gen_plugins.beam.search import Query
+from gen_plugins.beam.query import Query
 from tests.beam.test_search import LOOK_AHEADS, model, run_batch
 from tests.oracles import FILTER_FORMS, catalogs, refused
 
@@ -20,7 +20,7 @@ CAPS = st.none() | st.tuples(st.integers(1, 4), st.integers(1, 3))
 
 def hits_of(trie, logprobs, boost=None, **options):
     search, _ = run_batch(boosted([Query(trie, SearchOptions(**options))], boost), [logprobs])
-    return [finish.hit for finish in search.results(0)]
+    return search.found(0).hits(trie)
 
 
 def brute_force(bonuses, logprobs, options):
@@ -67,7 +67,10 @@ def check_against_brute_force(data, **how):
         queries = boosted(queries, boosts)
     search, _ = run_batch(queries, models, look_ahead=data.draw(LOOK_AHEADS), **how)
     for prompt, own in enumerate(expected):
-        found = [(f.hit.token_ids, f.hit.logprob, f.hit.score) for f in search.results(prompt)]
+        found = [
+            (h.token_ids, h.logprob, h.score)
+            for h in search.found(prompt).hits(queries[prompt].trie)
+        ]
         assert found == [
             (item, pytest.approx(logprob), pytest.approx(score)) for item, logprob, score in own
         ]

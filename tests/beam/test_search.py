@@ -1,7 +1,6 @@
 import itertools
 import math
 from collections import Counter
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,11 +9,11 @@ from hypothesis import strategies as st
 
 from gen_plugins import Trie
 from gen_plugins.beam import passes
-from gen_plugins.beam.ops import HOST
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.passes import LookAhead
+from gen_plugins.beam.query import Query
 from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
-from gen_plugins.beam.search import BeamSearch, Query
+from gen_plugins.beam.search import BeamSearch
 from tests import oracles
 from tests.oracles import assert_hits, catalogs, refused
 
@@ -26,32 +25,49 @@ def model(seed, coarse=False):
 
     def logprobs(prefix):
         rng = np.random.default_rng([seed, len(prefix), *prefix])
-        return -rng.integers(1, 3, 7).astype(float) if coarse else np.log(rng.dirichlet([1] * 7))
+        values = -rng.integers(1, 3, 7) if coarse else np.log(rng.dirichlet([1] * 7))
+        return values.astype(np.float32).astype(float)  # As a model gives them.
 
     return logprobs
 
 
-def run_batch(queries, models, eos=EOS, ops=HOST, look_ahead=None):
-    """The finished search, and the prefixes that each pass ran."""
-    search, prefixes, ran = BeamSearch(queries, eos), {}, []
+def on_host(search, step, table):
+    """Ranks a step from its float32 log-probabilities, a few rows at a time."""
+    ranker = search.ranker(step)
+    for part in np.array_split(table, 3):
+        ranker.add_logits(part, np.zeros(len(part), np.float32), None)
+    return ranker.finish()
 
-    def engine(planned):
+
+def run_batch(queries, models, eos=EOS, rank=on_host, look_ahead=None, rounding=0.0):
+    """The finished search, and the prefixes that each pass ran."""
+    search, prefixes, ran = BeamSearch(queries, eos, rounding), {}, []
+
+    def table_of(nodes):
         tables, ran[len(ran) :] = [], [[]]
-        for prompt, node, parent, token, depth in np.transpose(planned.places).tolist():
+        for prompt, node, parent, token, depth in np.transpose(nodes).tolist():
             assert (prompt, node) not in prefixes, "a node runs once"
             prefixes[prompt, node] = (*prefixes[prompt, parent], token) if depth else ()
             tables.append(models[prompt](prefixes[prompt, node]))
             ran[-1].append(prefixes[prompt, node])
-        return ops.send(np.array(tables, float)[planned.moves.rows(), planned.moves.tokens]), ops
+        return np.array(tables, np.float32)
 
-    with patch.object(passes, "MOST_MOVES_ON_HOST", 0):
-        passes.run(search, engine, look_ahead)
+    while not search.done:
+        if ahead := passes.plan(search, look_ahead):
+            scores = table_of(ahead.nodes)[ahead.moves.rows(), ahead.moves.tokens]
+            passes.advance(search, ahead, scores)
+        else:
+            search.advance(step := search.step(), *rank(search, step, table_of(search.live)))
     return search, ran
 
 
-def run(trie, logprobs, eos=EOS, ops=HOST, look_ahead=None, **options):
-    search, _ = run_batch([Query(trie, SearchOptions(**options))], [logprobs], eos, ops, look_ahead)
-    return [finish.hit for finish in search.results(0)]
+def hits_of(search, prompt=0):
+    return search.found(prompt).hits(search.queries[prompt].trie)
+
+
+def run(trie, logprobs, eos=EOS, rank=on_host, look_ahead=None, **options):
+    query = Query(trie, SearchOptions(**options))
+    return hits_of(run_batch([query], [logprobs], eos, rank, look_ahead)[0])
 
 
 LOOK_AHEADS = st.none() | st.builds(LookAhead, st.integers(0, 8), st.integers(1, 60))
@@ -69,6 +85,7 @@ def check_against_the_plain_search(data, **how):
         more = {name: data.draw(st.booleans()) for name in ("renormalize", "score_eos")}
         coarse = not more["renormalize"] and data.draw(st.booleans())
         models.append(model(data.draw(st.integers(0, 99)), coarse))
+        more["beam_widths"] = data.draw(st.none() | st.lists(st.integers(1, 9), min_size=1))
         options = SearchOptions(
             num_beams=width, max_new_tokens=limit, length_penalty=penalty, **more
         )
@@ -77,15 +94,16 @@ def check_against_the_plain_search(data, **how):
             oracles.beam_search(sequences, models[-1], eos, width, limit, penalty, **more)
         )
         fitting = {tuple(tokens) for tokens in sequences if len(tokens) <= (limit or 9)}
-        assert len(expected[-1]) == min(width, len(fitting))
+        assert more["beam_widths"] or len(expected[-1]) == min(width, len(fitting))
     search, _ = run_batch(queries, models, eos, look_ahead=data.draw(LOOK_AHEADS), **how)
     for prompt, (trie, *_) in enumerate(queries):
-        finishes = search.results(prompt)
-        assert_hits([finish.hit for finish in finishes], expected[prompt])
-        for hit, tokens, logprobs, *_ in finishes:
+        hits, found = hits_of(search, prompt), search.found(prompt)
+        assert_hits(hits, expected[prompt])
+        for hit, tokens in zip(hits, found.rows(found.tokens), strict=True):
             assert hit.items == trie.lookup(hit.token_ids)
             assert tokens[: len(hit.token_ids)] == hit.token_ids
-            assert sum(logprobs) == pytest.approx(hit.logprob)
+            assert len(hit.token_logprobs) == len(tokens)
+            assert sum(hit.token_logprobs) == pytest.approx(hit.logprob)
 
 
 @settings(max_examples=200)
@@ -165,6 +183,14 @@ def test_a_model_without_eos_can_search_items_of_one_length():
         ({"seed": "x"}, TypeError),
         ({"renormalize": "catalogue"}, ValueError),
         ({"score_eos": "no"}, TypeError),
+        ({"beam_widths": []}, ValueError),
+        ({"beam_widths": [4, 0]}, ValueError),
+        ({"beam_widths": 4}, TypeError),
+        ({"exact": "yes"}, TypeError),
+        ({"exact": True, "do_sample": True}, ValueError),
+        ({"exact": True, "max_per_prefix": (1, 1)}, ValueError),
+        ({"max_nodes": 5}, ValueError),
+        ({"max_nodes": 0, "exact": True}, ValueError),
         ({"temperature": 0, "do_sample": True}, ValueError),
     ],
 )
@@ -179,9 +205,9 @@ def test_a_score_that_is_no_number_fails_its_own_prompt_alone(value, options):
     query = Query(Trie.from_sequences([[0, 1], [0, 2]]), SearchOptions(num_beams=1, **options))
     models = [lambda prefix: [-1, -1, value if prefix else -1, *[-1] * 4], model(0)]
     search, _ = run_batch([query, query], models)
-    assert len(search.results(1)) == 1
+    assert len(hits_of(search, 1)) == 1
     with refused("NaN or infinite"):
-        search.results(0)
+        hits_of(search)
 
 
 def test_a_node_that_no_beam_reaches_cannot_fail_the_search():
@@ -191,7 +217,7 @@ def test_a_node_that_no_beam_reaches_cannot_fail_the_search():
     trie, ahead = Trie.from_sequences([[0, 1, 3], [0, 2, 3]]), LookAhead(9, 99)
     search, ran = run_batch([Query(trie, SearchOptions(num_beams=1))], [logprobs], look_ahead=ahead)
     assert (0, 2) in ran[1]
-    assert search.results(0)[0].hit.token_ids == [0, 1, 3]
+    assert hits_of(search)[0].token_ids == [0, 1, 3]
 
 
 def test_looking_ahead_runs_small_subtrees_in_one_pass_and_large_ones_a_level_at_a_time():

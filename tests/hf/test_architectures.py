@@ -1,15 +1,20 @@
 """Every path against a cache-free beam search, at widths that prune."""
 
 import logging
+import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from gen_plugins import Trie
-from gen_plugins.hf import TrieBeamSearch, abilities, memory, search
-from gen_plugins.hf.tree_attention import TreePass
+from gen_plugins.hf import TrieBeamSearch, score, search
+from gen_plugins.hf.runners import capabilities
+from gen_plugins.runtime import budget
+from gen_plugins.runtime.slots import Slots
 from tests import oracles
 from tests.hf.architectures import ADAPTERS, AHEAD, KINDS, PLAIN, ROTARY, SMALL, TREE, architecture
 from tests.hf.models import MIXED, PROMPT, Subject, random_ids
@@ -93,27 +98,28 @@ def test_a_fast_path_can_be_turned_off(name, off, path, monkeypatch, log):
 
 @pytest.mark.parametrize("name", ["window", "T5", "BART"])
 def test_a_pass_in_several_calls_gives_the_same(name, monkeypatch):
-    monkeypatch.setattr(memory, "most_rows", lambda *_: 2)
+    monkeypatch.setattr(budget, "rows_of_logits", lambda *_: 2)
     check_search(architecture(name))
 
 
 @pytest.mark.parametrize("name", ["rotary", "T5", "BART"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_passes_its_trial(name, dtype, log):
+def test_half_precision_passes_its_self_check(name, dtype, log):
     search(architecture(name, dtype=dtype).model, TRIE, PROMPTS)
     assert KINDS[name][2] in log.text
 
 
 def test_a_tree_that_gives_other_logits_steps_aside(monkeypatch, log):
-    stock = TreePass.__init__
+    stock = Slots.assign
 
-    def without_ancestors(self, places, paths, *rest):
-        stock(self, places, paths[:, -1:].repeat(paths.shape[1], 1), *rest)
+    def without_ancestors(slots, nodes):
+        paths = stock(slots, nodes)
+        return paths[:, -1:].repeat(paths.shape[1], 1)
 
-    monkeypatch.setattr(TreePass, "__init__", without_ancestors)
-    monkeypatch.setattr(abilities, "_known", {})
+    monkeypatch.setattr(Slots, "assign", without_ancestors)
+    monkeypatch.setattr(capabilities, "_known", {})
     check_search(architecture("rotary"))
-    assert "plain path, as a trial gave other logits" in log.text
+    assert "plain path, as a self-check gave other logits" in log.text
 
 
 def test_a_model_that_takes_positions_and_ignores_them_is_not_padded(log):
@@ -144,3 +150,33 @@ def test_threads_share_a_model_and_leave_transformers_as_it_was():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda job: job(), jobs * 8)) == expected * 8
     assert AttentionInterface.get_interface is stock
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_an_exact_search_gives_the_head_of_the_whole_ranking(name):
+    it = architecture(name)
+    found = search(it.model, TRIE, PROMPTS[:2], num_beams=2, exact=True)
+    for prompt, hits in zip(PROMPTS, found, strict=False):
+        assert_hits(hits, oracles.beam_search(ITEMS, it.logprobs(prompt), it.eos, 99)[:2], 2e-4)
+        assert all(hit.proven for hit in hits)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("exact", [False, True])
+def test_in_half_precision_nothing_outside_the_list_beats_a_proven_hit(dtype, exact):
+    model, prompts = architecture("rotary", dtype=dtype).model, random_ids(40, length=5)
+    found = search(model, TRIE, prompts, num_beams=3, length_penalty=0, exact=exact)
+    with torch.no_grad(), patch.dict(os.environ, GEN_PLUGINS_DISABLE="tree"):
+        table = score(model, TRIE, prompts)
+    for hits, scores in zip(found, table, strict=True):
+        outside = np.delete(scores, [item for hit in hits for item in hit.items]).max()
+        assert all(scores[hit.items[0]] >= outside for hit in hits if hit.proven)
+    assert any(hit.proven for hits in found for hit in hits)
+
+
+def test_missing_the_tree_is_a_warning_once_with_the_reason(log):
+    model = architecture.__wrapped__("ALiBi").model
+    for _ in range(2):
+        search(model, TRIE, PROMPTS)
+    (warning,) = (record for record in log.records if record.levelno == logging.WARNING)
+    assert "BloomForCausalLM takes the plain path, as " in warning.getMessage()

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from gen_plugins import Trie
-from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor, generation_fields, search
+from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor, search
+from gen_plugins.hf.inputs import generation_fields
 from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
 from tests.oracles import refused
 
@@ -198,3 +199,28 @@ def test_no_item_within_the_limit_is_a_warning():
             subject("tiny-llama").model, Trie.from_sequences([[5, 6]]), 2, max_new_tokens=1
         )
     assert out.sequences_scores.isneginf().all()
+
+
+def test_a_list_as_the_forced_bos_is_its_one_token_or_is_refused():
+    def generate(forced):
+        method = TrieBeamSearch(Trie.from_sequences(MIXED))
+        options = {"num_beams": 2, "max_new_tokens": 6, "forced_bos_token_id": forced}
+        return subject("tiny-bart").model.generate(
+            torch.tensor([PROMPT]), custom_generate=method, **options
+        )
+
+    assert generate([7]).tolist() == generate(7).tolist()
+    with refused("forced_bos_token_id must be one token"):
+        generate([7, 8])
+
+
+def test_exact_and_widths_by_level_hold_in_generate_unless_it_needs_every_row():
+    it, trie = subject("tiny-llama"), Trie.from_sequences(random_ids(300))
+    options = {"num_beams": 2, "num_return_sequences": 2, "max_new_tokens": 4}
+    for own in {"exact": True}, {"beam_widths": [1, 9]}:
+        method, ids = TrieBeamSearch(trie, **own), torch.tensor([PROMPT])
+        (hits,) = search(it.model, trie, ids, num_beams=2, **own)
+        rows = it.model.generate(ids, custom_generate=method, **options)
+        assert it.items(rows) == [hit.token_ids for hit in hits]
+        with refused("cannot be combined with logits processors"):
+            it.model.generate(ids, custom_generate=method, repetition_penalty=2.0, **options)

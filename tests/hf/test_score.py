@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from gen_plugins import Trie
-from gen_plugins.hf import forced_path, memory, score, search
+from gen_plugins.hf import score, search
+from gen_plugins.hf.runners import forced as forced_runner
+from gen_plugins.runtime import budget
 from tests import oracles
 from tests.hf.architectures import ADAPTERS, KINDS, PLAIN, architecture
 from tests.hf.models import MIXED, PROMPT, random_ids, subject
@@ -192,9 +194,9 @@ def test_the_prompt_and_each_prefix_run_once(name, start, mode):
 @pytest.mark.parametrize("name", ["window", "T5", "BART", "ALiBi", "Mamba"])
 def test_a_catalog_too_large_for_memory_runs_in_parts(name, monkeypatch):
     it, items = architecture(name), MIXED + random_ids(12, length=4, codes=2)
-    monkeypatch.setattr(memory, "most_rows", lambda *_: 2)
-    monkeypatch.setattr(memory, "wave_bytes", lambda _: 10_000)
-    monkeypatch.setattr(forced_path, "MOST_TOKENS", 20)
+    monkeypatch.setattr(budget, "rows_of_logits", lambda *_: 2)
+    monkeypatch.setattr(budget, "wave_bytes", lambda _: 10_000)
+    monkeypatch.setattr(forced_runner, "MOST_TOKENS", 20)
     trie, expected = Trie.from_sequences(items), teacher(it, items=items)
     with torch.no_grad():
         found = score(it.model, trie, PROMPTS, batch_size=2)
@@ -204,7 +206,7 @@ def test_a_catalog_too_large_for_memory_runs_in_parts(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["window", "T5"])
 def test_checkpointing_replays_a_pass_of_several_calls(name, monkeypatch):
-    monkeypatch.setattr(memory, "most_rows", lambda *_: 2)
+    monkeypatch.setattr(budget, "rows_of_logits", lambda *_: 2)
     it = training(name)
     assert_same(it.model, score(it.model, TRIE, PROMPTS), teacher(it))
 

@@ -1,9 +1,16 @@
+import os
+from contextlib import nullcontext
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 import torch
 
-from benchmarks.waits import ranked_as_on_cuda, waits_by_pass
+from benchmarks.waits import as_on_cuda, bytes_crossing, waits_by_pass
 from gen_plugins import Trie
 from gen_plugins.hf import TrieLogitsProcessor, search
+from gen_plugins.hf.runners import base
+from gen_plugins.hf.runners.narrow_head import narrowed
 from tests import oracles
 from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
 from tests.oracles import assert_hits, refused
@@ -57,8 +64,8 @@ def test_as_many_beams_as_items_give_the_brute_force_ranking(name):
 )
 def test_equals_the_plain_search(name, on_device, monkeypatch, width, limit, penalty, renormalize):
     if on_device:
-        monkeypatch.setattr("gen_plugins.hf.engine.for_ranking", ranked_as_on_cuda)
-        monkeypatch.setattr("gen_plugins.beam.passes.MOST_MOVES_ON_HOST", 0)
+        monkeypatch.setattr("gen_plugins.runtime.search.ranks_on", lambda _: True)
+        monkeypatch.setenv("GEN_PLUGINS_DISABLE", "look_ahead")
     it, items = subject(name), MIXED + random_ids(30)
     options = {"max_new_tokens": limit, "length_penalty": penalty, "renormalize": renormalize}
     (hits,) = search(it.model, Trie.from_sequences(items), [PROMPT], num_beams=width, **options)
@@ -109,7 +116,7 @@ def test_many_prompts_run_in_waves_that_fit_the_memory(monkeypatch, capsys):
     prompts = [[10 + n] * (1 + n % 5) for n in range(30)]
     shapes, whole = passes_of(model, trie, prompts)
     assert shapes[0] == (30, 5)
-    monkeypatch.setattr("gen_plugins.hf.memory.WAVE_BYTES_ON_CPU", 150_000)
+    monkeypatch.setattr("gen_plugins.runtime.budget.WAVE_BYTES_ON_CPU", 150_000)
     monkeypatch.setenv("FORCE_COLOR", "1")
     shapes, found = passes_of(model, trie, prompts, progress=True)
     waves = [rows for rows, _ in shapes[::2]]
@@ -122,9 +129,7 @@ def test_many_prompts_run_in_waves_that_fit_the_memory(monkeypatch, capsys):
 @pytest.mark.parametrize(
     "options", [{}, {"renormalize": True}, {"renormalize": "catalog"}, {"do_sample": True}]
 )
-@pytest.mark.parametrize("most_on_host", [0, 10**6])
-def test_a_step_of_64_prompts_waits_for_the_device_once(options, most_on_host, monkeypatch):
-    monkeypatch.setattr("gen_plugins.beam.passes.MOST_MOVES_ON_HOST", most_on_host)
+def test_a_step_of_64_prompts_waits_for_the_device_once(options):
     model, trie = subject("tiny-llama").model, Trie.from_sequences(random_ids(2000))
     tries, prompts = [trie.filter(exclude=[n]) for n in range(64)], random_ids(99, length=5)[:64]
     search(model, tries, prompts, **options)
@@ -250,3 +255,41 @@ def test_a_name_or_a_model_without_a_head_is_refused():
             search(model, trie, [PROMPT])
         with refused("model that generates", TypeError):
             TrieLogitsProcessor.for_model(model, trie)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"renormalize": True}, {"boost": "lift", "max_per_prefix": (1, 2)}]
+)
+def test_what_crosses_to_and_from_a_device_does_not_grow_with_the_moves(options):
+    def crossing(codes):
+        items = np.stack(np.meshgrid(*[100 + np.arange(codes)] * 2), -1).reshape(-1, 2)
+        trie = Trie.from_sequences(items, attributes={"lift": items[:, 1] % 5}).filter(exclude=[3])
+        for _ in range(2):  # The first uploads the trie.
+            with bytes_crossing() as counts:
+                search(model, trie, [PROMPT], num_beams=64, max_new_tokens=2, **options)
+        return counts
+
+    model = subject("tiny-llama").model
+    assert crossing(100) == crossing(200) and 0 < crossing(100).total() < 64 * 1000
+
+
+def test_a_narrow_output_layer_is_copied_once_and_sees_weights_that_change(monkeypatch):
+    it, items, copies = subject.__wrapped__("tiny-llama"), random_ids(2000), []
+    trie, options = Trie.from_sequences(items), {"renormalize": "catalog"}
+    search(it.model, trie, [PROMPT], **options)
+    monkeypatch.setattr(base, "narrowed", lambda *given: copies.append(0) or narrowed(*given))
+    it.model.lm_head.weight.data.neg_()
+    (hits,) = search(it.model, trie, [PROMPT], **options)
+    assert_hits(hits, oracles.beam_search(items, it.logprobs(), it.eos, 10, **options), 1e-4)
+    assert len(copies) == 1
+
+
+def test_an_item_that_a_filter_hides_may_hold_a_token_that_the_model_lacks():
+    items = [[5, token] for token in range(4, 3000)]
+    trie, it = Trie.from_sequences(items).filter(exclude=range(290, 3000)), subject("tiny-llama")
+    for renormalize in False, True:
+        expected = oracles.beam_search(items[:290], it.logprobs(), it.eos, 3, None, 1, renormalize)
+        for way in nullcontext(), as_on_cuda():
+            with way, patch.dict(os.environ, GEN_PLUGINS_DISABLE="look_ahead"):
+                (hits,) = search(it.model, trie, [PROMPT], num_beams=3, renormalize=renormalize)
+            assert_hits(hits, expected, 1e-4)

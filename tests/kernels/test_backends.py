@@ -4,19 +4,14 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gen_plugins import Trie
 from gen_plugins.kernels import apply_bitmask, backends, triton_backend
 from gen_plugins.kernels.backends import Shape
 from gen_plugins.kernels.device import on_device
-from gen_plugins.kernels.device_ops import DeviceOps
 from gen_plugins.trie.trie import contents_of
-from tests.beam.test_rules import check_against_brute_force
-from tests.beam.test_search import check_against_the_plain_search, model, run
 from tests.kernels.conftest import DEVICE
-from tests.oracles import catalogs, refused
+from tests.oracles import refused
 
 
 @pytest.fixture
@@ -81,18 +76,3 @@ def test_a_trie_is_uploaded_once_and_a_filter_adds_only_its_nodes():
     del trie, whole, view
     gc.collect()
     assert copy() is None
-
-
-@given(st.data())
-def test_the_search_in_torch_equals_the_plain_search(data):
-    check_against_the_plain_search(data, ops=DeviceOps(DEVICE))
-    check_against_brute_force(data, ops=DeviceOps(DEVICE))
-
-
-@given(catalogs(), st.integers(0, 2**64 - 1))
-def test_a_seed_draws_the_same_items_in_torch(sequences, seed):
-    trie, options = (
-        Trie.from_sequences(sequences),
-        {"num_beams": 3, "do_sample": True, "seed": seed},
-    )
-    assert run(trie, model(0), ops=DeviceOps(DEVICE), **options) == run(trie, model(0), **options)

@@ -7,13 +7,13 @@ from functools import cache
 
 import numpy as np
 import pytest
+from gen_plugins.serving.gate import Gate
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.serving import choices, resolver
-from gen_plugins.serving.gate import Gate
 from gen_plugins.serving.recipes import RecipeBook
 from gen_plugins.serving.requests import Stops, TrieRequest, meant_argument
 from gen_plugins.serving.resolver import Model, Resolver

@@ -6,6 +6,7 @@ import pytest
 
 from gen_plugins import Trie
 from gen_plugins.serving import snapshots
+from gen_plugins.serving.recipes import RecipeBook
 from gen_plugins.serving.snapshots import Snapshot
 from gen_plugins.serving.store import Observer, TrieStore
 from tests.oracles import refused
@@ -102,3 +103,17 @@ def test_a_reload_warns_when_the_ids_or_an_attribute_change_their_type(path, cap
         store.poll(now)
     assert "change from int to text" in caplog.text
     assert "'size' of the trie 'a' changes from integer to string" in caplog.text
+
+
+def test_a_request_for_an_old_version_does_not_displace_the_newest(tmp_path):
+    path, book = tmp_path / "a.trie", RecipeBook()
+    Trie.from_sequences([[1]]).save(path)
+    store = TrieStore({"a": str(path)})
+    held, old = store.get("a"), store.recipe("a")
+    Trie.from_sequences([[2], [3]]).save(path)
+    store.poll(0), store.poll(1)
+    new = store.recipe("a")
+    newest = book.matching(new)
+    assert len(book.matching(old)) == len(held.trie) == 1
+    book._versions.clear()  # As after a lull.
+    assert book.matching(new) is newest

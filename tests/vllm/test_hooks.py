@@ -1,15 +1,20 @@
 """The ledger fits the installed vLLM, and wrapping is safe."""
 
 import inspect
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import gen_plugins
+from gen_plugins import internals
 from gen_plugins.internals import Calls, Reads, misfit
 from gen_plugins.switches import disabled
-from gen_plugins.vllm import hooks, ledger
-from gen_plugins.vllm.hooks import Wraps
+from gen_plugins.vllm import compat
+from gen_plugins.vllm.compat import hooks, ledger
+from gen_plugins.vllm.compat.hooks import Wraps
 from tests.rig import use_cpu
 
 
@@ -17,7 +22,7 @@ from tests.rig import use_cpu
 @pytest.mark.parametrize("plugin", ledger.LEDGER)
 def test_each_target_fits_the_installed_vllm(plugin):
     use_cpu()
-    assert ledger.misfit(plugin) is None
+    assert ledger.misfit(plugin, deep=True) is None
 
 
 @pytest.mark.engine
@@ -31,6 +36,28 @@ def test_each_wrapper_names_only_leading_parameters_of_its_target_and_takes_any_
             assert (rest.kind, keywords.kind) == (rest.VAR_POSITIONAL, rest.VAR_KEYWORD), target
             skip = theirs[0] in ("self", "cls")
             assert [each.name for each in named[skip:]] == theirs[skip : len(named)], target
+
+
+def test_whatever_is_imported_from_vllm_is_in_the_ledger_and_nothing_else_is():
+    root, taken = Path(gen_plugins.__file__).parents[1], set()
+    for path in (*root.glob("gen_plugins/**/*.py*"), *root.glob("entrypoints/**/*.py")):
+        if path.suffix in (".py", ".pyx"):
+            text = path.read_text()
+            assert not re.search(r"^\s*(from|import) vllm\b|import_module\(.vllm", text, re.M), path
+            for names in re.findall(
+                r"^\s*from gen_plugins.vllm.compat import (\([^)]*|.*)", text, re.M
+            ):
+                taken.update(re.findall(r"\w+", names.partition(" as ")[0]))
+            taken.update(re.findall(r"[ (]compat\.(\w+)", text))
+    assert taken - set(compat._OURS) == set(ledger.IMPORTS)
+    with pytest.raises(ImportError):
+        from gen_plugins.vllm.compat import LLM  # noqa: F401
+
+
+def test_only_a_deep_check_scans_bytecode(monkeypatch):
+    monkeypatch.setattr(internals, "dis", None)
+    assert misfit([Reads("json", "JSONDecoder", "lost")]) is None
+    assert "is missing" in misfit([Reads("json", "Lost")])
 
 
 def test_the_ledger_and_the_entry_points_import_no_engine():
@@ -93,7 +120,7 @@ def test_wrappers_nest_and_apply_once(module, name):
     ],
 )
 def test_a_misfit_is_named(module, target, reason):
-    assert reason in misfit([target])
+    assert reason in misfit([target], deep=True)
 
 
 def test_an_optional_target_may_be_missing(module):

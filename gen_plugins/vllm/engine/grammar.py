@@ -4,7 +4,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from gen_plugins.errors import GenPluginsError
 from gen_plugins.patterns.lexicon import Lexicon
@@ -14,6 +13,7 @@ from gen_plugins.serving.recipes import RecipeBook
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import StructuredOutputGrammar
 from gen_plugins.vllm.engine.pattern_grammar import PatternGrammar
 from gen_plugins.vllm.text.detokenizers import detokenizer_for
 

@@ -3,10 +3,10 @@
 from collections import deque
 
 import torch
-from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from gen_plugins.patterns.matcher import ENDED, Matcher
 from gen_plugins.rows.arrays import Array
+from gen_plugins.vllm.compat import StructuredOutputGrammar
 
 _MOST_ROLLED_BACK = 128  # Only drafted tokens are.
 

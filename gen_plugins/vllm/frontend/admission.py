@@ -4,15 +4,13 @@ import copy
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
-
 from gen_plugins.errors import InputError
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.requests import ARGUMENTS, check_options
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import SamplingParams, StructuredOutputsParams
 from gen_plugins.vllm.frontend import answers, arguments, mask_route, metrics
-from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.front_end import FRONT_END, FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.refusals import refusals
 
 
@@ -68,7 +66,7 @@ def process_inputs(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    front_end: FrontEnd | None = wire.FRONT_END.get(processor)
+    front_end = FRONT_END.get(processor)
     if front_end is None or not isinstance(params, SamplingParams):
         return original(processor, request_id, prompt, params, *args, **kwargs)
     with refusals():
@@ -90,6 +88,7 @@ def _checked(front_end: FrontEnd, params: Any) -> Any:
         params = _with(params, front_end.resolver.resolve(arguments.of_params(params)))
     if isinstance(wire.attached(params), wire.Constrained):
         check_options(params)
+        arguments.refuse_search_options(front_end, params.extra_args)
         if params.structured_outputs is not None:
             raise InputError(
                 "a trie cannot be combined with a tool call or another structured output"
@@ -113,5 +112,5 @@ def _constrain(front_end: FrontEnd, request: Any, constrained: wire.Constrained)
     if not on_device:
         params.structured_outputs = StructuredOutputsParams(grammar=wire.GRAMMAR)
         params.structured_outputs._backend = wire.GRAMMAR
-    wire.EXPECTED.set(params, answers.Expected(constraint, is_closed, front_end.eos_token_ids))
+    answers.EXPECTED.set(params, answers.Expected(constraint, is_closed, front_end.eos_token_ids))
     metrics.REQUESTS.labels(constraint.name, "device" if on_device else "host").inc()

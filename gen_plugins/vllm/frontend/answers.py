@@ -4,11 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from vllm.v1.engine import FinishReason
-
 from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import FinishReason
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.reasoning import IsClosed
 from gen_plugins.vllm.log import logger
@@ -48,6 +47,9 @@ class Expected(NamedTuple):
         )
 
 
+EXPECTED = wire.Attribute[Expected]("expected")  # On parameters, then on a `RequestState`.
+
+
 def track(
     original: Callable[..., None],
     outputs: Any,
@@ -58,10 +60,10 @@ def track(
     **kwargs: Any,
 ) -> None:
     original(outputs, request, prompt, parent_req, *args, **kwargs)
-    if expected := wire.EXPECTED.get((parent_req or request).sampling_params):
+    if expected := EXPECTED.get((parent_req or request).sampling_params):
         if request.reasoning_ended:  # A route may have overruled us.
             expected = expected._replace(is_closed=None)
-        wire.EXPECTED.set(outputs.request_states[request.request_id], expected)
+        EXPECTED.set(outputs.request_states[request.request_id], expected)
 
 
 def make_output(
@@ -74,7 +76,7 @@ def make_output(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    expected = None if finish_reason is None else wire.EXPECTED.get(state)
+    expected = None if finish_reason is None else EXPECTED.get(state)
     if expected and not expected.is_met(list(state.detokenizer.output_token_ids), finish_reason):
         logger.error("Request %s ends in error: its answer is not an item", state.request_id)
         metrics.ERRORS.labels("not_an_item").inc()

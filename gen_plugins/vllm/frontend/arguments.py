@@ -2,9 +2,6 @@
 
 from typing import Any
 
-from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import StructuredOutputsParams
-
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.serving.requests import (
     ARGUMENTS,
@@ -14,7 +11,11 @@ from gen_plugins.serving.requests import (
     meant_argument,
     stops_of,
 )
+from gen_plugins.serving.searches import SEARCH_ARGUMENTS, search_arguments
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import StructuredOutputsParams, VLLMValidationError
+from gen_plugins.vllm.frontend.front_end import FrontEnd
+from gen_plugins.vllm.frontend.mask_route import PROCESSOR
 from gen_plugins.vllm.settings import KEY
 
 # vLLM's fields of old, which it now ignores, and what each has become.
@@ -54,6 +55,16 @@ def of_params(params: Any, *, takes_default: bool = False) -> TrieRequest:
     if arguments and isinstance(arguments.get(KEY), wire.Deferred):
         arguments = {key: value for key, value in arguments.items() if key != KEY}
     return trie_request(params, arguments, params.structured_outputs, takes_default=takes_default)
+
+
+def refuse_search_options(front_end: FrontEnd, arguments: dict[str, Any] | None) -> None:
+    """For a sampled request, which would ignore them. Another logits processor may own the name."""
+    processors = front_end.config.model_config.logits_processors or ()
+    if (given := search_arguments(arguments)) and all(each == PROCESSOR for each in processors):
+        raise InputError(
+            f"{min(given)} is an option of a beam search, and this request samples. "
+            "Leave it out of the extra arguments, or ask for beams"
+        )
 
 
 def adopt_unknown_fields(request: Any) -> None:
@@ -97,4 +108,4 @@ def as_sent(arguments: dict[str, Any] | None, body: Any) -> dict[str, Any] | Non
     sent = body.get("vllm_xargs") if isinstance(body, dict) else None
     if arguments is None or not isinstance(sent, dict):
         return arguments
-    return arguments | {key: sent[key] for key in ARGUMENTS if key in sent}
+    return arguments | {key: sent[key] for key in (*ARGUMENTS, *SEARCH_ARGUMENTS) if key in sent}

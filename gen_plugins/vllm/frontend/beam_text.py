@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from vllm.logprobs import Logprob
-from vllm.v1.engine import logprobs
-
-from gen_plugins.beam.hits import Finish
+from gen_plugins.beam.hits import Hit
+from gen_plugins.vllm import compat
+from gen_plugins.vllm.compat import Logprob
 from gen_plugins.vllm.text.detokenizers import detokenizer_for
 
 _CONTEXT = 4  # How many earlier tokens vLLM looks at to finish a character.
@@ -20,10 +19,10 @@ def text_after(tokenizer: Any, prompt_ids: list[int], tokens: list[int], *, skip
 
 
 def token_texts(tokenizer: Any, tokens: list[int]) -> list[str]:
-    """By the two functions that spell a sampled token's logprob, ours or vLLM's own."""
-    processor = object.__new__(logprobs.LogprobsProcessor)
+    """Spell each token with the two functions that spell a sampled one, be they ours or vLLM's."""
+    processor = object.__new__(compat.LogprobsProcessor)
     processor.tokenizer = tokenizer
-    texts = logprobs.convert_ids_list_to_tokens(tokenizer, tokens)
+    texts = compat.convert_ids_list_to_tokens(tokenizer, tokens)
     return [
         processor._verify_tokens([text], [tokens[at]], tokens[max(at - _CONTEXT, 0) : at])[0]
         if text.endswith("\ufffd")
@@ -32,9 +31,7 @@ def token_texts(tokenizer: Any, tokens: list[int]) -> list[str]:
     ]
 
 
-def logprobs_of(tokenizer: Any, finish: Finish) -> list[dict[int, Logprob]]:
-    """In vLLM's form. Each position lists the chosen token alone."""
-    positions = zip(
-        finish.tokens, finish.logprobs, token_texts(tokenizer, finish.tokens), strict=True
-    )
+def logprobs_of(tokenizer: Any, hit: Hit, tokens: list[int]) -> list[dict[int, Logprob]]:
+    """A hit's log-probabilities in vLLM's form. Each position lists the chosen token alone."""
+    positions = zip(tokens, hit.token_logprobs or (), token_texts(tokenizer, tokens), strict=True)
     return [{token: Logprob(value, None, text)} for token, value, text in positions]

@@ -14,7 +14,7 @@ from gen_plugins.vllm.settings import KEY
 
 
 def add_cli_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
-    from vllm.config.structured_outputs import StructuredOutputsBackend
+    from gen_plugins.vllm.compat import StructuredOutputsBackend
 
     parser = original(parser, *args, **kwargs)
     group = parser.add_argument_group(

@@ -4,16 +4,20 @@ from collections.abc import Iterator
 from itertools import cycle
 from typing import Any
 
-from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
-
+from gen_plugins.beam.bounds import rounding_of
 from gen_plugins.errors import InputError
-from gen_plugins.serving.gate import Gate
+from gen_plugins.serving.line import Line
 from gen_plugins.serving.patterns import Grammars
 from gen_plugins.serving.resolver import Model, Resolver
+from gen_plugins.serving.searches import Engine
 from gen_plugins.serving.store import TrieStore
 from gen_plugins.trie.fit import as_eos_ids
-from gen_plugins.vllm import obstacles, wire
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import (
+    cached_tokenizer_from_config,
+    has_xgrammar_unsupported_json_features,
+)
+from gen_plugins.vllm.compat.config import why_no_search, why_not_in_worker
 from gen_plugins.vllm.frontend.reasoning import Reasoning
 from gen_plugins.vllm.settings import Settings
 from gen_plugins.vllm.text.detokenizers import backend_of, detokenizer_for
@@ -46,21 +50,37 @@ class FrontEnd:
         )
         store.start(model.check, settings.reload_interval)
 
-        obstacle = obstacles.to_search_in_worker(config)
-        if obstacle and settings.beams == "worker":
-            raise InputError(f'beams="worker" cannot be combined with {obstacle}')
-        # A worker may still find that it cannot, and says so in its first answer.
-        self.searches_in_worker = settings.beams != "steps" and not obstacle
-        self.search_gate = Gate(settings.search_tokens)
+        self.why_no_search, reason = why_no_search(config), why_not_in_worker(config)
+        if reason and settings.beams == "worker":
+            raise InputError(f'beams="worker" cannot be combined with {reason}')
+        # A worker may still find that it cannot run searches. Each is then sent again, as steps.
+        why_steps = (
+            'beams is "steps"'
+            if settings.beams == "steps"
+            else reason and f"the engine has {reason}"
+        )
+        self.engine = Engine(
+            self.eos_token_ids,
+            model.vocab_size,
+            rounding_of(config.model_config.dtype),
+            why_steps,
+            settings.beams == "worker",
+            settings.search_tokens,
+            config.scheduler_config.max_num_queued_reqs,
+        )
+        self.line = Line(settings.search_tokens)
         parallel = config.parallel_config
         is_local = parallel.local_engines_only
         ranks = parallel.data_parallel_size_local if is_local else parallel.data_parallel_size
         self.ranks: Iterator[int] | None = cycle(range(ranks)) if ranks > 1 else None
 
 
+FRONT_END = wire.Attribute[FrontEnd]("front_end")  # On an `InputProcessor`.
+
+
 def front_end_of(engine: Any) -> FrontEnd | None:
-    """Of an `LLMEngine` or an `AsyncLLM`. One process may hold engines with and without tries."""
-    return wire.FRONT_END.get(getattr(engine, "input_processor", None))
+    """The front end of an `LLMEngine` or an `AsyncLLM`, or None if that has no tries."""
+    return FRONT_END.get(getattr(engine, "input_processor", None))
 
 
 def _grammars(config: Any) -> Grammars:

@@ -5,13 +5,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-from vllm.sampling_params import StructuredOutputsParams
-
+from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
 from gen_plugins.patterns.schemas import as_text
 from gen_plugins.serving.requests import Schema, TrieRequest, check_options
+from gen_plugins.serving.searches import search_arguments
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import StructuredOutputsParams
 from gen_plugins.vllm.frontend import arguments, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beams import check_searchable, refuse_other_constraints
@@ -74,17 +75,20 @@ async def _resolve(
             refuse_other_constraints(structured)
         return wire.Deferred(chat, constraint is not None and constraint.snapshot is not None)
     if wants_beams:
-        check_searchable(front_end, single.n or 1)
+        check_searchable(front_end, SearchOptions(num_beams=single.n or 1))
+    else:
+        arguments.refuse_search_options(front_end, extra)
     if is_chat and structured is None:
         request.structured_outputs = StructuredOutputsParams(choice=wire.PLACEHOLDER_CHOICE)
         if is_response and request.text is not None:
             request.text.format = None  # Plain text, which vLLM would count as a second constraint.
     # A parsed completion cannot tell an absent limit from 16.
     given = vars(single) if is_chat or body is None else body
-    if constraint.matcher or any(given.get(name) is not None for name in _LIMITS):
-        return wire.Constrained(constraint, chat)
-    enough = constraint.trie.max_length + 1
-    return wire.Constrained(constraint, chat, min(enough, serving.override_max_tokens or enough))
+    limit = None
+    if not constraint.matcher and all(given.get(name) is None for name in _LIMITS):
+        enough = constraint.trie.max_length + 1
+        limit = min(enough, serving.override_max_tokens or enough)
+    return wire.Constrained(constraint, chat, limit, search_arguments(extra))
 
 
 def _schemas_of_tools(request: Any) -> list[dict[str, Any]]:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from vllm.platforms import current_platform
-
 from gen_plugins.errors import InputError
 from gen_plugins.serving.constraint import Constraint
-from gen_plugins.vllm.obstacles import has_v2_runner
+from gen_plugins.vllm.compat import current_platform
+from gen_plugins.vllm.compat.config import has_v2_runner
 from gen_plugins.vllm.settings import Settings
 
 PROCESSOR = "gen_plugins.vllm.worker.processor:TrieProcessor"

@@ -1,26 +1,31 @@
 """The methods of `LLM`: generate, chat and beam search."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from vllm import RequestOutput, SamplingParams
-from vllm.entrypoints.generate.beam_search.utils import BeamSearchOutput, BeamSearchSequence
-from vllm.renderers.inputs.preprocess import prompt_to_seq
-
-from gen_plugins.beam.hits import Hit
+from gen_plugins.beam.hits import Hit, warn_if_out_of_nodes
 from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.query import warn_if_nothing_fits
 from gen_plugins.beam.sampling import with_seeds
-from gen_plugins.beam.search import warn_if_nothing_fits
 from gen_plugins.errors import InputError
 from gen_plugins.serving.boosts import checked_boosts
 from gen_plugins.serving.requests import TrieRequest, check_options
+from gen_plugins.serving.searches import search_arguments
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    RequestOutput,
+    SamplingParams,
+    prompt_to_seq,
+)
 from gen_plugins.vllm.frontend import arguments, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beam_text import logprobs_of
-from gen_plugins.vllm.frontend.beams import Beams, options_of, refuse_other_constraints
+from gen_plugins.vllm.frontend.beams import Beams, refuse_other_constraints, rules_of
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.refusals import refusals
 
@@ -69,9 +74,10 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
         if unknown := sorted(given.keys() - _KNOWN):
             raise InputError(f"a constrained beam search cannot honour {unknown[0]}")
         check_options(params)
-        constrained, prompts = wire.Constrained(constraint), llm._preprocess_cmpl(given["prompts"])
-        options = options_of(params, constrained)
-        searches = [Beams(front_end, constrained, prompt, options) for prompt in prompts]
+        extra = search_arguments(getattr(params, "extra_args", None))
+        constrained = wire.Constrained(constraint, search_arguments=extra)
+        rules, prompts = rules_of(params, constrained), llm._preprocess_cmpl(given["prompts"])
+        searches = [Beams(front_end, constrained, prompt, *rules) for prompt in prompts]
     loras = _per_prompt("LoRA requests", given.get("lora_request"), len(prompts))
     priorities = _per_prompt("priorities", given.get("priority") or 0, len(prompts))
     _run(llm, searches, loras, priorities, given.get("concurrency_limit"))
@@ -81,14 +87,14 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
             [
                 BeamSearchSequence(
                     beams.prompt,
-                    tokens := beams.prompt_ids + finish.tokens,
-                    logprobs_of(front_end.tokenizer, finish),
+                    tokens := beams.prompt_ids + generated,
+                    logprobs_of(front_end.tokenizer, hit, generated),
                     lora_request=lora,
-                    cum_logprob=finish.hit.logprob,
+                    cum_logprob=hit.logprob,
                     text=front_end.tokenizer.decode(tokens, skip_special_tokens=skip),
                     finish_reason="stop",
                 )
-                for finish in beams.finishes
+                for hit, generated in beams.generated()
             ]
         )
         for beams, lora in zip(searches, loras, strict=True)
@@ -122,7 +128,7 @@ def search(
     searches = [Beams(front_end, constrained, *own) for own in each]
     loras = _per_prompt("LoRA requests", lora_request, len(searches))
     _run(llm, searches, loras, [0] * len(searches), batch_size)
-    return [[finish.hit for finish in beams.finishes] for beams in searches]
+    return [beams.hits() for beams in searches]
 
 
 def _per_prompt(name: str, given: Any, prompts: int) -> Sequence[Any]:
@@ -149,15 +155,27 @@ def _run(
     while live := [*live, *islice(waiting, batch_size and batch_size - len(live))]:
         requests = {number: searches[number].requests() for number in live}
         flat = [(number, *request) for number in live for request in requests[number]]
-        outputs = llm._render_and_run_requests(
-            (prompt for _, prompt, _ in flat),
-            [params for _, _, params in flat],
-            RequestOutput,
-            lora_requests=[loras[number] for number, _, _ in flat],
-            priorities=[priorities[number] for number, _, _ in flat],
-            use_tqdm=False,
-        )
+        with _aborting(llm.llm_engine):
+            outputs = llm._render_and_run_requests(
+                (prompt for _, prompt, _ in flat),
+                [params for _, _, params in flat],
+                RequestOutput,
+                lora_requests=[loras[number] for number, _, _ in flat],
+                priorities=[priorities[number] for number, _, _ in flat],
+                use_tqdm=False,
+            )
         unread = iter(outputs)
         for number in live:
             searches[number].advance(list(islice(unread, len(requests[number]))))
         live = [number for number in live if not searches[number].done]
+    warn_if_out_of_nodes([beams.found for beams in searches if beams.found is not None])
+
+
+@contextmanager
+def _aborting(engine: Any) -> Iterator[None]:
+    """After Ctrl-C or an error, abort what is left in the engine, all of which is ours."""
+    try:
+        yield
+    except BaseException:
+        engine.abort_request(list(engine.output_processor.request_states), internal=True)
+        raise

@@ -1,24 +1,21 @@
 """A constrained beam search on a server."""
 
-import asyncio
 import inspect
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any, TypeVar
-
-from vllm import CompletionOutput, RequestOutput
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from gen_plugins.errors import InputError
+from gen_plugins.serving.line import all_or_none
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import CompletionOutput, RequestOutput
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.beam_text import logprobs_of
-from gen_plugins.vllm.frontend.beams import Beams, Interrupted, options_of
+from gen_plugins.vllm.frontend.beams import Beams, Interrupted, rules_of
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.handlers import refuse_wrapped_answer
 from gen_plugins.vllm.frontend.refusals import refusals
 from gen_plugins.vllm.log import logger
-
-Result = TypeVar("Result")
 
 
 def beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +29,7 @@ def beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs
         given.pop(k) for k in ("self", "prompt", "request_id", "params")
     )
     with refusals():
-        beams = Beams(front_end, constrained, prompt, options_of(params, constrained))
+        beams = Beams(front_end, constrained, prompt, *rules_of(params, constrained))
         refuse_if_nothing_fits(beams)
     # The rest go to each request, as vLLM's own beam search passes them.
     searcher = Searcher(front_end, serving.engine_client, given)
@@ -43,16 +40,6 @@ def beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs
 def refuse_if_nothing_fits(beams: Beams) -> None:
     if reason := beams.query.no_item_fits():
         raise InputError(f"no item of the trie fits within the limit or max_model_len: {reason}")
-
-
-async def all_or_none(work: Iterable[Awaitable[Result]]) -> list[Result]:
-    """If one fails or the caller is cancelled, so are the others, which aborts their requests."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 class Searcher:
@@ -72,9 +59,9 @@ class Searcher:
 
         try:
             while not beams.done:
-                if beams.takes_steps and ranks and passed_on.get("data_parallel_rank") is None:
+                if beams.steps and ranks and passed_on.get("data_parallel_rank") is None:
                     passed_on["data_parallel_rank"] = next(ranks)  # Whose cache has the prompt.
-                async with self.front_end.search_gate.holding(beams.cost):
+                async with self.front_end.line.turn(beams.cost):
                     outputs = await all_or_none(last_output(*each) for each in beams.requests())
                 with refusals():
                     beams.advance(outputs)
@@ -92,16 +79,14 @@ async def _answer(
         await searcher.run(beams, request_id)
     except Interrupted as error:
         outputs.append(CompletionOutput(0, "", [], None, [], finish_reason=error.finish_reason))
-    for index, finish in enumerate(beams.finishes):
-        text = beams.text(
-            finish.hit, skip_special_tokens=getattr(params, "skip_special_tokens", True)
+    for index, (hit, tokens) in enumerate(beams.generated()):
+        text = beams.text(hit, skip_special_tokens=getattr(params, "skip_special_tokens", True))
+        logprobs = (
+            logprobs_of(searcher.front_end.tokenizer, hit, tokens) if wants_logprobs else None
         )
-        tokens = finish.tokens if params.include_stop_str_in_output else finish.hit.token_ids
-        logprobs = logprobs_of(searcher.front_end.tokenizer, finish) if wants_logprobs else None
+        shown = tokens if params.include_stop_str_in_output else hit.token_ids
         outputs.append(
-            CompletionOutput(
-                index, text, tokens, finish.hit.logprob, logprobs, finish_reason="stop"
-            )
+            CompletionOutput(index, text, shown, hit.logprob, logprobs, finish_reason="stop")
         )
     yield RequestOutput(
         request_id, beams.decoder_prompt.get("prompt"), beams.prompt_ids, None, outputs, True

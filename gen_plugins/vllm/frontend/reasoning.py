@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from vllm.reasoning import ReasoningParserManager
+from gen_plugins.vllm.compat import ReasoningParserManager
 
 # Whether these output tokens have closed a reasoning block.
 IsClosed = Callable[[list[int]], bool]

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vllm.exceptions import VLLMValidationError
-
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.vllm.compat import VLLMValidationError
 from gen_plugins.vllm.frontend import metrics
 
 

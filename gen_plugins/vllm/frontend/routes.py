@@ -9,24 +9,23 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 
 from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError
 from gen_plugins.serving.boosts import checked_boosts
 from gen_plugins.serving.limits import MAX_PROMPTS
+from gen_plugins.serving.line import all_or_none
 from gen_plugins.serving.names import DEFAULT
 from gen_plugins.serving.requests import TrieRequest, id_list, where_text
 from gen_plugins.serving.resolver import run_aside
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import item_count
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import ChatCompletionRequest, CompletionRequest, with_cancellation
 from gen_plugins.vllm.frontend.beams import Beams, Interrupted, check_searchable
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
-from gen_plugins.vllm.frontend.online_beams import Searcher, all_or_none, refuse_if_nothing_fits
+from gen_plugins.vllm.frontend.online_beams import Searcher, refuse_if_nothing_fits
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 
 router = APIRouter()
@@ -66,6 +65,10 @@ class SearchRequest(BaseModel):
     do_sample: bool = SearchOptions.do_sample
     temperature: float = SearchOptions.temperature
     seed: int | List[int] | None = SearchOptions.seed
+    beam_widths: List[StrictInt] | None = None
+    exact: bool = SearchOptions.exact
+    max_nodes: StrictInt | None = None
+    logprobs: bool = False
     model: str | None = None
     priority: int = 0
     cache_salt: str | None = None
@@ -121,9 +124,7 @@ async def search(raw_request: Request) -> JSONResponse:
 async def _search(
     request: SearchRequest, raw_request: Request, front_end: FrontEnd
 ) -> JSONResponse:
-    names = SearchOptions.__dataclass_fields__.keys() - {"seed"}
-    options = SearchOptions(**request.model_dump(include=names))
-    check_searchable(front_end, options.num_beams)
+    check_searchable(front_end, options := SearchOptions.among(vars(request)))
     front_end.store.get(request.trie)  # Here "none" is no name, but an error.
     serving, inner = _as_vllm_requests(request, raw_request.app.state)
     each = with_seeds(options, request.seed, len(inner))
@@ -156,28 +157,33 @@ async def _search(
     }
     searcher = Searcher(front_end, serving.engine_client, passed_on)
     await all_or_none(searcher.run(beams, f"trie-{uuid.uuid4().hex}") for beams in searches)
-    results = [{"hits": _hits(beams)} for beams in searches]
+    results = [{"hits": _hits(beams, with_logprobs=request.logprobs)} for beams in searches]
     reply = {"trie": request.trie, "version": constraint.recipe.version}
     found = results[0] if request.prompts is None else {"results": results}
     return JSONResponse(reply | found | {"usage": _usage(searches)})
 
 
-def _hits(beams: Beams) -> list[dict[str, Any]]:
-    return [
-        {
-            "items": hit.items,
-            "text": beams.text(hit, skip_special_tokens=False),
-            "token_ids": hit.token_ids,
-            "logprob": max(hit.logprob, -sys.float_info.max),  # JSON has no -inf.
-            "score": max(hit.score, -sys.float_info.max),
-        }
-        for hit, *_ in beams.finishes
-    ]
+def _hits(beams: Beams, *, with_logprobs: bool) -> list[dict[str, Any]]:
+    lowest, hits = -sys.float_info.max, []  # JSON has no -inf.
+    for hit in beams.hits():
+        hits.append(
+            {
+                "items": hit.items,
+                "text": beams.text(hit, skip_special_tokens=False),
+                "token_ids": hit.token_ids,
+                "logprob": max(hit.logprob, lowest),
+                "score": max(hit.score, lowest),
+                "proven": hit.proven,
+            }
+        )
+        if with_logprobs:
+            hits[-1]["token_logprobs"] = [max(each, lowest) for each in hit.token_logprobs or ()]
+    return hits
 
 
 def _usage(searches: list[Beams]) -> dict[str, int]:
     read = sum(len(beams.prompt_ids) for beams in searches)
-    written = sum(len(finish.tokens) for beams in searches for finish in beams.finishes)
+    written = sum(int(beams.found.lengths.sum()) for beams in searches if beams.found is not None)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.switches import disabled
-from gen_plugins.vllm import hooks, ledger, wire
-from gen_plugins.vllm.frontend import table
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import frontend as table
+from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.settings import KEY, Settings
 
@@ -46,15 +47,16 @@ def start_input_processor(
     config = wire.config_among(*args, *kwargs.values())
     if (settings := wire.settings_of(config)) is not None:
         front_end = _waiting.pop(config.instance_id, None) or _start(settings, lambda: config)
-        wire.FRONT_END.set(processor, front_end)
+        from gen_plugins.vllm.frontend.front_end import FRONT_END
+
+        FRONT_END.set(processor, front_end)
     original(processor, *args, **kwargs)
 
 
 def _start(settings: Settings, get_config: Callable[[], Any]) -> "FrontEnd":
     ledger.check_fit("trie")
-    from vllm import __version__
-
     from gen_plugins.serving.store import TrieStore
+    from gen_plugins.vllm.compat import __version__
     from gen_plugins.vllm.frontend import mask_route, metrics
     from gen_plugins.vllm.frontend.front_end import FrontEnd
 

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vllm.v1.engine import FinishReason
-
 from gen_plugins.text.source import is_failure
+from gen_plugins.vllm.compat import FinishReason
 from gen_plugins.vllm.log import logger
 
 

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from vllm.logprobs import Logprob
-
 from gen_plugins.text import Detokenizer
 from gen_plugins.text.detokenizer import decoder_of, spell
+from gen_plugins.vllm.compat import Logprob
 from gen_plugins.vllm.text.detokenizers import announce, detokenizer_for
 
 

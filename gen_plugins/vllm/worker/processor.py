@@ -6,23 +6,26 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from gen_plugins.kernels.api import mask_rows
 from gen_plugins.kernels.backends import Shape, automatic
 from gen_plugins.kernels.device import send
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import LogitsProcessor
 from gen_plugins.vllm.worker.device_tries import DeviceTries
 
 
 class TrieProcessor(LogitsProcessor):
-    """A slot holds only which trie is meant. So recycling, preemption and drafts change nothing."""
+    """For each request it holds only which trie is meant, and reads the node from its tokens.
+
+    So recycled rows, preemption and drafts need no care.
+    """
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
-        """It runs before vLLM measures its memory, and before it forbids compiling."""
+        """It runs as the model is loaded, and so before vLLM forbids compiling."""
         device = torch.empty(0, device=req_states.device).device
-        self._states, self._tries = req_states, DeviceTries(vllm_config, device)
+        self._states, self._tries = req_states, DeviceTries.of(vllm_config, device)
         self._slots: dict[int, wire.Mask] = {}
         self._most_rows = 1 + vllm_config.num_speculative_tokens
         self._backend = _backend(device, vllm_config.model_config.get_vocab_size())

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from vllm.distributed import get_tp_group
+import xxhash
+
+from gen_plugins.beam.nodes import NodeBatch
+from gen_plugins.vllm.compat import get_tp_group
 
 _DONE = 1 << 62
 
@@ -27,6 +30,12 @@ def agree(plan: int) -> None:
     most, least = highest([plan, -plan])
     if most != -least:
         raise OutOfStep("it failed or went another way on one of the tensor-parallel ranks")
+
+
+def agree_on(nodes: NodeBatch) -> None:
+    """The same, where running these nodes comes next."""
+    if get_tp_group().world_size > 1:
+        agree(xxhash.xxh3_64_intdigest(nodes.keys().data) >> 2)
 
 
 @contextmanager

@@ -9,12 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from vllm.v1.outputs import LogprobsTensors
 
 from gen_plugins.kernels.device import send
-from gen_plugins.kernels.scoring import log_totals
 from gen_plugins.kernels.shortlist import Candidates, shortlist
+from gen_plugins.kernels.totals import log_totals
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import LogprobsTensors
+
+# On a sampler: each request's message, by its row in the model runner's tables.
+MESSAGES = wire.Attribute[dict[int, wire.Message]]("messages")
 
 
 def add_request(
@@ -26,11 +29,11 @@ def add_request(
     **kwargs: Any,
 ) -> Any:
     """Notes each request's beam step or search by its row in the runner's tables."""
-    if (slots := wire.SLOTS.get(sampler)) is None:
-        wire.SLOTS.set(sampler, slots := {})
-    slots.pop(req_idx, None)
+    if (known := MESSAGES.get(sampler)) is None:
+        MESSAGES.set(sampler, known := {})
+    known.pop(req_idx, None)
     if isinstance(message := wire.received(sampling_params), wire.BeamStep | wire.Search):
-        slots[req_idx] = message
+        known[req_idx] = message
         sampling_params = copy.copy(sampling_params)
         sampling_params.logprobs = None  # vLLM's own top-k would only be thrown away.
     return original(sampler, req_idx, sampling_params, *args, **kwargs)
@@ -44,8 +47,8 @@ def sample(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    slots = wire.SLOTS.get(sampler) or {}
-    messages = enumerate(map(slots.get, input_batch.idx_mapping_np.tolist())) if slots else ()
+    known = MESSAGES.get(sampler) or {}
+    messages = enumerate(map(known.get, input_batch.idx_mapping_np.tolist())) if known else ()
     asked = {row: step for row, step in messages if isinstance(step, wire.BeamStep)}
     if not asked:
         return original(sampler, logits, input_batch, *args, **kwargs)

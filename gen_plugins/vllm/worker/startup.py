@@ -1,16 +1,26 @@
-"""Sets up a worker: its hooks, the memory for its searches, and their trial.
+"""A worker's life: its hooks, the memory for its searches, their self-check, and sleep.
 
 It is imported for every user of vLLM, so it imports the rest only once a trie is configured.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from gen_plugins.errors import InputError
 from gen_plugins.switches import disabled
-from gen_plugins.vllm import hooks, ledger, obstacles, wire
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import hooks, ledger
+from gen_plugins.vllm.compat import worker as table
+from gen_plugins.vllm.compat.config import why_no_prefix_cache, why_no_search, why_not_in_worker
 from gen_plugins.vllm.log import logger
-from gen_plugins.vllm.worker import table
+
+# On a model runner, each unless it has none.
+SEARCHES = wire.Attribute[Any]("searches")
+_SELF_CHECK = wire.Attribute[Any]("self_check")
+_TRIES = wire.Attribute[Any]("tries")
+_WHY_STEPS = wire.Attribute[str | None]("why_steps")
+_BY_CHOICE = "the settings say so"
 
 
 def start_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
@@ -18,61 +28,136 @@ def start_worker(original: Callable[..., None], worker: Any, *args: Any, **kwarg
     if wire.settings_of(config) is not None:
         ledger.check_fit("trie")
         hooks.install(table.WITH_TRIES)
-        hooks.install(table.WARM_UP, type(worker))
-        if _obstacle(config) is None:
+        hooks.install(table.LIFE_CYCLE, type(worker))
+        if _why_steps(config) is None:
             hooks.install(table.SEARCH)
     original(worker, *args, **kwargs)
 
 
-def _obstacle(config: Any) -> str | None:
+def _why_steps(config: Any) -> str | None:
     """Why this worker will run no searches, as far as it shows before the model is loaded."""
     settings = wire.settings_of(config)
     if settings is None or settings.beams == "steps" or disabled("worker_search"):
-        return "the settings say so"
-    if obstacle := obstacles.to_search_in_worker(config):
-        return f"the engine has {obstacle}"
+        return _BY_CHOICE
+    if reason := why_not_in_worker(config):
+        return f"the engine has {reason}"
     if reason := ledger.misfit("worker_search"):
         return f"the search does not fit this version of vLLM: {reason}"
     return None
 
 
-def load_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
-    """vLLM measures its memory next, so what is taken here is counted."""
-    result = original(runner, *args, **kwargs)
-    if wire.SEARCHES.get(runner) is None and _obstacle(runner.vllm_config) is None:
-        from gen_plugins.vllm.worker.searches import Searches
+def load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """Take our memory. vLLM measures its own next, so ours is counted.
 
-        wire.SEARCHES.set(runner, Searches(runner))
+    The weights are loaded into a pool of their own, which sleep may discard, and from which nothing
+    else can be allocated. This comes after that pool has closed.
+    """
+    result = original(worker, *args, **kwargs)
+    config, runner = worker.vllm_config, worker.model_runner
+    if (settings := wire.settings_of(config)) is None or SEARCHES.get(runner) is not None:
+        return result
+    from gen_plugins.runtime import search
+    from gen_plugins.vllm.worker.device_tries import DeviceTries
+
+    reason = _why_steps(config) or _unsupported_model(runner)
+    _WHY_STEPS.set(runner, reason)
+    ranks_on_device = reason is None and search.ranks_on(runner.device)
+    if (
+        tries := DeviceTries.of(config, runner.device)
+        if ranks_on_device
+        else DeviceTries.used_by(config)
+    ):
+        _TRIES.set(runner, tries)
+        tries.take_memory()
+    if reason is None:
+        from gen_plugins.vllm.worker.searches import Searches
+        from gen_plugins.vllm.worker.self_check import SelfCheck
+
+        SEARCHES.set(
+            runner, searches := Searches(runner, settings, tries if ranks_on_device else None)
+        )
+        _SELF_CHECK.set(runner, SelfCheck(worker, searches))
     return result
+
+
+def _unsupported_model(runner: Any) -> str | None:
+    from gen_plugins.vllm.compat import GPUModelRunner
+    from gen_plugins.vllm.worker.layers import unsupported_layer
+
+    if not isinstance(runner, GPUModelRunner):
+        return "its model runner is not one that is known"
+    try:
+        return unsupported_layer(runner)
+    except Exception as error:
+        return f"its layers are not known ({error!r})"
 
 
 def warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
-    """Our kernel is compiled before vLLM forbids that, and tried once its graphs are captured."""
-    config = worker.vllm_config
+    """vLLM's warm-up ends by sizing its cache. So memory that we cannot use is freed before it."""
+    config, runner = worker.vllm_config, worker.model_runner
     if (settings := wire.settings_of(config)) is None:
         return original(worker, *args, **kwargs)
-    obstacle: str | None
-    if (searches := wire.SEARCHES.get(worker.model_runner)) is None:
-        result = original(worker, *args, **kwargs)
-        obstacle = _obstacle(config) or "its model runner is not one that is known"
-    else:
-        from gen_plugins.vllm.worker.trial import Trial
-
-        trial = Trial(worker, searches)
-        trial.compile()
-        result = original(worker, *args, **kwargs)
-        obstacle = trial.run()
-    if obstacle is not None:
+    reason = _WHY_STEPS.get(runner)
+    if (check := _SELF_CHECK.get(runner)) is not None and (reason := check.check_attention()):
+        _give_up(runner)
+    if reason is not None:
         if settings.beams == "worker":
-            raise InputError(f'beams="worker" cannot be had, as {obstacle}')
-        _announce_steps(config, obstacle)
+            raise InputError(f'beams="worker" cannot be had, as {reason}')
+        _announce_steps(config, reason)
+    result = original(worker, *args, **kwargs)
+    if (check := _SELF_CHECK.get(runner)) is not None:
+        check.check_graphs()  # For an engine that has captured none of its own.
+        _SELF_CHECK.set(runner, None)
     return result
 
 
+def capture_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Our graphs are captured right after vLLM's, unless those are only for measuring."""
+    result = original(runner, *args, **kwargs)
+    if (check := _SELF_CHECK.get(runner)) is not None and not kwargs.get("profile_only"):
+        check.check_graphs()
+    return result
+
+
+def _give_up(runner: Any) -> None:
+    searches: Any = SEARCHES.get(runner)
+    searches.release_memory()
+    for layer in searches.model.layers:
+        layer.uninstall()
+    for attribute in SEARCHES, _SELF_CHECK:
+        attribute.set(runner, None)
+
+
 def _announce_steps(config: Any, reason: str) -> None:
-    if refused := obstacles.to_any_search(config):
+    if refused := why_no_search(config):
         logger.info("Constrained beam searches are refused, as the engine has %s", refused)
         return
-    logger.info("Beam searches run as steps, a request for each beam and token, as %s", reason)
-    if uncached := obstacles.to_prefix_cache(config):
+    log = logger.info if reason == _BY_CHOICE else logger.warning
+    log("Beam searches run as steps, a request for each beam and token, as %s", reason)
+    if uncached := why_no_prefix_cache(config):
         logger.warning("Each beam will compute much or all of its prompt again, as %s", uncached)
+
+
+def _holders(worker: Any) -> list[Any]:
+    held = (attribute.get(worker.model_runner) for attribute in (SEARCHES, _TRIES))
+    return [each for each in held if each is not None]
+
+
+def sleep(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    """A sleeping engine leaves the device to a trainer, so our reserves go too. The tries stay."""
+    for holder in _holders(worker):
+        holder.release_memory()
+    return original(worker, *args, **kwargs)
+
+
+def wake_up(
+    original: Callable[..., Any], worker: Any, tags: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """Our reserves come back with the cache. If there is no room, searches run as steps."""
+    import torch
+
+    result = original(worker, tags, *args, **kwargs)
+    for holder in _holders(worker) if tags is None or "kv_cache" in tags else ():
+        with suppress(torch.OutOfMemoryError):
+            holder.take_memory()
+    return result

@@ -6,8 +6,10 @@ piecewise, and attention is vLLM's own Triton kernel, in the interpreter.
 """
 
 import os
+from contextlib import ExitStack
 
 import faults
+import tape
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -24,6 +26,7 @@ TILED_KERNELS = frozenset(
         "topk_log_softmax",
     )
 )
+_STANDING_IN = ExitStack()  # For the life of the process.
 
 
 def register():
@@ -124,6 +127,7 @@ def prepare_worker(*_):
     topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
     if os.environ.get("RIG_LIKE_A_GPU"):
         stand_in_for_graphs()
+        _STANDING_IN.enter_context(tape.in_place_of_cuda_graphs())
     launch = GridExecutor.__call__
 
     def launch_untiled(executor, *args, **kwargs):

@@ -22,7 +22,7 @@ def install():
 
 def _wrong_ancestors():
     """Nodes swap their first ancestors."""
-    from gen_plugins.beam.slots import Slots
+    from gen_plugins.runtime.slots import Slots
 
     assign = Slots.assign
 
@@ -39,7 +39,7 @@ def _new_keyword(folder):
 
     A target leaves a file in the folder when the keyword reaches it, and raises if it does not.
     """
-    from gen_plugins.vllm import hooks
+    from gen_plugins.vllm.compat import hooks
 
     wrap = hooks.wrap
 

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import numpy as np
 from gen_plugins.entrypoints import vllm_plugins
 
-from gen_plugins.vllm.hooks import Wraps
-from gen_plugins.vllm.ledger import LEDGER
+from gen_plugins.vllm.compat.hooks import Wraps
+from gen_plugins.vllm.compat.ledger import LEDGER
 from tests.rig import use_cpu
 from tests.text import families
 

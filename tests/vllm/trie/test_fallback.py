@@ -1,4 +1,4 @@
-"""A worker whose tree has the wrong ancestors fails its trial, and beams then run as steps.
+"""A worker whose tree has the wrong ancestors fails its self-check, and beams then run as steps.
 
 The server has two data-parallel ranks.
 """
@@ -40,8 +40,8 @@ def server(world):
         yield started
 
 
-def test_wrong_ancestors_fail_the_trial_and_the_log_says_so(server):
-    assert re.search("run as steps.*torch attention gave other logits than vLLM's own", server.log)
+def test_wrong_ancestors_fail_the_self_check_and_the_log_says_so(server):
+    assert re.search("WARNING.*run as steps.*torch attention: .*gave other logits", server.log)
     assert "its prompt again, as the prefix cache is off" in server.log
 
 
@@ -49,15 +49,17 @@ def test_steps_give_the_hits_of_transformers_and_stay_on_one_rank(server, world)
     def counts():
         return [metric(server, "vllm:request_success_total", engine=rank) for rank in "01"]
 
-    complete(server, use_beam_search=True, vllm_xargs={"trie": "wide"})  # The worker declines it.
     added = []
     for _ in range(2):
         before = counts()
         found = complete(server, use_beam_search=True, n=6, vllm_xargs={"trie": "million"})
         assert [choice.text for choice in found] == world.texts("million", num_beams=6)
         added.append([now - then for now, then in zip(counts(), before, strict=True)])
-    assert sorted(added) == [[0, 25], [25, 0]]
-    assert metric(server, "gen_plugins_trie_stepped_searches_total") == 3
+    # Each is first offered to a worker, on either rank.
+    assert [sum(own) for own in added] == [26, 26]
+    assert sorted(own.index(max(own)) for own in added if max(own) >= 25) == [0, 1]
+    assert metric(server, "gen_plugins_trie_stepped_searches_total") == 2
+    assert server.log.count("A search came back without a result") == 1
 
 
 @pytest.mark.parametrize("rules", RULES)

@@ -1,11 +1,14 @@
 """As near a GPU as the rig gets: compilation, graphs stood in for, and both Triton attentions."""
 
+import shutil
+import time
+
 import pytest
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from gen_plugins import hf
 from tests.rig import serve
-from tests.vllm.trie.world import call
+from tests.vllm.trie.world import CITIES, call
 
 pytestmark = pytest.mark.engine
 
@@ -19,23 +22,32 @@ def test_a_search_gives_the_hits_of_transformers_under_a_sliding_window(world, t
     twin.save_pretrained(tmp_path)
     with serve(
         tmp_path,
-        *world.flags(),
+        "--guided-decoding-trie-path",
+        f"million={world.paths['million']}",
+        f"late={(late := shutil.copy(world.paths['wide'], tmp_path))}",
         "--guided-decoding-trie-routes",
-        env={"RIG_LIKE_A_GPU": "1"},
+        env={"RIG_LIKE_A_GPU": "1", "GEN_PLUGINS_ENABLE": "graphs"},
         tokenizer=world.model,
         enforce_eager=False,
         block_size=16,
         max_num_seqs=8,
         max_model_len=128,
-        max_num_batched_tokens=64,
+        max_num_batched_tokens=32,
         num_gpu_blocks_override=100,
         additional_config={"gen_plugins": {"beams": "worker", "attention": "triton"}},
     ) as server:
-        assert "run in the worker, with Triton attention and room" in server.log
+        assert (
+            "run in the worker, with Triton attention, graphs of up to 32 tokens and room"
+            in server.log
+        )
         assert "torch.compile" in server.log
         prompts = [list(range(10, 15)), list(range(10, 47))]
-        for name, width in ("million", 20), ("default", 3):
-            body = {"prompts": prompts, "trie": name, "num_beams": width}
+        # Our graph serves the IDs. The cities come too late to have one, and take vLLM's.
+        shutil.copy(world.paths["default"], late)
+        while call(server, "/v1/tries")[1]["data"][0]["items"] != len(CITIES):
+            time.sleep(0.2)
+        for served, name, width in ("million", "million", 20), ("late", "default", 3):
+            body = {"prompts": prompts, "trie": served, "num_beams": width}
             _, reply = call(server, "/v1/trie/search", body)
             expected = hf.search(twin, world.tries[name], prompts, num_beams=width)
             for result, hits in zip(reply["results"], expected, strict=True):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gen_plugins.vllm.hooks import Wraps
-from gen_plugins.vllm.ledger import LEDGER
+from gen_plugins.vllm.compat.hooks import Wraps
+from gen_plugins.vllm.compat.ledger import LEDGER
 from tests.rig import serve
 from tests.vllm.trie.test_start import run_script
 from tests.vllm.trie.world import CITIES, call, complete
@@ -25,6 +25,8 @@ OFFLINE = """
     answers = llm.generate("Hi", params) + llm.chat(chat, params)
     llm.enqueue("Hi", params), llm.enqueue_chat(chat, params)
     print("Answers:", {each.outputs[0].text for each in answers + llm.wait_for_completion()})
+    llm.sleep()
+    llm.wake_up()
     params = BeamSearchParams(beam_width=1, max_tokens=1)
     params.extra_args = {"trie": "none"}
     llm.beam_search([{"prompt": "Hi"}], params)
@@ -56,6 +58,9 @@ def test_every_wrapper_passes_an_unknown_keyword_on(world, tmp_path):
         ):
             assert call(server, path, body)[0] == 200, path
     targets = {each for part in LEDGER.values() for each in part if isinstance(each, Wraps)}
-    # That sampler serves other CPUs than the rig's.
-    reachable = {str(each) for each in targets if each.exists() and "CPUSampler" not in each.path}
+    # These serve other CPUs than the rig's, or only a GPU.
+    absent = "CPUSampler", "GPUModelRunner.capture_model", "LoRAKernelMeta"
+    reachable = {
+        str(each) for each in targets if each.exists() and not each.path.startswith(absent)
+    }
     assert {note.name for note in tmp_path.iterdir()} == reachable

@@ -2,15 +2,23 @@
 
 import gc
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from vllm import LLM, RequestOutput, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.lora.ops.triton_ops.lora_kernel_metadata import LoRAKernelMeta
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention import Attention
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+from vllm.utils import gpu_sync_debug
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
+from benchmarks.waits import as_on_cuda, noting_waits
 from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
@@ -19,12 +27,17 @@ from gen_plugins.serving.requests import TrieRequest
 from gen_plugins.vllm import search, wire
 from gen_plugins.vllm.frontend.beams import Beams
 from gen_plugins.vllm.frontend.front_end import front_end_of
+from gen_plugins.vllm.worker import layers, self_check
 from gen_plugins.vllm.worker import searches as worker_searches
-from gen_plugins.vllm.worker.memory import RECIPES
+from gen_plugins.vllm.worker.adapters import Adapters
+from gen_plugins.vllm.worker.device_tries import RECIPES, DeviceTries
 from gen_plugins.vllm.worker.processor import TrieProcessor
-from gen_plugins.vllm.worker.tree_model import TreeModel, Way
+from gen_plugins.vllm.worker.startup import SEARCHES
+from gen_plugins.vllm.worker.tree_model import TreeModel
+from tests.hf.models import Subject
 from tests.oracles import assert_hits, refused
 from tests.rig import llm_options
+from tests.runtime.scenarios import SCENARIOS, Engine
 from tests.vllm.trie.world import CITIES, PROMPT
 
 pytestmark = pytest.mark.engine
@@ -57,7 +70,8 @@ def llm(world):
 def route(request, llm, monkeypatch):
     """Runs a test on both routes of a beam search, and checks that it took the one meant."""
     front_end, seen = front_end_of(llm.llm_engine), set()
-    monkeypatch.setattr(front_end, "searches_in_worker", request.param == "worker")
+    if request.param == "steps":
+        monkeypatch.setattr(front_end, "engine", front_end.engine._replace(why_steps="a test"))
     send = wire.send
     monkeypatch.setattr(
         wire, "send", lambda params, ours: seen.add(type(ours)) or send(params, ours)
@@ -81,13 +95,13 @@ def assert_as_transformers(world, found, trie, prompts, tolerance=1e-3, **option
 
 def passes_of(monkeypatch):
     """A list that gets, for each call of the model by a search, how many nodes of each prompt."""
-    calls, forward = [], TreeModel._forward
+    calls, hidden = [], TreeModel.hidden
 
-    def counted(model, places, paths):
-        calls.append(np.bincount(places.prompts).tolist())
-        return forward(model, places, paths)
+    def counted(model, batch, *rest):
+        calls.append(np.bincount(batch.nodes.prompts).tolist())
+        return hidden(model, batch, *rest)
 
-    monkeypatch.setattr(TreeModel, "_forward", counted)
+    monkeypatch.setattr(TreeModel, "hidden", counted)
     return calls
 
 
@@ -211,7 +225,7 @@ def test_searches_that_are_ready_together_share_their_passes(llm, world, monkeyp
 
 def test_searches_run_in_waves_that_fit_and_one_that_does_not_takes_steps(llm, world, monkeypatch):
     calls = passes_of(monkeypatch)
-    monkeypatch.setattr(wire.SEARCHES.get(runner_of(llm)), "slots", 9)
+    monkeypatch.setattr(SEARCHES.get(runner_of(llm)), "slots", 9)
     for width, expected in (2, [[2, 2]] * 2 + [[2]] * 2), (7, []):
         calls.clear()
         found = search(llm, "wide", ["a", "b", "c"], num_beams=width)
@@ -280,7 +294,7 @@ def test_searches_amid_preempted_traffic_change_nothing_and_are_not_changed(llm,
     assert [output.outputs[0].token_ids for output in outputs[:4]] == alone
     for beams, output, prompt, own in zip(searches, outputs[4:], prompts, options, strict=True):
         beams.advance([output])
-        hits = [finish.hit for finish in beams.finishes]
+        hits = beams.hits()
         assert_as_transformers(world, [hits], "million", [prompt], num_beams=5, **own)
 
 
@@ -292,7 +306,7 @@ def test_searches_with_options_of_their_own_share_a_pass(llm, world, monkeypatch
     assert calls == [[2, 3, 3], [2, 3, 4]]
     for n, (beams, output) in enumerate(zip(searches, outputs, strict=True)):
         beams.advance([output])
-        hits = [finish.hit for finish in beams.finishes]
+        hits = beams.hits()
         assert_as_transformers(world, [hits], "wide", "a", num_beams=2 + n, **options[n])
 
 
@@ -305,13 +319,13 @@ def test_a_search_that_fails_ends_alone(llm, world, monkeypatch, fault, message)
                 raise MemoryError("Full")
             out[span.first_row] = torch.nan
 
-    monkeypatch.setattr(wire.SEARCHES.get(runner_of(llm)), "way", Way(attend, True))
+    monkeypatch.setattr(SEARCHES.get(runner_of(llm)).model, "attend", attend)
     good, bad = searches = [beams_for(llm, "wide", text, num_beams=2) for text in ("a", "cursed")]
     outputs = run_together(llm, [beams.requests()[0] for beams in searches])
     with refused(message, RuntimeError):
         bad.advance(outputs[1:])
     good.advance(outputs[:1])
-    assert_as_transformers(world, [[each.hit for each in good.finishes]], "wide", "a", num_beams=2)
+    assert_as_transformers(world, [good.hits()], "wide", "a", num_beams=2)
 
 
 @pytest.mark.parametrize("narrow", [False, "catalog"])
@@ -355,7 +369,7 @@ def test_every_step_of_an_encoder_decoder_prompt_keeps_the_encoder_s_input(llm, 
     front, encoder = front_end_of(llm.llm_engine), {"type": "token", "prompt_token_ids": [7, 8, 9]}
     decoder = {"type": "token", "prompt_token_ids": [2, 0], "cache_salt": "ours"}
     prompt = {"type": "enc_dec", "encoder_prompt": encoder, "decoder_prompt": decoder}
-    monkeypatch.setattr(front, "searches_in_worker", False)
+    monkeypatch.setattr(front, "engine", front.engine._replace(why_steps="a test"))
     beams = Beams(
         front,
         wire.Constrained(front.resolver.resolve(TrieRequest("long"))),
@@ -368,7 +382,7 @@ def test_every_step_of_an_encoder_decoder_prompt_keeps_the_encoder_s_input(llm, 
         assert step["decoder_prompt"] == decoder | {
             "prompt_token_ids": [2, 0, *[ord("x") - 33] * length]
         }
-        beams._steps.take([([0], [-1.0])])
+        beams.steps.take([([0], [-1.0])])
 
 
 def test_bad_input_is_refused_and_the_engine_goes_on(llm):
@@ -386,3 +400,185 @@ def test_bad_input_is_refused_and_the_engine_goes_on(llm):
     with refused("has no tries"):
         search(object(), "default", PROMPT)
     assert search(llm, "default", PROMPT, include={"Lyon"})[0][0].items == ["Lyon"]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_runtime_s_scenario(llm, world, scenario):
+    def run(prompts, keeps, work):
+        stock, results = worker_searches.Searches.run, []
+
+        def instead(searches, ready):
+            with searches.working():
+                results.append(work(searches.runner_for([prompt for prompt, _ in ready], keeps)))
+            return stock(searches, ready)
+
+        with patch.object(worker_searches.Searches, "run", instead):
+            search(llm, "long", [{"prompt_token_ids": ids} for ids in prompts], num_beams=1)
+        (result,) = results
+        return result
+
+    scenario(Engine(Subject(world.twin, [world.tokenizer.eos_token_id], None), run))
+
+
+@pytest.mark.parametrize(
+    "options", [{"exact": True}, {"exact": True, "length_penalty": 0.0}, {"beam_widths": [1, 3]}]
+)
+def test_exact_searches_and_widths_by_level_equal_transformers(llm, world, route, options):
+    ids, options = range(0, 24_000, 1000), options | {"num_beams": 2}
+    found = search(llm, "wide", PROMPT, include=ids, **options)
+    trie = world.tries["wide"].filter(include=ids)
+    assert_as_transformers(world, found, trie, [PROMPT], **options)
+    expected = world.expected(trie, **options)
+    assert [hit.proven for hit in found[0]] == [hit.proven for hit in expected]
+    np.testing.assert_allclose(found[0][0].token_logprobs, expected[0].token_logprobs, atol=1e-3)
+
+
+def test_max_nodes_counts_against_the_worker_s_memory_and_warns_when_it_is_spent(llm, monkeypatch):
+    calls = passes_of(monkeypatch)
+    with pytest.warns(UserWarning, match="max_nodes ended the exact search of 1 of 1"):
+        (hits,) = search(llm, "million", "a", num_beams=2, exact=True, max_nodes=20)
+    assert sum(map(sum, calls)) == 20 and not any(hit.proven for hit in hits)
+    front_end = front_end_of(llm.llm_engine)
+    monkeypatch.setattr(front_end, "engine", front_end.engine._replace(refuses_steps=True))
+    monkeypatch.setattr(SEARCHES.get(runner_of(llm)), "slots", 19)
+    with refused("may run 20 tokens, and search_memory holds 19"):
+        search(llm, "million", "a", num_beams=2, exact=True, max_nodes=20)
+
+
+def test_the_widest_search_runs_in_the_worker_or_names_the_setting_to_raise(
+    llm, world, monkeypatch
+):
+    options = {"num_beams": 8192, "max_new_tokens": 2}
+    (hits,), expected = search(llm, "wide", "a", **options), world.expected("wide", "a", **options)
+    np.testing.assert_allclose([h.score for h in hits], [h.score for h in expected], atol=1e-3)
+    monkeypatch.setattr(SEARCHES.get(runner_of(llm)), "slots", 8000)
+    with refused("must run in the worker, but .* search_memory holds 8,000"):
+        search(llm, "wide", "a", num_beams=8192)
+
+
+def test_search_options_among_the_extra_arguments_are_honoured_or_refused(llm, world):
+    def beams(**extra):
+        params = BeamSearchParams(beam_width=3, max_tokens=3)
+        params.extra_args = {"trie": "wide", **extra}
+        return llm.beam_search([{"prompt": PROMPT}], params)[0].sequences
+
+    for options in {"renormalize": True}, {"score_eos": False, "boost": {5: 99}}:
+        expected = [hit.logprob for hit in world.expected("wide", num_beams=3, **options)]
+        assert [s.cum_logprob for s in beams(**options)] == pytest.approx(expected, abs=1e-3)
+    with refused("use trie_exclude"):
+        beams(exclude=[1])
+    with refused("renormalize is an option of a beam search, and this request samples"):
+        answers(llm, PROMPT, SamplingParams(extra_args={"renormalize": True}))
+
+
+def test_ctrl_c_aborts_the_search_s_requests(llm, world, monkeypatch):
+    step = llm.llm_engine.step
+
+    def interrupted():
+        step()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm.llm_engine, "step", interrupted)
+        search(llm, "wide", [PROMPT * 5] * 3)
+    assert_as_transformers(world, search(llm, "wide", "a", num_beams=2), "wide", "a", num_beams=2)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_frees_our_reserves_and_a_search_works_after_it(llm, world, level, monkeypatch):
+    searches, calls = SEARCHES.get(runner_of(llm)), passes_of(monkeypatch)
+
+    def held():
+        slots = {layer._nodes.slots for layer in searches.model.layers}
+        return (
+            slots,
+            searches._working.is_held,
+            DeviceTries.used_by(runner_of(llm).vllm_config)._room.is_held,
+        )
+
+    llm.sleep(level)
+    llm.wake_up(["weights"])
+    assert held() == ({0}, False, False)
+    llm.wake_up(["kv_cache"])
+    assert held() == ({searches.slots}, True, True)
+    assert_as_transformers(world, search(llm, "wide", "a", num_beams=2), "wide", "a", num_beams=2)
+    assert calls
+
+
+def test_a_search_sees_new_weights_in_its_narrow_output_layer_too(llm, world):
+    def load(factor):
+        world.twin.lm_head.weight.data.mul_(factor)
+        weights = [("lm_head.weight", world.twin.lm_head.weight.data)]
+        llm.apply_model(lambda model: model.load_weights(weights) and None)
+        options = {"num_beams": 3, "renormalize": "catalog"}
+        found = search(llm, "million", PROMPT, **options)
+        assert_as_transformers(world, found, "million", [PROMPT], **options)
+        return found
+
+    assert load(-1) != load(-1)
+
+
+@pytest.mark.parametrize("options", [{}, {"renormalize": True}, {"do_sample": True}])
+def test_a_pass_waits_for_the_device_once_and_marks_that_wait(llm, monkeypatch, options):
+    monkeypatch.setattr(gpu_sync_debug, "_SYNC_CHECK_MODE", "error")
+    run, marks, calls = worker_searches.Searches.run, [], passes_of(monkeypatch)
+
+    def watched(searches, ready):
+        with as_on_cuda(), noting_waits(lambda _: marks.append(gpu_sync_debug._allow_depth.get())):
+            return run(searches, ready)
+
+    # On a CPU, vLLM's own LoRA code reads its rows' adapters at every step.
+    monkeypatch.setattr(Adapters, "use", lambda *_: None)
+    for name in "add_lora_linear", "add_lora_embedding", "add_lora_logits":
+        monkeypatch.setattr(PunicaWrapperCPU, name, lambda _, y, *__, **___: None)
+    monkeypatch.setattr(worker_searches.Searches, "run", watched)
+    search(llm, "million", "a", num_beams=12, **options)
+    assert marks == [1] * (1 + len(calls))
+
+
+def test_the_rows_of_adapters_are_sorted_on_the_host(llm, monkeypatch):
+    """On a GPU, vLLM's wrapper hands this function a tensor on the device, and so waits for it."""
+    runner, meta = runner_of(llm), LoRAKernelMeta.make(2, 8, "cpu")
+    monkeypatch.setattr(runner.lora_manager._adapter_manager, "lora_index_to_id", [None, 7])
+    monkeypatch.setattr(runner.lora_state, "lora_ids", np.array([7, 0]))
+    unreadable = torch.empty(3, dtype=torch.long, device="meta")
+    monkeypatch.setattr(runner, "_set_active_loras", lambda *_: meta.prepare_tensors(unreadable))
+    Adapters(runner, ["a", "b"], np.arange(2)).use(np.array([0, 0, 1]))
+    assert meta.token_lora_mapping[:3].tolist() == [1, 1, -1]
+    assert meta.num_tokens_per_lora[:2].tolist() == [1, 2]
+
+
+def test_the_self_check_waits_for_the_device_before_each_step(llm, monkeypatch):
+    worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
+    events, execute = [], worker.execute_model
+    monkeypatch.setattr(self_check, "wait_for", lambda _: events.append("wait"))
+    monkeypatch.setattr(
+        worker, "execute_model", lambda step: events.append("step") or execute(step)
+    )
+    llm.reset_prefix_cache()  # It writes to blocks that it takes to be free.
+    assert self_check.SelfCheck(worker, SEARCHES.get(runner_of(llm))).check_attention() is None
+    assert len(events) > 20 and events == ["wait", "step"] * (len(events) // 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"chunk_lookback": -1, "logits_soft_cap": 0, "attn_type": "decoder"}, None),
+        ({"chunk_lookback": 1}, "a layer uses the setting chunk_lookback"),
+        ({"alibi_slopes": [1.0, 2.0]}, "a layer uses the setting alibi_slopes"),
+        (
+            {"mm_prefix_clamp_sliding_window": True},
+            "a layer uses the setting mm_prefix_clamp_sliding_window",
+        ),
+    ],
+)
+def test_an_attention_setting_off_its_default_rules_the_worker_out(
+    llm, monkeypatch, settings, reason
+):
+    config = runner_of(llm).vllm_config
+    monkeypatch.setattr(config.compilation_config, "static_forward_context", {})
+    with set_current_vllm_config(config):
+        Attention(
+            2, 32, 1.0, prefix="layers.0.attn", attn_backend=TritonAttentionBackend, **settings
+        )
+    assert layers.unsupported_layer(runner_of(llm)) == reason

@@ -16,7 +16,9 @@ from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.internals import Calls, Reads
 from gen_plugins.serving.requests import TrieRequest
-from gen_plugins.vllm import ledger, wire
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat import ledger
+from gen_plugins.vllm.compat.config import why_no_search, why_not_in_worker
 from gen_plugins.vllm.frontend import mask_route, startup
 from gen_plugins.vllm.frontend.beams import Beams
 from tests.oracles import refused
@@ -111,9 +113,9 @@ def test_a_front_end_or_release_that_cannot_enforce_a_trie_stops_the_start(world
         patch.setenv("VLLM_USE_RUST_FRONTEND", "1")
         configure(world, tries=world.paths)
     gone = Calls("vllm.v1.engine.input_processor", "InputProcessor.renamed")
-    moved = Reads("vllm.v1.structured_output", "StructuredOutputManager", "_bitmask")
+    moved = Reads("vllm.v1.structured_output", "Manager", "_bitmask")
     monkeypatch.setitem(ledger.LEDGER, "trie", (*ledger.LEDGER["trie"], gone, moved))
-    with refused("does not fit this version of vLLM: .*InputProcessor.renamed.* has no _bitmask"):
+    with refused("does not fit this version of vLLM: .*InputProcessor.renamed.*Manager is missing"):
         configure(world, tries=world.paths)
 
 
@@ -172,6 +174,34 @@ def test_what_would_fail_midway_is_refused_before_the_first_request(
         Beams(front_end, constrained, prompt, SearchOptions(num_beams=128))
 
 
+@pytest.mark.parametrize(
+    ("settings", "width", "message"),
+    [
+        ({}, 8193, "the beam width must be from 1 to 8,192"),
+        ({"search_tokens": 9000}, 8192, "must run in the worker.*search_tokens is 9,000"),
+        ({"beams": "steps"}, 1025, "more than 1,024 beams must run in the worker"),
+    ],
+)
+def test_a_search_that_is_too_wide_names_its_limit(world, settings, width, message):
+    front_end = started(world, tries=world.paths, **settings)
+    constrained = wire.Constrained(front_end.resolver.resolve(TrieRequest("million")))
+    prompt = {"type": "token", "prompt_token_ids": [5]}
+    with refused(message):
+        Beams(front_end, constrained, prompt, SearchOptions(num_beams=width))
+
+
+def test_a_setting_that_vllm_has_renamed_is_never_taken_to_be_off(world):
+    config = configure(world)
+    assert why_not_in_worker(config) is None
+    config.aux_output_config.enable_return_routed_experts = True
+    assert why_not_in_worker(config) == "--enable-return-routed-experts"
+    config.aux_output_config = SimpleNamespace()
+    assert "not known" in why_not_in_worker(config)
+    config.parallel_config = SimpleNamespace()
+    with refused("does not fit this version of vLLM: .*enable_batch_sharded_sampling"):
+        why_no_search(config)
+
+
 def test_a_forced_route_that_cannot_be_had_stops_the_start(world):
     with refused("cannot be combined with --enable-prompt-embeds"):
         configure(world, {"enable_prompt_embeds": True}, beams="worker")
@@ -204,7 +234,7 @@ def test_a_trie_stops_the_start_where_the_config_s_hook_does_not_fit(world):
         import sys
         from vllm import LLM
         from vllm.engine.arg_utils import EngineArgs
-        from gen_plugins.vllm import ledger
+        from gen_plugins.vllm.compat import ledger
         from tests.rig import llm_options
         (target,) = (each for each in ledger.AT_LOAD if each.path.endswith("create_engine_config"))
         vars(target)["names"] = "renamed"

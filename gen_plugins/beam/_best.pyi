@@ -1,3 +1,0 @@
-from gen_plugins.rows.arrays import Array
-
-def best(keys: Array, owners: Array, wanted: Array, limits: Array) -> Array: ...

@@ -1,0 +1,1 @@
+"""What a caller gives the adapter: checked, padded, and prepared by `generate`."""

@@ -1,0 +1,195 @@
+"""A batch of prompts as `generate` has prepared it for a decoding method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache, EncoderDecoderCache
+
+from gen_plugins.hf.inputs.arguments import forced_bos_of
+from gen_plugins.hf.inputs.padding import PER_TOKEN, padded, unpadded
+from gen_plugins.rows.arrays import Array
+from gen_plugins.trie.fit import as_eos_ids
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """For an encoder-decoder model, the prompt is the decoder's, and the encoder has run."""
+
+    input_ids: Tensor
+    kwargs: dict[str, Any]
+    config: Any  # The generation config.
+    seq2seq: bool
+    # `generate` repeats each prompt for its beams. That is undone, except where a filled cache or
+    # image features are laid out for all the copies, in ways of their own.
+    copies: int = 1
+
+    @staticmethod
+    def of(
+        model: Any, input_ids: Tensor, copies: int, config: Any, kwargs: dict[str, Any]
+    ) -> "Prompts":
+        seq2seq, kwargs = bool(model.config.is_encoder_decoder), dict(kwargs)
+        if _hides_its_state(model):  # Slower, but exact.
+            kwargs = _without_cache(kwargs)
+        if model.config.model_type == "whisper":  # It is over audio frames, and Whisper ignores it.
+            kwargs.pop("attention_mask", None)
+        if input_ids.shape[1] == 1 and (token := forced_bos_of(config)) is not None:
+            forced = torch.full_like(input_ids, token)
+            input_ids = torch.cat([input_ids, forced], 1)
+            kwargs = model._update_model_kwargs_for_generation({}, kwargs, seq2seq)
+        prompts = Prompts(input_ids, kwargs, config, seq2seq, copies)
+        if copies == 1 or not prompts.can_split:
+            return prompts
+        firsts = torch.arange(0, len(input_ids), copies, device=input_ids.device)
+        return replace(prompts.select(firsts), copies=1)
+
+    def __len__(self) -> int:
+        return len(self.input_ids) // self.copies
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        return () if self.config.eos_token_id is None else as_eos_ids(self.config.eos_token_id)
+
+    @property
+    def cache_name(self) -> str | None:
+        return next((name for name in _CACHE_NAMES if self.kwargs.get(name) is not None), None)
+
+    @property
+    def cache(self) -> Any:
+        return self.kwargs.get(self.cache_name or "")
+
+    @property
+    def mask_name(self) -> str:
+        return "decoder_attention_mask" if self.seq2seq else "attention_mask"
+
+    @property
+    def per_token(self) -> list[str]:
+        """The names of the inputs that have an entry for each token of the prompt."""
+        names = (self.mask_name, *(("decoder_position_ids",) if self.seq2seq else PER_TOKEN))
+        return [name for name in names if self.kwargs.get(name) is not None]
+
+    @property
+    def mask(self) -> Tensor:
+        """[rows, length], 0 for padding."""
+        if (mask := self.kwargs.get(self.mask_name)) is not None:
+            return mask
+        main = self.kwargs["inputs_embeds"] if "inputs_embeds" in self.per_token else self.input_ids
+        return torch.ones(main.shape[:2], dtype=torch.long, device=main.device)
+
+    @property
+    def has_media(self) -> bool:
+        """Whether the decoder is given images or the like, which its tokens stand for."""
+        if self.kwargs.get("mm_encoder_outputs"):
+            return True
+        others = (v for name, v in self.kwargs.items() if name not in self.per_token)
+        return not self.seq2seq and any(isinstance(v, Tensor) and v.ndim for v in others)
+
+    @property
+    def has_history(self) -> bool:
+        """Whether the caller brought a filled cache."""
+        try:
+            return bool(self.cache and self.cache.get_seq_length())
+        except ValueError:  # transformers 5.20 will not say for a cache with no attention layer.
+            return False
+
+    @property
+    def can_split(self) -> bool:
+        """Whether each input has a row for each prompt, so that some prompts can be taken out."""
+        tensors = (
+            v for k, v in self.kwargs.items() if isinstance(v, Tensor) and "position" not in k
+        )
+        by_row = all(len(tensor) == len(self.input_ids) for tensor in tensors if tensor.ndim)
+        return by_row and not self.kwargs.get("mm_encoder_outputs") and not self.has_history
+
+    def lengths(self) -> Array:
+        return np.count_nonzero(self.mask[:: self.copies].cpu().numpy(), axis=1)
+
+    def select(self, rows: Tensor, shared: Callable[[Tensor], Tensor] | None = None) -> "Prompts":
+        """These rows of every input but the cache. `shared` selects from what the encoder made."""
+
+        def take(tensor: Tensor, axis: int = 0) -> Tensor:
+            return tensor.index_select(axis, rows.to(tensor.device))
+
+        kwargs = dict(self.kwargs)
+        for name, value in kwargs.items():
+            if name == "encoder_outputs" and value is not None:
+                parts = {k: (shared or take)(v) for k, v in value.items() if isinstance(v, Tensor)}
+                kwargs[name] = type(value)(**parts)
+            elif isinstance(value, Tensor) and value.ndim:
+                axis = int(name == "position_ids" and value.ndim == 3)
+                if value.shape[axis] == len(self.input_ids):
+                    kwargs[name] = take(value, axis)
+                elif name == "position_ids":  # The same for every row.
+                    kwargs[name] = value.narrow(axis, 0, 1)
+        return replace(self, input_ids=take(self.input_ids), kwargs=kwargs)
+
+    def with_tokens(self, change: Callable[[Tensor], Tensor]) -> "Prompts":
+        """Apply `change` to the ids and each input beside them, as [rows, length, ...]."""
+        kwargs, mask = self.kwargs | {self.mask_name: self.mask}, self.mask
+        for name in {*self.per_token, self.mask_name}:
+            value = kwargs[name]
+            in_planes = name == "position_ids" and value.ndim == 3
+            value = value.movedim(0, -1) if in_planes else value
+            value = change(value.expand(len(mask), *value.shape[1:]))
+            kwargs[name] = value.movedim(-1, 0) if in_planes else value
+        input_ids = change(self.input_ids) if self.input_ids.shape[1] else self.input_ids
+        return replace(self, input_ids=input_ids, kwargs=kwargs)
+
+    def padded_on_the_left(self) -> "Prompts":
+        """With no more padding than the longest prompt needs."""
+        mask = self.mask
+        return self.with_tokens(lambda batch: padded(unpadded(batch, mask), "left"))
+
+    def with_new_cache(self, model: Any) -> "Prompts":
+        """So that the same prompts can be run more than once."""
+        if self.cache_name is None:
+            return self
+        config = model.config.get_text_config(decoder=True)
+        cache = DynamicCache(config=config)
+        if self.seq2seq:
+            cache = EncoderDecoderCache(cache, DynamicCache(config=config))
+        return replace(self, kwargs=self.kwargs | {self.cache_name: cache})
+
+    def without_cache(self) -> "Prompts":
+        return replace(self, kwargs=_without_cache(self.kwargs))
+
+    def followed_by(self, model: Any, tokens: Tensor) -> "Prompts":
+        """tokens: [rows, count]."""
+        prompts = self
+        for _ in range(tokens.shape[1]):
+            prompts = prompts.after(model, {})
+        if "inputs_embeds" not in self.per_token:
+            return replace(prompts, input_ids=torch.cat([self.input_ids, tokens], 1))
+        embeds = torch.cat([self.kwargs["inputs_embeds"], model.get_input_embeddings()(tokens)], 1)
+        return replace(prompts, kwargs=prompts.kwargs | {"inputs_embeds": embeds})
+
+    def last_logits(self, model: Any, count: int) -> Tensor:
+        """Run the prompts. Returns [rows, count, vocabulary]."""
+        kept = {"logits_to_keep": count} if "logits_to_keep" in self.kwargs else {}
+        return model._prefill(self.input_ids, self.config, self.kwargs | kept).logits[:, -count:]
+
+    def prefill(self, model: Any) -> tuple[Tensor, "Prompts"]:
+        """Run the prompts. Returns the logits after each row, and the inputs for the next token."""
+        outputs = model._prefill(self.input_ids, self.config, kwargs := dict(self.kwargs))
+        if not self.seq2seq and kwargs.get("use_cache"):
+            kwargs.pop("inputs_embeds", None)
+        return outputs.logits[:, -1], replace(self, kwargs=kwargs).after(model, outputs)
+
+    def after(self, model: Any, outputs: Any) -> "Prompts":
+        """With the cache of `outputs`, and the mask and positions of one more token."""
+        kwargs = model._update_model_kwargs_for_generation(outputs, dict(self.kwargs), self.seq2seq)
+        return replace(self, kwargs=kwargs)
+
+
+def _without_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in kwargs.items() if k not in _CACHE_NAMES} | {"use_cache": False}
+
+
+def _hides_its_state(model: Any) -> bool:
+    """Whether it keeps state that no cache can reorder, as RWKV and RecurrentGemma do."""
+    return not model._supports_default_dynamic_cache() or hasattr(model.base_model, "_setup_cache")

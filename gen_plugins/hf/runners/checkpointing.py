@@ -1,0 +1,106 @@
+"""Gradient checkpointing that keeps the cache.
+
+transformers takes the cache away from a layer that it checkpoints, since the replay in the backward
+pass would append to it again. A tree needs the cache. So while one runs, each such layer is
+checkpointed here instead, and its replay gets a copy of the cache as the layer first found it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache, EncoderDecoderCache
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from gen_plugins.hf.runners.tree_attention import reenter_pass
+
+
+@contextmanager
+def temporarily_set(modules: Iterable[nn.Module], name: str, value: Any) -> Iterator[None]:
+    """Give each module an attribute of its own, and afterwards put back what it had."""
+    before = [(vars(module), vars(module).get(name)) for module in modules]
+    for own, _ in before:
+        own[name] = value
+    try:
+        yield
+    finally:
+        for own, old in before:
+            if old is None:
+                del own[name]
+            else:
+                own[name] = old
+
+
+def why_checkpoints_miss_the_tree(model: nn.Module) -> str | None:
+    if _checkpointed(model) and not any(_layers(model)):
+        return "it checkpoints gradients in a way of its own"
+    return None
+
+
+@contextmanager
+def with_cache(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer in list(_layers(model)) if torch.is_grad_enabled() else ():
+            stack.enter_context(
+                temporarily_set([layer], "forward", partial(_run, layer, layer.forward))
+            )
+        stack.enter_context(_without_stock_checkpoints(model))
+        yield
+
+
+def _checkpointed(model: nn.Module) -> list[nn.Module]:
+    return [m for m in model.modules() if m.training and vars(m).get("gradient_checkpointing")]
+
+
+def _without_stock_checkpoints(model: nn.Module) -> Any:
+    return temporarily_set(_checkpointed(model), "gradient_checkpointing", False)
+
+
+def _layers(module: Any) -> Iterator[nn.Module]:
+    """The outermost layers that transformers would checkpoint."""
+    is_layer = isinstance(module, GradientCheckpointingLayer)
+    if is_layer and module.gradient_checkpointing and module.training:
+        yield module
+    else:
+        for child in module.children():
+            yield from _layers(child)
+
+
+def _run(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    first = [(args, kwargs)]
+    before, in_this_pass = _with_copied_caches(args, kwargs), reenter_pass()
+
+    def run() -> Any:
+        if first:
+            args, kwargs = first.pop()
+            return forward(*args, **kwargs)
+        args, kwargs = _with_copied_caches(*before)
+        with in_this_pass(), _without_stock_checkpoints(layer):
+            return forward(*args, **kwargs)
+
+    # From its tensors, `checkpoint` learns whose random state and autocast to restore.
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
+    return checkpoint(lambda *_: run(), *tensors, use_reentrant=False)
+
+
+def _with_copied_caches(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return tuple(map(_copied, args)), {name: _copied(value) for name, value in kwargs.items()}
+
+
+def _copied(value: Any) -> Any:
+    """The copy of a cache shares its tensors, which a tree's layers replace and never change."""
+    if not isinstance(value, Cache):
+        return value
+    cache = copy(value)
+    if isinstance(cache, EncoderDecoderCache):
+        cache.self_attention_cache = _copied(cache.self_attention_cache)
+        cache.cross_attention_cache = _copied(cache.cross_attention_cache)
+        cache.is_updated = dict(cache.is_updated)
+    else:
+        cache.layers = list(map(copy, cache.layers))
+    return cache

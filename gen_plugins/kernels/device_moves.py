@@ -1,0 +1,173 @@
+"""Lists the moves of beams on a device, from the trie's arrays there.
+
+It is the twin of `Walk.moves`. Nothing here waits for the device: the host knows from the trie's
+offsets how many children the nodes have, so every shape is known beforehand.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gen_plugins.beam.search import BeamSearch
+from gen_plugins.kernels.device import kept_with, on_device, upload
+from gen_plugins.rows.arrays import Array, distinct
+from gen_plugins.trie._walk import CLOSED
+from gen_plugins.trie.bonuses import Bonuses
+from gen_plugins.trie.nodes import Nodes
+from gen_plugins.trie.trie import contents_of
+
+
+class DeviceMoves(NamedTuple):
+    """A place for each EOS id and child of some beams, open or not. Every field is [places]."""
+
+    rows: Tensor  # int64: the beam, counted from the first of those given.
+    tokens: Tensor  # int64
+    targets: Tensor  # int64
+    is_eos: Tensor
+    ends: Tensor  # bool: whether the move ends an item.
+    is_twin: Tensor  # bool: it ends an item, and the next place goes on with the same token.
+    is_open: Tensor  # bool: the trie allows it.
+    fits: Tensor  # bool: it is open, and leads to an item within the tokens left.
+    bonuses: Tensor | None  # float64
+
+
+class _Overrides(NamedTuple):
+    """Values for a few keys, which are sorted."""
+
+    keys: Tensor
+    values: Tensor
+
+    @staticmethod
+    def of(parts: Sequence[tuple[Array, Array]], device: torch.device) -> "_Overrides | None":
+        if not any(len(keys) for keys, _ in parts):
+            return None
+        columns = map(np.concatenate, zip(*parts, strict=True))
+        return _Overrides(*(upload(column, device) for column in columns))
+
+
+def _look_up(table: _Overrides | None, keys: Tensor, otherwise: Tensor) -> Tensor:
+    if table is None:
+        return otherwise
+    at = torch.searchsorted(table.keys, keys).clip_(max=len(table.keys) - 1)
+    return torch.where(table.keys[at] == keys, table.values[at], otherwise)
+
+
+class Family:
+    """Prompts that share a trie's arrays and their options, so that one call lists all their moves.
+
+    Each may still have exclusions and boosts of its own. Those touch few nodes, and are kept in
+    tables under the key `rule set << 32 | node`.
+
+    Args:
+        prompts: One prompt of each rule set in the family, in order.
+    """
+
+    def __init__(self, search: BeamSearch, prompts: Sequence[int], device: torch.device) -> None:
+        (trie, self.options, bonuses), walk = search.queries[prompts[0]], search.walks[prompts[0]]
+        shared = contents_of(trie).nodes.unchanged
+        self._arrays = on_device(shared, device)
+        self._eos = self._arrays.eos(walk.eos)
+        tries = [search.queries[prompt].trie for prompt in prompts]
+        own = [
+            (int(search.rule_sets[n]) << 32, contents_of(t).nodes)
+            for n, t in zip(prompts, tries, strict=True)
+        ]
+        self._reach = _Overrides.of(
+            [(n.changed.astype(np.int64) + key, n.changed_reach) for key, n in own], device
+        )
+        # Without EOS, a child may both end an item and lead to longer ones. It then has two places.
+        self._places_per_child = 1
+        if not walk.eos and (
+            ends := kept_with(shared.reach, device, lambda: _inner_ends(shared, device))
+        ):
+            self._places_per_child, self._reach_below = 2, ends
+            parents = [(key, n, distinct(n.parents(n.changed).clip(min=0))) for key, n in own]
+            self._changed_below = _Overrides.of(
+                [(key + at, n.walker.reach_by_children(at)) for key, n, at in parents], device
+            )
+        self._has_bonuses = bonuses is not None
+        if bonuses is not None:
+            each: list[Bonuses] = [search.queries[prompt].bonuses or bonuses for prompt in prompts]
+            keys = [b.nodes.astype(np.int64) + key for (key, _), b in zip(own, each, strict=True)]
+            self._own = _Overrides.of(list(zip(keys, (b.own for b in each), strict=True)), device)
+            self._below = self._own and self._own._replace(
+                values=upload(np.concatenate([b.below for b in each]), device)
+            )
+            self._wide = [_resident(wide, device) for wide in bonuses[3:] if len(wide)]
+
+    @staticmethod
+    def all_of(search: BeamSearch, device: torch.device) -> list["Family"]:
+        """The family of each prompt. Whatever they need is uploaded here, once."""
+        members: dict[object, dict[int, int]] = {}
+        names: list[object] = []
+        for prompt, (trie, options, bonuses) in enumerate(search.queries):
+            wide = bonuses and (id(bonuses.wide_own) if len(bonuses.wide_own) else 0)
+            arrays = id(contents_of(trie).nodes.unchanged)
+            names.append((arrays, wide, options.score_eos, options.over_allowed, options.do_sample))
+            members.setdefault(names[-1], {}).setdefault(int(search.rule_sets[prompt]), prompt)
+        made = {name: Family(search, list(own.values()), device) for name, own in members.items()}
+        return [made[name] for name in names]
+
+    @property
+    def eos_count(self) -> int:
+        return len(self._eos)
+
+    def places(self, fan_outs: Array) -> Array:
+        """How many places nodes with these numbers of children get."""
+        return len(self._eos) + self._places_per_child * fan_outs.astype(np.int64)
+
+    def moves(
+        self, nodes: Tensor, rule_sets: Tensor, tokens_left: Tensor, places: Tensor, total: int
+    ) -> DeviceMoves:
+        """The tensors are int64 [beams], and `total` is the sum of `places`."""
+        arrays, eos, per_child = self._arrays, self._eos, self._places_per_child
+        rows = torch.repeat_interleave(places, output_size=total)
+        starts = places.cumsum(0) - places + len(eos)
+        offsets = torch.arange(total, device=rows.device) - starts[rows]  # Below 0 for EOS.
+        is_eos, first_children = offsets < 0, arrays.children(nodes)[0]
+        targets = torch.where(is_eos, nodes[rows], first_children[rows] + offsets // per_child)
+        tokens = arrays.tokens[targets].long()
+        if len(eos):
+            tokens = torch.where(is_eos, eos[offsets.clip(max=-1)], tokens)
+        keys, left = (rule_sets << 32)[rows] + targets, tokens_left[rows]
+        reach = _look_up(self._reach, keys, arrays.reach_of(targets))
+        is_open = torch.where(is_eos, reach == 0, reach != CLOSED)
+        ends = is_eos | (left == 1) if len(eos) else (reach == 0) | (left == 1)
+        is_twin = torch.zeros_like(ends)
+        if per_child == 2:
+            below = _look_up(self._reach_below, targets, torch.full_like(targets, CLOSED))
+            goes_on = (reach == 0) & (_look_up(self._changed_below, keys, below) < left)
+            is_second = offsets % 2 == 1
+            is_open, is_twin = is_open & (goes_on | ~is_second), goes_on & ~is_second
+            ends &= ~is_second
+        bonuses = self._bonuses(keys, targets, ends, reach) if self._has_bonuses else None
+        fits = is_open & (reach < left)
+        return DeviceMoves(rows, tokens, targets, is_eos, ends, is_twin, is_open, fits, bonuses)
+
+    def _bonuses(self, keys: Tensor, targets: Tensor, ends: Tensor, reach: Tensor) -> Tensor:
+        """The bonus of each move: its item's if the move ends one, else the largest beneath it."""
+        own = below = torch.zeros_like(targets, dtype=torch.float64)
+        if self._wide:
+            own, inner = self._wide[0][targets], len(self._wide[1])
+            below = self._wide[1][targets.clip(max=inner - 1)].where(targets < inner, -torch.inf)
+        own, below = _look_up(self._own, keys, own), _look_up(self._below, keys, below)
+        if len(self._eos):
+            below = torch.where(reach == 0, own.maximum(below), below)
+        return torch.where(ends, own, below)
+
+
+def _inner_ends(nodes: Nodes, device: torch.device) -> _Overrides | None:
+    """For each node that ends an item and has children, the fewest tokens to a longer item."""
+    ends = np.flatnonzero(nodes.reach[: len(nodes.offsets) - 1] == 0)
+    ends = ends[nodes.offsets[ends + 1] > nodes.offsets[ends]]
+    return _Overrides.of([(ends, nodes.walker.reach_by_children(ends))], device)
+
+
+def _resident(array: Array, device: torch.device) -> Tensor:
+    """The array on the device, uploaded once for as long as it lives."""
+    if device.type == "cpu":  # The tensor shares the array's memory, and would keep it alive.
+        return upload(array, device)
+    return kept_with(array, device, lambda: upload(array, device))

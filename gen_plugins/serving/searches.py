@@ -1,0 +1,120 @@
+"""One prompt's search on a served model: whole in the worker if it can be, and else as steps."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gen_plugins.beam.hits import Found, Hit
+from gen_plugins.beam.options import SearchOptions, check_count
+from gen_plugins.beam.query import Query
+from gen_plugins.errors import InputError
+from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
+from gen_plugins.serving.boosts import packed
+from gen_plugins.serving.constraint import Constraint
+from gen_plugins.serving.steps import Steps
+from gen_plugins.trie.bonuses import bonuses_of
+
+MAX_BEAMS = 8192
+MAX_STEPPED_BEAMS = 1024  # As steps, every beam is a request.
+
+
+class Engine(NamedTuple):
+    """What a search must know of the engine that runs it."""
+
+    eos_token_ids: tuple[int, ...]
+    vocab_size: int
+    rounding: float  # As for `BeamSearch`.
+    why_steps: str | None  # None if its workers are expected to run searches.
+    refuses_steps: bool
+    search_tokens: int  # The most that one search may run in the worker.
+    most_requests: int | None  # The most that it will queue.
+
+
+def check_widths(options: SearchOptions) -> None:
+    check_count("the beam width", max(options.num_beams, *options.widths), high=MAX_BEAMS)
+
+
+class ServedSearch:
+    """Its owner sends requests and hands back their answers, until it is `done`.
+
+    While `steps` is None, there is one request, which carries the whole query. Once a worker has
+    declined that, or from the start, there is one for each of `steps.questions()`.
+    """
+
+    def __init__(
+        self, engine: Engine, constraint: Constraint, options: SearchOptions, boost: Any = None
+    ) -> None:
+        check_widths(options)
+        if constraint.matcher is not None:
+            raise InputError(NOT_FOR_BEAMS)
+        self.engine, self.constraint = engine, constraint
+        bonuses = bonuses_of(constraint.trie, boost, options.max_new_tokens)
+        self.query = Query(constraint.trie, options, bonuses)
+        self.packed_bonuses = None if bonuses is None else packed(bonuses, boost, constraint)
+        self.found: Found | None = None
+        self.steps: Steps | None = None
+        self.done = self.query.no_item_fits() is not None
+        # The most tokens that the worker runs for it at one go. As steps, it holds no one up.
+        self.cost = self.query.most_nodes(engine.eos_token_ids)
+        if engine.why_steps:
+            self.take_steps(engine.why_steps)
+        elif self.cost > engine.search_tokens:
+            self.take_steps(
+                f"it may run {self.cost:,} tokens, and search_tokens is {engine.search_tokens:,}"
+            )
+        elif bonuses is not None and self.packed_bonuses is None:
+            self.take_steps("its bonuses are too large to send")
+
+    def take_steps(self, reason: str) -> None:
+        """Go on as steps, or raise if that is ruled out. `reason` is why the worker cannot."""
+        engine, (trie, options, _) = self.engine, self.query
+        width = min(max(options.widths), len(trie))
+        if engine.refuses_steps:
+            raise InputError(
+                f'this search cannot run in the worker, as beams="worker" asks: {reason}'
+            )
+        if width > MAX_STEPPED_BEAMS:
+            raise InputError(
+                f"more than {MAX_STEPPED_BEAMS:,} beams must run in the worker, but {reason}"
+            )
+        width = max(width, min(options.node_budget, len(trie)))
+        if engine.most_requests is not None and width > engine.most_requests:
+            raise InputError(
+                f"{width:,} beams would be as many requests, and --max-num-queued-reqs is "
+                f"{engine.most_requests:,}"
+            )
+        self.steps = Steps(self.query, engine.eos_token_ids, engine.vocab_size, engine.rounding)
+        self.cost = 0
+
+    def hits(self) -> list[Hit]:
+        return [] if self.found is None else self.found.hits(self.query.trie)
+
+
+# Search options may also come among a request's extra arguments. These have other names there.
+_RENAMED = {
+    "num_beams": "the request's own beam width",
+    "include": "trie_include",
+    "exclude": "trie_exclude",
+    "where": "trie_where",
+    "strict": "the search route",
+}
+SEARCH_ARGUMENTS = (*SearchOptions.__dataclass_fields__, "boost", *list(_RENAMED)[1:])
+
+
+def search_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The search options among a request's extra arguments."""
+    return {key: value for key, value in (arguments or {}).items() if key in SEARCH_ARGUMENTS}
+
+
+def with_arguments(options: SearchOptions, given: Mapping[str, Any]) -> tuple[SearchOptions, Any]:
+    """`options` as `search_arguments` change them, and the boost that those give."""
+    for name in given.keys() & _RENAMED.keys():
+        raise InputError(f"{name} cannot be an extra argument: use {_RENAMED[name]}")
+    boost = given.get("boost")
+    if isinstance(boost, str) and boost.startswith("{"):  # Extra arguments cannot be nested.
+        try:
+            boost = json.loads(boost)
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"boost is not valid JSON: {error!s:.200}") from None
+    return replace(options, **{key: given[key] for key in given if key != "boost"}), boost

@@ -1,0 +1,89 @@
+"""What an engine's config rules out for beam search. The front end and the worker both ask.
+
+Every setting is read without a default. So one that vLLM has renamed fails at start, and is never
+taken to be off.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gen_plugins.errors import InputError
+
+_LARGE_BLOCK = 128
+_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
+
+
+def has_v2_runner(config: Any) -> bool:
+    """Only 0.33 has this setting: later releases have no other runner."""
+    return bool(getattr(config, "use_v2_model_runner", True))
+
+
+def why_no_search(config: Any) -> str | None:
+    """What this engine has that rules out constrained beams altogether."""
+    with _strictly():
+        return _first(
+            {
+                "speculative decoding": config.speculative_config is not None,
+                "batch-sharded sampling": config.parallel_config.enable_batch_sharded_sampling,
+                "vLLM's V1 model runner": not has_v2_runner(config),
+                "--return-sampling-mask": config.model_config.return_sampling_mask,
+            }
+        )
+
+
+def why_not_in_worker(config: Any) -> str | None:
+    """What this engine has that makes searches run as steps. The worker also checks each layer."""
+    try:
+        return why_no_search(config) or _first(_limits_of_the_worker(config))
+    except AttributeError as error:
+        return f"a config that is not known ({error})"
+
+
+def _limits_of_the_worker(config: Any) -> dict[str, Any]:
+    model, parallel = config.model_config, config.parallel_config
+    contexts = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
+    fusions = [getattr(config.compilation_config.pass_config, name) for name in _FUSIONS]
+    return {
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "a multimodal model": model.is_multimodal_model | model.uses_mrope,
+        "a hybrid or attention-free model": model.is_hybrid | model.is_attention_free,
+        "multi-head latent attention": model.use_mla,
+        "--enable-prompt-embeds": model.enable_prompt_embeds,
+        "a quantized cache": config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
+        "a cache connector": config.kv_transfer_config is not None,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "context parallelism": max(contexts) > 1,
+        "data parallelism in lockstep": model.is_moe and parallel.data_parallel_size > 1,
+        "expert load balancing": parallel.enable_eplb,
+        "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
+        "attention fused with its neighbours": any(fusions),
+    }
+
+
+def why_no_prefix_cache(config: Any) -> str | None:
+    """Why a beam that is sent as a request would compute much of its prompt again."""
+    model, cache = config.model_config, config.cache_config
+    with _strictly():
+        return _first(
+            {
+                "this model has no prefix cache": model.is_encoder_decoder
+                | model.is_attention_free,
+                "the prefix cache is off": not cache.enable_prefix_caching,
+                "a hybrid model caches only whole, large blocks": model.is_hybrid,
+                f"the cache's blocks hold {cache.block_size} tokens": (cache.block_size or 0)
+                > _LARGE_BLOCK,
+            }
+        )
+
+
+@contextmanager
+def _strictly() -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        raise InputError(f"gen_plugins_trie does not fit this version of vLLM: {error}") from None
+
+
+def _first(reasons: dict[str, Any]) -> str | None:
+    return next((name for name, applies in reasons.items() if applies), None)

@@ -1,0 +1,146 @@
+"""What the front end relies on in vLLM."""
+
+from gen_plugins.internals import Calls, Reads, imports
+from gen_plugins.vllm.compat.hooks import Wraps
+
+_ARGS = "vllm.engine.arg_utils"
+_CHAT = "vllm.entrypoints.openai.chat_completion"
+_COMPLETION = "vllm.entrypoints.openai.completion"
+_RESPONSES = "vllm.entrypoints.openai.responses"
+_BEAMS = "vllm.entrypoints.generate.beam_search"
+_INPUTS = "vllm.v1.engine.input_processor"
+_OUTPUTS = "vllm.v1.engine.output_processor"
+_LOGPROBS = "vllm.v1.engine.logprobs"
+
+AT_LOAD = (
+    *imports("vllm.config.structured_outputs", "StructuredOutputsBackend"),
+    Wraps(_ARGS, "EngineArgs.add_cli_args", "parser", by="frontend.flags:add_cli_args"),
+    Wraps(_ARGS, "EngineArgs.from_cli_args", "args", by="frontend.flags:from_cli_args"),
+    Wraps(
+        "vllm.utils.argparse_utils",
+        "FlexibleArgumentParser.parse_args",
+        by="frontend.flags:parse_args",
+    ),
+    Wraps(_ARGS, "EngineArgs.create_engine_config", by="frontend.startup:make_config"),
+    Wraps(_INPUTS, "InputProcessor.__init__", by="frontend.startup:start_input_processor"),
+)
+
+_HANDLERS = (
+    (f"{_COMPLETION}.serving", "OpenAIServingCompletion.create_completion"),
+    (f"{_CHAT}.serving", "OpenAIServingChat.create_chat_completion"),
+    (f"{_CHAT}.batch_serving", "OpenAIServingChatBatch.create_batch_chat_completion"),
+    (f"{_RESPONSES}.serving", "OpenAIServingResponses.create_responses"),
+)
+_REQUESTS = (
+    (f"{_COMPLETION}.protocol", "CompletionRequest"),
+    (f"{_CHAT}.protocol", "ChatCompletionRequest"),
+    (f"{_RESPONSES}.protocol", "ResponsesRequest"),
+)
+
+WITH_TRIES = (
+    *imports("vllm", "CompletionOutput RequestOutput SamplingParams __version__"),
+    *imports(f"{_BEAMS}.utils", "BeamSearchOutput BeamSearchSequence"),
+    *imports("vllm.exceptions", "VLLMValidationError"),
+    *imports("vllm.logprobs", "Logprob"),
+    *imports("vllm.platforms", "current_platform"),
+    *imports("vllm.reasoning", "ReasoningParserManager"),
+    *imports("vllm.renderers.inputs.preprocess", "prompt_to_seq"),
+    *imports("vllm.sampling_params", "RequestOutputKind StructuredOutputsParams"),
+    *imports("vllm.tokenizers", "cached_tokenizer_from_config"),
+    *imports("vllm.v1.engine", "FinishReason"),
+    *imports(_LOGPROBS, "LogprobsProcessor convert_ids_list_to_tokens"),
+    *imports(
+        "vllm.v1.structured_output.backend_xgrammar", "has_xgrammar_unsupported_json_features"
+    ),
+    # A server's requests
+    *(Wraps(*at, "request raw_request", by="frontend.handlers:handle") for at in _HANDLERS),
+    *(
+        Wraps(module, f"{name}.to_sampling_params", by="frontend.handlers:make_params")
+        for module, name in _REQUESTS
+    ),
+    Wraps(
+        f"{_BEAMS}.online",
+        "BeamSearchOnlineMixin.beam_search",
+        "prompt request_id params",
+        by="frontend.online_beams:beam_search",
+    ),
+    *(Calls(module, f"{name}.extract_structured_outputs") for module, name in _REQUESTS),
+    Calls(f"{_CHAT}.serving", "OpenAIServingChat._effective_chat_template_kwargs", "request"),
+    Calls(
+        f"{_RESPONSES}.serving", "OpenAIServingResponses._effective_chat_template_kwargs", "request"
+    ),
+    Reads(f"{_CHAT}.serving", "OpenAIServingChat", "engine_client override_max_tokens"),
+    # An `LLM`'s
+    *(
+        Wraps("vllm", f"LLM.{name}", f"{first} sampling_params", by="frontend.offline:handle")
+        for name, first in (
+            ("generate", "prompts"),
+            ("enqueue", "prompts"),
+            ("chat", "messages"),
+            ("enqueue_chat", "messages"),
+        )
+    ),
+    Wraps("vllm", "LLM.beam_search", "prompts params", by="frontend.offline:beam_search"),
+    Calls("vllm", "LLM._preprocess_cmpl", "prompts"),
+    Calls("vllm", "LLM._render_and_run_requests", "prompts params output_type"),
+    Calls("vllm.v1.engine.llm_engine", "LLMEngine.abort_request", "request_ids internal"),
+    # Schemas
+    Calls(
+        "vllm.v1.structured_output.backend_xgrammar",
+        "has_xgrammar_unsupported_json_features",
+        "schema",
+    ),
+    Reads("vllm.sampling_params", "StructuredOutputsParams", "json structural_tag"),
+    # Every request
+    Wraps(
+        "vllm.v1.engine.async_llm",
+        "AsyncLLM.add_request",
+        "request_id prompt params",
+        by="frontend.admission:add_request",
+    ),
+    Wraps(
+        _INPUTS,
+        "InputProcessor.process_inputs",
+        "request_id prompt params",
+        by="frontend.admission:process_inputs",
+    ),
+    Reads(
+        "vllm.v1.engine", "EngineCoreRequest", "prompt_token_ids reasoning_ended sampling_params"
+    ),
+    # Every answer
+    Wraps(
+        _OUTPUTS,
+        "OutputProcessor.add_request",
+        "request prompt parent_req",
+        by="frontend.answers:track",
+    ),
+    Wraps(
+        _OUTPUTS,
+        "RequestState.make_request_output",
+        "new_token_ids pooling_output finish_reason stop_reason",
+        by="frontend.answers:make_output",
+    ),
+    Reads(_OUTPUTS, "OutputProcessor", "request_states"),
+    Reads(_OUTPUTS, "RequestState", "detokenizer request_id"),
+    # Beams
+    Calls(f"{_BEAMS}.utils", "BeamSearchSequence.get_prompt"),
+    Calls(_LOGPROBS, "convert_ids_list_to_tokens", "tokenizer token_ids"),
+    Calls(
+        _LOGPROBS,
+        "LogprobsProcessor._verify_tokens",
+        "decoded_tokens_list tokens context_token_ids",
+    ),
+    Reads("vllm.logprobs", "FlatLogprobs", "logprobs token_ids"),
+)
+
+ROUTES = (
+    *imports(f"{_CHAT}.protocol", "ChatCompletionRequest"),
+    *imports(f"{_COMPLETION}.protocol", "CompletionRequest"),
+    *imports("vllm.entrypoints.serve.utils.api_utils", "with_cancellation"),
+    # Wrapped only with --guided-decoding-trie-routes.
+    Wraps("vllm.plugins", "load_endpoint_plugins", by="frontend.startup:load_endpoint_plugins"),
+    Calls("vllm.entrypoints.serve.utils.api_utils", "with_cancellation"),
+    Calls(f"{_COMPLETION}.serving", "OpenAIServingCompletion.render_completion_request", "request"),
+    Calls(f"{_CHAT}.serving", "OpenAIServingChat.render_chat_request", "request"),
+    Calls(f"{_CHAT}.serving", "OpenAIServingChat._maybe_get_adapters", "request"),
+)

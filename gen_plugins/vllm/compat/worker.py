@@ -1,0 +1,117 @@
+"""What a worker relies on in vLLM."""
+
+from gen_plugins.internals import Calls, Reads, imports
+from gen_plugins.vllm.compat.hooks import Wraps
+
+_BASE = "vllm.v1.worker.worker_base"
+_GPU = "vllm.v1.worker.gpu"
+_RUNNER = f"{_GPU}.model_runner"
+_PROCESSORS = f"{_GPU}.sample.logits_processor"
+_LAYERS = "vllm.model_executor.layers.attention"
+_OUTPUT = "vllm.v1.core.sched.output"
+
+AT_LOAD = (Wraps(_BASE, "WorkerBase.__init__", by="worker.startup:start_worker"),)
+
+WITH_TRIES = (
+    *imports(_PROCESSORS, "LogitsProcessor"),
+    *imports("vllm.utils.gpu_sync_debug", "gpu_sync_allowed"),
+    *imports("vllm.v1.outputs", "LogprobsTensors"),
+    # Beams as steps. The second sampler is that of CPUs other than x86.
+    *(
+        Wraps(module, f"{name}.{method}", names, optional, by=f"worker.sampler:{wrapper}")
+        for module, name, optional in (
+            (f"{_GPU}.sample.sampler", "Sampler", False),
+            ("vllm.v1.worker.cpu.sampler", "CPUSampler", True),
+        )
+        for method, names, wrapper in (
+            ("add_request", "req_idx sampling_params", "add_request"),
+            ("__call__", "logits input_batch", "sample"),
+        )
+    ),
+    Reads(f"{_GPU}.input_batch", "InputBatch", "idx_mapping_np"),
+    Reads(f"{_GPU}.sample.output", "SamplerOutput", "logprobs_tensors"),
+    Reads("vllm.v1.outputs", "LogprobsTensors", "logprob_token_ids logprobs"),
+    # The device route
+    Calls(_PROCESSORS, "LogitsProcessor.apply", "logits ctx"),
+    Reads(
+        _PROCESSORS,
+        "LogitsContext",
+        "expanded_idx_mapping expanded_local_pos idx_mapping_np input_ids pos",
+    ),
+    Reads(f"{_GPU}.states", "RequestState", "all_token_ids device prompt_len"),
+)
+
+# Each kind of worker has its own, so they are wrapped on the worker's class.
+LIFE_CYCLE = (
+    Wraps(_BASE, "WorkerBase.load_model", by="worker.startup:load_model"),
+    Wraps(_BASE, "WorkerBase.compile_or_warm_up_model", by="worker.startup:warm_up"),
+    Wraps("vllm.v1.worker.gpu_worker", "Worker.sleep", by="worker.startup:sleep"),
+    Wraps("vllm.v1.worker.gpu_worker", "Worker.wake_up", "tags", by="worker.startup:wake_up"),
+)
+
+SEARCH = (
+    *imports("vllm.config", "CUDAGraphMode"),
+    *imports("vllm.distributed", "get_tp_group graph_capture"),
+    *imports("vllm.forward_context", "BatchDescriptor set_forward_context"),
+    *imports(_LAYERS, "Attention"),
+    *imports("vllm.model_executor.layers.attention_layer_base", "AttentionLayerBase"),
+    *imports(_OUTPUT, "NewRequestData SchedulerOutput"),
+    *imports("vllm.v1.request", "Request"),
+    *imports(_RUNNER, "GPUModelRunner"),
+    *imports(f"{_GPU}.attn_utils", "build_slot_mappings_by_layer"),
+    *imports(f"{_GPU}.lora_utils", "get_num_active_loras_for_dispatch"),
+    Wraps(_LAYERS, "Attention.__init__", by="worker.layers:note_arguments"),
+    Wraps(
+        "vllm.lora.ops.triton_ops.lora_kernel_metadata",
+        "LoRAKernelMeta.prepare_tensors",
+        "token_lora_mapping",
+        by="worker.adapters:prepare_tensors",
+    ),
+    Wraps(_RUNNER, "GPUModelRunner.capture_model", by="worker.startup:capture_model"),
+    Wraps(_RUNNER, "GPUModelRunner.sample_tokens", by="worker.searches:sample_tokens"),
+    Reads(
+        _RUNNER,
+        "GPUModelRunner",
+        "block_tables compilation_config cudagraph_manager device execute_model_state "
+        "input_buffers kv_cache_config lora_config lora_state max_num_reqs max_num_tokens model "
+        "req_states sampler vllm_config",
+    ),
+    Reads(_RUNNER, "ExecuteModelState", "hidden_states input_batch"),
+    Calls(_RUNNER, "GPUModelRunner._set_active_loras", "prompt_lora_mapping token_lora_mapping"),
+    Reads(
+        f"{_GPU}.input_batch",
+        "InputBatch",
+        "num_computed_tokens_np num_scheduled_tokens prefill_len_np query_start_loc_np req_ids",
+    ),
+    Reads(f"{_GPU}.input_batch", "InputBuffers", "input_ids is_padding positions"),
+    Reads(f"{_GPU}.states", "RequestState", "req_id_to_index"),
+    Reads(f"{_GPU}.block_table", "BlockTables", "block_tables get_dummy_slot_mappings"),
+    Reads(f"{_GPU}.lora_utils", "LoraState", "get_activate_loras lora_ids"),
+    Calls(
+        f"{_GPU}.lora_utils", "get_num_active_loras_for_dispatch", "lora_config lora_state req_ids"
+    ),
+    Calls(f"{_GPU}.attn_utils", "build_slot_mappings_by_layer", "slot_mappings kv_cache_config"),
+    Calls(
+        f"{_GPU}.cudagraph_utils",
+        "CudaGraphManager.dispatch",
+        "num_reqs num_tokens uniform_token_count num_active_loras",
+    ),
+    Calls(f"{_GPU}.cudagraph_utils", "CudaGraphManager.run_pw_graph", "model model_inputs"),
+    Calls("vllm.forward_context", "set_forward_context", "attn_metadata vllm_config num_tokens"),
+    Reads(
+        _LAYERS,
+        "Attention",
+        "attn_backend head_size head_size_v impl kv_cache kv_cache_dtype "
+        "kv_sharing_target_layer_name num_heads num_kv_heads sliding_window",
+    ),
+    Reads("vllm.lora.worker_manager", "WorkerLoRAManager", "_adapter_manager"),
+    Reads("vllm.lora.model_manager", "LoRAModelManager", "lora_index_to_id"),
+    # The result
+    Reads(f"{_GPU}.async_utils", "AsyncOutput", "prompt_token_id_logprobs_dict"),
+    Reads("vllm.outputs", "RequestOutput", "prompt_token_id_logprobs"),
+    # The self-check at start
+    Calls(_OUTPUT, "NewRequestData.from_request", "request block_ids prefill_token_ids"),
+    Calls(_OUTPUT, "SchedulerOutput.make_empty"),
+    Calls("vllm.v1.request", "Request.__init__", "request_id prompt_token_ids sampling_params"),
+    Calls("vllm.v1.worker.extensible_kv_cache", "ExtensibleKVCache.commit", optional=True),
+)

@@ -1,0 +1,64 @@
+"""Ranking on a device, against the same oracles as the host's, and against the host's itself."""
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gen_plugins import Trie
+from gen_plugins.beam.boosts import boosted
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.query import Query
+from gen_plugins.kernels.device_moves import Family
+from gen_plugins.kernels.ranking import DeviceRanker
+from tests.beam.test_exact import check_exact_and_proven
+from tests.beam.test_rules import CAPS, check_against_brute_force
+from tests.beam.test_search import check_against_the_plain_search, hits_of, model, run_batch
+from tests.kernels.conftest import DEVICE
+from tests.oracles import FILTER_FORMS, catalogs
+
+
+def on_device(most_moves):
+    def rank(search, step, table):
+        ranker = DeviceRanker(search, step, Family.all_of(search, DEVICE), DEVICE, most_moves)
+        for part in torch.from_numpy(table).to(DEVICE).chunk(2):
+            ranker.add_logits(part, torch.zeros_like(part[:, 0]), None)
+        return ranker.finish()
+
+    return rank
+
+
+RANKERS = st.sampled_from([4, 1000]).map(on_device)
+
+
+@given(st.data(), RANKERS)
+def test_equals_the_plain_search_and_brute_force(data, rank):
+    check_against_the_plain_search(data, rank=rank)
+    check_against_brute_force(data, rank=rank)
+    check_exact_and_proven(data, rank=rank)
+
+
+@given(st.data(), catalogs(most=60), FILTER_FORMS, RANKERS)
+def test_prompts_that_share_a_trie_under_rules_of_their_own_get_the_host_s_hits(
+    data, rows, form, rank
+):
+    lifts = np.random.default_rng(0).integers(-2, 3, len(rows))
+    trie, ids = Trie.from_sequences(rows, attributes={"lift": lifts}), st.integers(1, 60)
+    shared = {name: data.draw(st.booleans()) for name in ("do_sample", "score_eos", "renormalize")}
+    queries, boosts = [], []
+    with form:
+        for _ in range(3):
+            own = {"num_beams": data.draw(st.integers(1, 5)), "max_per_prefix": data.draw(CAPS)}
+            own |= {"seed": data.draw(st.integers(0, 2**64 - 1)), "temperature": 0.7}
+            narrowed = trie.filter(exclude=data.draw(st.lists(ids, max_size=4)))
+            queries.append(Query(narrowed, SearchOptions(**shared, **own)))
+            by_id = st.dictionaries(ids, st.integers(-3, 3), max_size=4)
+            boosts.append(data.draw(st.sampled_from([None, "lift"]) | by_id))
+        queries = boosted(queries, boosts)
+    coarse = not shared["renormalize"]  # Many ties, which must go the same way.
+    models = [model(seed, coarse) for seed in range(3)]
+    host, device = (run_batch(queries, models, **how)[0] for how in ({}, {"rank": rank}))
+    for prompt in range(3):
+        found, expected = hits_of(device, prompt), hits_of(host, prompt)
+        assert [(h.items, h.proven) for h in found] == [(h.items, h.proven) for h in expected]
+        np.testing.assert_allclose([h.score for h in found], [h.score for h in expected])
