@@ -5,6 +5,7 @@ ends the answer, one that no grammar names, and one for each slot. Free text all
 a slot is where its placeholder is allowed and the unnamed one is not.
 """
 
+import importlib.metadata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -52,7 +53,11 @@ def _compiler(lexicon: Lexicon) -> Any:
             module.VocabType.RAW,
             stop_token_ids=[own + _END],
         )
-        return module.GrammarCompiler(tokens, cache_limit_bytes=_CACHE_BYTES)
+        # The cache of xgrammar 0.2.8 mistakes one grammar's placeholders for another's.
+        is_cached = not importlib.metadata.version("xgrammar").startswith("0.2.8")
+        return module.GrammarCompiler(
+            tokens, cache_enabled=is_cached, cache_limit_bytes=_CACHE_BYTES
+        )
 
 
 class _Cursor:

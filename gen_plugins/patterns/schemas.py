@@ -151,7 +151,9 @@ class Marked:
             number = slots.setdefault((slot, field.array), len(slots))
             return f'{found[1]}" Token({placeholder(lexicon, number)}) "'
 
-        text = _MARKER.sub(slot_for, _COUNTED_CHARACTER.sub(_NO_CONTROLS, self._grammar(style)))
+        text = _MARKER.sub(slot_for, self._grammar(style))
+        if "_characters" in text:
+            text = _COUNTED_CHARACTER.sub(_NO_CONTROLS, text)
         if not slots:
             raise unreached(self._first_field)
         if len(slots) > MAX_SLOTS:
