@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.kernels.attention.inputs import Layer, Tree
+from gen_plugins.runtime.state.tables import grown
 
 
 class NodeCache(NamedTuple):
@@ -25,10 +26,7 @@ class NodeCache(NamedTuple):
 
     def with_room(self, slots: int) -> "NodeCache":
         """This cache, or a larger copy of it if it has fewer slots."""
-        if slots <= self.slots:
-            return self
-        more = max(slots - self.slots, self.slots // 2)
-        return NodeCache(*(torch.nn.functional.pad(part, (0, 0, 0, more)) for part in self))
+        return self if slots <= self.slots else NodeCache(*(grown(part, slots) for part in self))
 
     def after(self, tree: Tree, keys: Tensor, values: Tensor) -> "NodeCache":
         """A copy with the batch's keys and values, each [rows, key heads, head size], stored.
