@@ -168,6 +168,6 @@ def _inner_ends(nodes: Nodes, device: torch.device) -> _Overrides | None:
 
 def _resident(array: Array, device: torch.device) -> Tensor:
     """The array on the device, uploaded once for as long as it lives."""
-    if device.type == "cpu":  # The tensor shares the array's memory, and would keep it alive.
-        return upload(array, device)
-    return kept_with(array, device, lambda: upload(array, device))
+    # On a CPU the tensor would share the array's memory, and so keep it alive.
+    copy = device.type == "cpu"
+    return kept_with(array, device, lambda: upload(array, device).to(device, copy=copy))

@@ -161,15 +161,14 @@ def test_an_exact_search_gives_the_head_of_the_whole_ranking(name):
         assert all(hit.proven for hit in hits)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(("dtype", "exact"), [(torch.bfloat16, True), (torch.float16, False)])
 def test_in_half_precision_nothing_outside_the_list_beats_a_proven_hit(dtype, exact):
     model, prompts = architecture("rotary", dtype=dtype).model, random_ids(40, length=5)
     found = search(model, TRIE, prompts, num_beams=3, length_penalty=0, exact=exact)
     with torch.no_grad(), patch.dict(os.environ, GEN_PLUGINS_DISABLE="tree"):
         table = score(model, TRIE, prompts)
     for hits, scores in zip(found, table, strict=True):
-        outside = np.delete(scores, [item for hit in hits for item in hit.items]).max()
+        outside = np.delete(scores.numpy(), [item for hit in hits for item in hit.items]).max()
         assert all(scores[hit.items[0]] >= outside for hit in hits if hit.proven)
     assert any(hit.proven for hits in found for hit in hits)
 

@@ -60,7 +60,7 @@ def triton_in_graphs(monkeypatch):
     monkeypatch.setattr(fixed_cache.GraphedDecoder, "_forward", with_triton)
 
 
-@pytest.mark.parametrize("name", ["learned positions", "window and caps"])
+@pytest.mark.parametrize("name", ["rotary", "window and caps"])
 def test_one_recording_serves_other_prompts_lengths_trees_and_weights(
     name, recordings, triton_in_graphs, monkeypatch
 ):

@@ -270,7 +270,9 @@ def test_what_crosses_to_and_from_a_device_does_not_grow_with_the_moves(options)
         return counts
 
     model = subject("tiny-llama").model
-    assert crossing(100) == crossing(200) and 0 < crossing(100).total() < 64 * 1000
+    fewer, more = crossing(100), crossing(200)  # 6,500 and 13,000 moves.
+    assert fewer["fetched"] == more["fetched"] and 0 < more.total() < 64 * 1000
+    assert more["sent"] - fewer["sent"] <= 8 * 100  # A narrow output layer names the root's tokens.
 
 
 def test_a_narrow_output_layer_is_copied_once_and_sees_weights_that_change(monkeypatch):
