@@ -12,7 +12,7 @@ class Account:
 
     def __init__(self) -> None:
         self.skipped = 0
-        self.header = ""  # As it was read.
+        self.header = ""  # The column names, as they were read.
         self.doubt = ""  # Another way to read the file, and the flag that chooses it.
         self.first = ""  # The first item and its id, to show how the file was read.
         self.multiline = 0  # Texts with a line break, which stray quotes make of whole rows.

@@ -18,7 +18,7 @@ from gen_plugins.catalog.printed import NULL_WORDS
 from gen_plugins.errors import InputError
 from gen_plugins.rows.attributes import Attribute, as_attribute
 
-# Among numbers, booleans or lists. In a column of text, "NA" is text.
+# These are null among numbers, booleans or lists. In a column of text, "NA" is text.
 _NULLS = {*map(str.lower, NULL_WORDS), "-"}
 _NULLS |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}  # Formulas that failed.
 _TRUE = "true t wahr vrai verdadero verdadeiro vero waar".split()
@@ -68,7 +68,7 @@ def _booleans(cells: list[str]) -> list[bool] | None:
 
 
 def _numbers(name: str, cells: list[str], decimal: str | None, delimiter: str) -> list[Any] | None:
-    readings = {mark: _all(cells, _reader(mark)) for mark in decimal or ".,"}
+    readings = {mark: _read_all(cells, _number_reader(mark)) for mark in decimal or ".,"}
     point, comma = readings.get("."), readings.get(",")
     units = set(re.findall(_UNIT, " ".join(cells))) if point or comma else set()
     if len(units) > 1 or any(unit.isalpha() and unit not in _CODES for unit in units):
@@ -84,7 +84,7 @@ def _numbers(name: str, cells: list[str], decimal: str | None, delimiter: str) -
     )
 
 
-def _reader(decimal: str) -> Callable[[str], Any]:
+def _number_reader(decimal: str) -> Callable[[str], Any]:
     group = f"[{',' if decimal == '.' else '.'}{_SPACES}]"
     whole = rf"0|[1-9][0-9]*|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+"  # "007" is text.
     number = re.compile(rf"({whole}|(?=\{decimal}[0-9]))(?:\{decimal}([0-9]*))?([eE][-+]?[0-9]+)?")
@@ -111,7 +111,7 @@ def _reader(decimal: str) -> Callable[[str], Any]:
 
 
 def _lists(cells: list[str]) -> list[Any] | None:
-    """As JSON and pandas write them: `["a", "b"]`, `['a', 'b']`, or for an array `['a' 'b']`."""
+    """Read lists as JSON and pandas write them: `["a", "b"]`, `['a', 'b']` or `['a' 'b']`."""
     quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
     whole = re.compile(rf"\[\s*+(?:(?:{quoted})\s*+,?\s*+)*+\]")
 
@@ -124,10 +124,10 @@ def _lists(cells: list[str]) -> list[Any] | None:
         except (SyntaxError, ValueError):
             return None
 
-    return _all(cells, read)
+    return _read_all(cells, read)
 
 
-def _all(cells: list[str], read: Callable[[str], Any]) -> list[Any] | None:
+def _read_all(cells: list[str], read: Callable[[str], Any]) -> list[Any] | None:
     """What `read` gives for every cell, or None as soon as it gives None for one."""
     values = list(takewhile(lambda value: value is not None, map(read, cells)))
     return values if len(values) == len(cells) else None

@@ -12,7 +12,7 @@ from gen_plugins.catalog import limits
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.sequences import Place
 
-Cells = list[Any] | Array | Ragged
+Cells = list[Any] | Array | Ragged  # One column. An array is [rows] or [rows, levels].
 
 
 @dataclass
@@ -25,8 +25,8 @@ class Batch:
     may_hold_header: bool = False  # The format does not say whether the first row is an item.
     done: float | None = None  # How much of the file has been read, from 0 to 1.
     attributes: dict[str, Cells] = field(default_factory=dict)
-    delimiter: str | None = None  # Of a table in which every cell is text.
-    numbers: Array = field(default_factory=lambda: np.empty(0))  # [rows], among all of the file's.
+    delimiter: str | None = None  # Set for a table in which every cell is text.
+    numbers: Array = field(default_factory=lambda: np.empty(0))  # [rows]: each row's number.
 
     def take(self, rows: Array) -> "Batch":
         return replace(
@@ -45,7 +45,7 @@ def places(path: Path, unit: str, numbers: Sequence[Any]) -> Place:
 
 
 def among(rows: Array, place: Place) -> Place:
-    """For a batch that has only these rows left."""
+    """The places in a batch that has only `rows` left."""
     return lambda row: place(int(rows[row]))
 
 

@@ -159,5 +159,5 @@ class TokenCells:
 
 
 def _is_printed_list(text: str) -> bool:
-    """`[CLS]` and `[a] [b]` are tokens as they stand."""
+    """Whether the brackets enclose a list. `[CLS]` and `[a] [b]` are tokens as they stand."""
     return printed.is_list(text) and ("," in text or bool(_QUOTED_ENTRY.match(text)))

@@ -35,7 +35,7 @@ def by_offsets(codes: Ragged, offsets: Sequence[int], place: Place) -> Ragged:
 def by_templates(
     codes: Ragged, templates: Sequence[str], look_up: Callable[[str, str], int], place: Place
 ) -> Ragged:
-    """`look_up(token, where)` is called once for each distinct code of each level."""
+    """Turn codes into token ids. `look_up(token, where)` is called once for each token."""
     levels = _levels(codes, len(templates), "--template", place)
     depth = int(levels.max()) + 1
     keys = codes.values.astype(np.int64) * depth + levels
@@ -53,7 +53,7 @@ def by_templates(
 
 
 def _levels(codes: Ragged, given: int, flag: str, place: Place) -> Array:
-    """The level of each code. One template or offset serves all levels."""
+    """The level of each code, [codes]. One template or offset serves all levels."""
     lengths = codes.lengths
     if 1 < given < lengths.max():
         raise InputError(

@@ -39,7 +39,7 @@ class Catalog:
 def read_catalog(
     path: Path, tokenizer: Any, options: Options, report: Report, kept_as_text: Collection[str] = ()
 ) -> Catalog:
-    """The attributes `kept_as_text` are not read as numbers, whatever they look like."""
+    """Read a whole file. The attributes `kept_as_text` are never read as numbers."""
     stream = batches(path, options, account := Account())
     if tokenizer is None and options.revision is not None:
         raise InputError("--revision is that of --tokenizer, which is not given")

@@ -25,9 +25,9 @@ class MissingColumns(InputError):
 
 @dataclass(frozen=True)
 class Choice:
-    """Positions among a file's columns."""
+    """The positions of the chosen columns among a file's."""
 
-    items: list[int]  # Several where each level has its own.
+    items: list[int]  # One column, or one for each level of a code.
     ids: int | None = None
     attributes: dict[str, int] = field(default_factory=dict)
 
@@ -43,7 +43,7 @@ class Choice:
 
 
 def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: str = "") -> Choice:
-    """A name is None where the file has no header. `hint` ends each error."""
+    """Match the options to the names, which are None with no header. `hint` ends each error."""
     shown = [f"{at}" + (f" {name!r:.40}" if name else "") for at, name in enumerate(names[:20], 1)]
     has = f"Its columns are: {', '.join(shown) or 'none'}{', ...' * (len(names) > 20)}{hint}"
 

@@ -32,7 +32,7 @@ def numbers_in(items: Cells, padding: int | str | None, place: Place) -> Ragged:
 
 
 def as_integers(values: Array, place: Place) -> Array:
-    """Floats must be whole, and small enough that their type has not rounded them."""
+    """Convert floats [n] to integers. They must be whole, and too small to have been rounded."""
     if values.dtype.kind != "f":
         return values
     with np.errstate(invalid="ignore"):
@@ -80,7 +80,7 @@ def _numbers(cell: Any, row: int, place: Place) -> list[float]:
 
 
 def _number(part: Any) -> float | None:
-    """NaN for a missing value."""
+    """One entry as a number: NaN if it is missing, and None if it is no number."""
     if part is None or is_null(part):
         return np.nan
     if isinstance(part, str):

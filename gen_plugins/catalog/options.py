@@ -24,7 +24,7 @@ _SCALARS: dict[Any, tuple[Any, str]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`Trie.from_catalog` describes each."""
+    """The keywords of `Trie.from_catalog`, which describes each."""
 
     format: str | None = None
     column: Column | Sequence[Column] = ()

@@ -35,7 +35,7 @@ def is_null(cell: object) -> bool:
 
 
 def unwrapped(cell: str) -> str:
-    """Without the names of types, and with any list in square or round brackets."""
+    """Remove the names of types, and put any list in square or round brackets."""
     text = _SCALAR.sub(r"\1", cell.strip())
     for wrapper in _WRAPPERS:
         if inside := wrapper.fullmatch(text):
@@ -48,7 +48,7 @@ def is_list(text: str) -> bool:
 
 
 def entries(text: str) -> list[str]:
-    """Of an unwrapped list, without their quotes."""
+    """The entries of an unwrapped list, without their quotes."""
     return ["".join(groups) for groups in _ENTRY.findall(text[1:-1])]
 
 
@@ -65,7 +65,7 @@ def is_numeral(text: str) -> bool:
 
 
 def whole_number(text: str) -> int | None:
-    """None too for 1.5194e+05, which has lost its last digit."""
+    """The integer that the text spells, or None. 1.5194e+05 has lost a digit, so it is None."""
     if not is_numeral(text):
         return None
     _, digits, exponent = (number := Decimal(text)).as_tuple()

@@ -15,19 +15,20 @@ _DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct 
 
 
 def starts_of(lengths: Array) -> Array:
-    """Where each row starts, and where the last one ends."""
+    """Turn row lengths [rows] into offsets [rows + 1]: each row's start, and the last's end."""
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=starts[1:])
     return starts
 
 
 def distinct(*arrays: Array) -> Array:
-    """`np.unique` of them all. NumPy's hashes first, which takes ten times as long."""
+    """The sorted distinct values of 1-D arrays. `np.unique` takes ten times as long."""
     values = np.sort(np.concatenate(arrays))
     return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
 
 
 def distinct_tokens(tokens: Array) -> Array:
+    """The sorted distinct ids among `tokens` [n]."""
     highest = int(tokens.max())
     if highest > _DENSE_VOCABULARY:
         return distinct(tokens)
@@ -46,8 +47,8 @@ def spans(firsts: Array, lengths: Array) -> Array:
 class Ragged:
     """Row `i` is `values[starts[i]:starts[i + 1]]`."""
 
-    values: Array
-    starts: Array
+    values: Array  # [values]
+    starts: Array  # int64 [rows + 1]
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -68,7 +69,7 @@ class Ragged:
         return Ragged(self.values[spans(self.starts[rows], lengths)], starts_of(lengths))
 
     def keep(self, mask: Array) -> "Ragged":
-        """`take` for most of the rows: it needs one byte a value, not sixteen."""
+        """The rows where `mask` [rows] is set. It needs a byte a value, and `take` sixteen."""
         lengths = self.lengths
         return Ragged(self.values[np.repeat(mask, lengths)], starts_of(lengths[mask]))
 

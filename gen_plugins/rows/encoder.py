@@ -161,7 +161,7 @@ class Encoder:
 
     @cached_property
     def _doubles_a_space(self) -> bool:
-        """Older Llama files put a space before every text, even one that has its own."""
+        """Whether a space is added even to a text that has one, as by older Llama files."""
         return self._adds_a_space and self._spelled(" a").startswith("▁▁")
 
     def _with_a_dropped_byte(self, texts: list[str]) -> list[int]:
@@ -177,7 +177,7 @@ class Encoder:
 
     @cached_property
     def _dropped_bytes(self) -> bytes:
-        """Byte-level BPE leaves out, without a word, any byte that is not in its vocabulary."""
+        """The bytes that a byte-level vocabulary lacks, which BPE drops without an error."""
         if isinstance(self._backend, PythonTokenizer) or self.token_id("Ġ") is None:
             return b""
         if not self._spelled("a b").endswith("aĠb"):

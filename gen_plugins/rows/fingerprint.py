@@ -16,9 +16,9 @@ _DIFFERENT = "the two tries were built for different tokenizers"
 
 
 class Fingerprint(NamedTuple):
-    digest: str  # Of how it spells `tokens`.
-    tokens: Array
-    # As JSON, the spelling of `tokens` and of a sample, by id. Files of release 0.1 lack it.
+    digest: str  # A hash of how the tokenizer spells `tokens`.
+    tokens: Array  # [distinct tokens of the catalog], sorted
+    # JSON with the spelling of `tokens` and of a sample, by id. Files of release 0.1 lack it.
     spellings: bytes = b""
 
     @staticmethod
@@ -46,9 +46,10 @@ def _digest(spelled: Sequence[str | None]) -> str:
 
 
 def _forms(name: str | None) -> tuple[str | None, ...]:
-    """A token's name, and what older files hold for it if Mistral's own tokenizer spelled it.
+    """The spellings of a token that a trie file may hold.
 
-    That gives its text. For part of a character, transformers has U+FFFD and vLLM the bytes.
+    Besides its name, an older file may have its text, if Mistral's own tokenizer built it. There,
+    part of a character is U+FFFD under transformers, and the printed bytes under vLLM.
     """
     if name is None:
         return None, None, None
@@ -59,7 +60,7 @@ def _forms(name: str | None) -> tuple[str | None, ...]:
 def merged(
     *fingerprints: Fingerprint | None, spell: Callable[[int], str | None] | None = None
 ) -> Fingerprint | None:
-    """One that stands for both. `spell` is the tokenizer itself, if it is at hand."""
+    """The fingerprint of two merged tries. `spell` is their tokenizer's, if it is at hand."""
     if not (known := [each for each in fingerprints if each is not None]):
         return None
     if spell is None:

@@ -13,17 +13,17 @@ from gen_plugins.rows.arrays import Array, Ragged, starts_of
 
 ItemId = int | str
 
-INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # As Python prints one: "007" is text.
+INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # An integer as Python prints it, so not "007".
 
 
 @dataclass(frozen=True, eq=False)
 class Ids:
     """One id per item."""
 
-    keys: Array  # int64: an integer id's bits, or the hash of a text id
+    keys: Array  # int64 [items]: an integer id's bits, or the hash of a text id
     unsigned: bool = False
-    text: Ragged | None = None  # UTF-8
-    integers: Array | None = None  # uint8: among text ids, those that were given as integers
+    text: Ragged | None = None  # UTF-8, with a row for each item
+    integers: Array | None = None  # uint8 [items]: 1 for a text id that was given as an integer
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -33,7 +33,7 @@ class PythonTokenizer:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def id_to_token(self, token: int) -> str | None:
-        """Mistral's own tokenizers spell " end" what their tokenizer.json spells "Ġend"."""
+        """Spell a token as tokenizer.json does: "Ġend", where Mistral's own class has " end"."""
         if self._tekken and self._tekken.num_special_tokens <= token < self._size:
             return to_alphabet(self._tekken.id_to_byte_piece(token))
         return self._own_spelling(token)

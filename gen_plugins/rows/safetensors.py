@@ -53,7 +53,7 @@ class Header:
             )
 
     def array(self, name: str, data: Array, types: dict[str, Any] = INTEGERS) -> Array | str:
-        """A view into `data`, the bytes after the header. If not of `types`, its type's name."""
+        """A view into `data`, the bytes after the header, or its type's name if not in `types`."""
         with _any_damage():
             entry = self.entries[name]
             (low, high), dtype, shape = entry["data_offsets"], str(entry["dtype"]), entry["shape"]
@@ -63,7 +63,7 @@ class Header:
 
 
 def read_header(file: IO[bytes], max_bytes: int) -> Header:
-    """Whatever is wrong with it is a ValueError."""
+    """Read the header at the start of the file. Any damage raises ValueError."""
     size, start = os.fstat(file.fileno()).st_size, file.read(9)
     length = int.from_bytes(start[:8], "little")
     if len(start) == 9 and (start[8:] != b"{" or not 2 <= length <= max_bytes):

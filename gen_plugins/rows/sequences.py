@@ -19,14 +19,14 @@ def row_number(row: int) -> str:
 
 
 def as_sequences(given: Any, place: Place = row_number) -> Ragged:
-    """Lists of token ids, a 2-D array or a `Ragged`, as checked int32 rows."""
+    """Check and pack lists of token ids, an array [items, tokens] or a `Ragged`, as int32."""
     rows = as_rows(given, place)
     _check_ranges(rows, place)
     return Ragged(np.ascontiguousarray(rows.values, np.int32), rows.starts)
 
 
 def as_rows(given: Any, place: Place) -> Ragged:
-    """The same, as rows of any integers."""
+    """Pack the rows without checking the range of their integers."""
     if hasattr(given, "__array__"):
         given = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
     if isinstance(given, Ragged):
@@ -36,7 +36,7 @@ def as_rows(given: Any, place: Place) -> Ragged:
 
 
 def packed(rows: Sequence[Sized], numbers: Iterable[float], dtype: Any = np.int64) -> Ragged:
-    """`numbers`, cut to the lengths of `rows`."""
+    """Pack a flat run of `numbers` into rows that have the lengths of `rows`."""
     starts = starts_of(np.fromiter(map(len, rows), np.int64, len(rows)))
     return Ragged(np.fromiter(numbers, dtype, starts[-1]), starts)
 

@@ -1,17 +1,13 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 from gen_plugins.text._table import Reader
 from gen_plugins.text.chunk import Chunk
 
 class Stream:
+    """The text of one sequence as it is generated. `Detokenizer.stream` makes one."""
     def __init__(
-        self,
-        reader: Reader,
-        stop: Sequence[str],
-        stop_token_ids: Iterable[int],
-        include_stop: bool,
-        min_tokens: int,
+        self, reader: Reader, stop: list[str], ids: list[int], include: bool, min_tokens: int, /
     ) -> None: ...
     @property
     def finish_reason(self) -> Literal["stop", "error"] | None: ...

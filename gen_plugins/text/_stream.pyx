@@ -14,7 +14,14 @@ from gen_plugins.text.chunk import Chunk, Token
 
 @cython.final
 cdef class Stream:
-    """The text of one sequence as it is generated. `Detokenizer.stream` makes one."""
+    """The text of one sequence as it is generated. `Detokenizer.stream` makes one.
+
+    Attributes:
+        finish_reason: None while the stream is open, then "stop" or "error".
+        stop_reason: The stop string, the stop token's id, or the error's message.
+    Example:
+        >>> stream = Detokenizer.from_pretrained("openai-community/gpt2").stream()
+    """
 
     cdef readonly object finish_reason
     cdef readonly object stop_reason
@@ -41,7 +48,18 @@ cdef class Stream:
         self.held = ""
 
     def step(self, token_id, /):
-        """The text that the id releases: "" while a character or a stop string is incomplete."""
+        """Decode one more token.
+
+        Args:
+            token_id: The token's id. One outside the vocabulary is empty.
+        Returns:
+            The new text: "" while a character or a possible stop string is incomplete.
+        Raises:
+            TypeError: The id is not an integer. The stream stays as it was.
+        Example:
+            >>> Detokenizer.from_pretrained("openai-community/gpt2").stream().step(15496)
+            'Hello'
+        """
         cdef Py_ssize_t checked = as_id(token_id)
         if self.plain:
             return self.reader.read(checked)
@@ -51,7 +69,20 @@ cdef class Stream:
             return self.fail(error)
 
     def push(self, ids, *, logprobs=None):
-        """Step through several ids. Only a chunk with `logprobs` pays for `Chunk.tokens`."""
+        """Decode several tokens, up to any stop.
+
+        Args:
+            ids: A list, array or tensor of token ids, [tokens].
+            logprobs: A number for each id, [tokens]. Only then is `Chunk.tokens` made.
+        Returns:
+            A `Chunk` with the new text and the ids that were consumed.
+        Raises:
+            TypeError, ValueError: An id is not an integer, or `logprobs` does not match `ids`.
+        Example:
+            >>> stream = Detokenizer.from_pretrained("openai-community/gpt2").stream()
+            >>> stream.push([15496, 995]).text
+            'Hello world'
+        """
         cdef list token_ids = as_ids(ids), texts = []
         cdef list tokens = None if logprobs is None else []
         cdef list values = None if logprobs is None else as_floats(logprobs, len(token_ids))
@@ -72,7 +103,15 @@ cdef class Stream:
         return Chunk("".join(texts), token_ids, tokens, self.finish_reason)
 
     def finish(self):
-        """Whatever was held back. An unfinished character becomes U+FFFD."""
+        """End the text.
+
+        Returns:
+            Whatever was held back. An unfinished character becomes U+FFFD.
+        Example:
+            >>> stream = Detokenizer.from_pretrained("openai-community/gpt2").stream(stop="Hello!")
+            >>> stream.step(15496), stream.finish()
+            ('', 'Hello')
+        """
         if self.finish_reason is not None:
             return ""
         return self.screen(self.reader.flush()) + self.release()

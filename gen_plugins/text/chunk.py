@@ -6,19 +6,27 @@ from typing import Literal
 
 @dataclass(slots=True)
 class Token:
+    """One token of a `Chunk` that came with logprobs.
+
+    Example:
+        >>> token = Token(id=995, text=" world", bytes=b" world", logprob=-0.5)
+    """
+
     id: int
-    text: str
-    """The characters that this token completes."""
-    bytes: bytes
-    """The token's own bytes, whether or not they make whole characters."""
+    text: str  # The characters that this token completes.
+    bytes: bytes  # The token's own bytes, whether or not they make whole characters.
     logprob: float
 
 
 @dataclass(slots=True)
 class Chunk:
+    """The new text that `Stream.push` made of some ids.
+
+    Example:
+        >>> chunk = Chunk(text=" world", token_ids=[995], tokens=None, finish_reason=None)
+    """
+
     text: str
-    token_ids: list[int]
-    """The ids that were consumed: all of them, unless the stream ended first."""
-    tokens: list[Token] | None
-    """One for each consumed id if the chunk came with logprobs, and otherwise None."""
+    token_ids: list[int]  # The ids that were consumed: all of them, unless the stream ended first.
+    tokens: list[Token] | None  # One for each consumed id, or None if no logprobs were given.
     finish_reason: Literal["stop", "error"] | None

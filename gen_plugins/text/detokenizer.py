@@ -1,4 +1,4 @@
-"""The front door: `Detokenizer`."""
+"""`Detokenizer`, the public way from token ids to text."""
 
 import operator
 import os
@@ -15,14 +15,16 @@ from gen_plugins.text.source import Source, find_table
 from gen_plugins.text.vocabulary import Vocabulary
 from gen_plugins.text.window import Window
 
-SPELLING = "bytes:\\x"
-"""How the text of a token that is not valid UTF-8 begins."""
+SPELLING = "bytes:\\x"  # How the text of a token that is not valid UTF-8 begins.
 
 
 class Detokenizer:
     """Turns token ids into text. Make one with `from_tokenizer` or `from_pretrained`.
 
     It never changes, so threads may share it, and it can be pickled for worker processes.
+
+    Example:
+        >>> detok = Detokenizer.from_pretrained("openai-community/gpt2")
     """
 
     def __init__(self, source: Source | Vocabulary) -> None:
@@ -39,9 +41,18 @@ class Detokenizer:
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any) -> Self:
-        """From a tokenizer of transformers, tokenizers, tiktoken, sentencepiece or mistral-common.
+        """Make a detokenizer from a live tokenizer. Tokens added later need a new one.
 
-        Tokens that are added to it afterwards need a new detokenizer.
+        Args:
+            tokenizer: From transformers, tokenizers, tiktoken, sentencepiece or mistral-common.
+        Returns:
+            A detokenizer that gives the text of the tokenizer's own `decode`.
+        Raises:
+            TypeError: It is not such a tokenizer.
+        Example:
+            >>> from tokenizers import Tokenizer
+            >>> gpt2 = Tokenizer.from_pretrained("openai-community/gpt2")
+            >>> detok = Detokenizer.from_tokenizer(gpt2)
         """
         return cls(live.describe(tokenizer))
 
@@ -49,7 +60,18 @@ class Detokenizer:
     def from_pretrained(
         cls, name_or_path: str | os.PathLike[str], *, revision: str | None = None
     ) -> Self:
-        """From a Hub name, a folder, or a tokenizer.json, rank file, .model or tekken.json."""
+        """Load a detokenizer. Remote code is never run.
+
+        Args:
+            name_or_path: A Hub name, a folder, a tokenizer.json, rank file, .model or tekken.json.
+            revision: The branch, tag or commit of a name on the Hub.
+        Returns:
+            A detokenizer for that tokenizer.
+        Raises:
+            OSError, ValueError, ImportError: The file is missing, is broken, or needs an extra.
+        Example:
+            >>> detok = Detokenizer.from_pretrained("openai-community/gpt2")
+        """
         path = files.choose(found := files.locate(name_or_path, revision))
         with files.blame(path):
             # Rank files and Tekken list each token's bytes, which no class changes.
@@ -63,19 +85,53 @@ class Detokenizer:
 
     @property
     def fallback_reason(self) -> str | None:
-        """None on the fast path. Otherwise, why the tokenizer's own `decode` does the work."""
+        """Why the tokenizer's own, slower `decode` does the work, or None if a table does."""
         return self._fallback_reason
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        """The text of the ids. Invalid bytes become U+FFFD, and an unknown id is empty."""
+        """Decode a whole sequence.
+
+        Args:
+            ids: A list, array or tensor of token ids, [tokens].
+            skip_special_tokens: Hide special tokens, such as EOS.
+        Returns:
+            The text. Invalid bytes become U+FFFD, and an unknown id is empty.
+        Raises:
+            TypeError: An id is not an integer.
+        Example:
+            >>> Detokenizer.from_pretrained("openai-community/gpt2").decode([15496, 995])
+            'Hello world'
+        """
         return self._decoder.decode(ids, skip_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """The bytes that the token adds in the middle of a text."""
+        """Look up the bytes of one token.
+
+        Args:
+            token_id: The token's id. One outside the vocabulary is empty.
+        Returns:
+            The bytes that the token adds in the middle of a text.
+        Raises:
+            TypeError: The id is not an integer.
+        Example:
+            >>> Detokenizer.from_pretrained("openai-community/gpt2").token_bytes(995)
+            b' world'
+        """
         return self._decoder.token_bytes(token_id)
 
     def token_text(self, token_id: int) -> str:
-        r"""The token as text, or spelled like `bytes:\xf0\x9f` if it is not valid UTF-8."""
+        r"""Show one token as text, as logprob candidates need.
+
+        Args:
+            token_id: The token's id. One outside the vocabulary is empty.
+        Returns:
+            The token's bytes as text, or spelled out if they are not valid UTF-8.
+        Raises:
+            TypeError: The id is not an integer.
+        Example:
+            >>> print(Detokenizer.from_pretrained("openai-community/gpt2").token_text(47249))
+            bytes:\xf0\x9f\x98
+        """
         piece = self._decoder.token_bytes(token_id)
         try:
             return piece.decode()
@@ -92,10 +148,22 @@ class Detokenizer:
         include_stop: bool = False,
         min_tokens: int = 0,
     ) -> Stream:
-        """Start the text that follows `prompt_ids`.
+        """Start to decode one sequence, a token at a time.
 
-        The stream ends at the first stop string or stop token after `min_tokens` tokens, and
-        shows it only with `include_stop`.
+        Args:
+            prompt_ids: The ids that the text follows. They give no text themselves.
+            skip_special_tokens: Hide special tokens, such as EOS.
+            stop, stop_token_ids: Strings and ids that end the stream. The first to complete wins.
+            include_stop: Show the stop string or stop token.
+            min_tokens: Stops do not count in this many tokens at the start.
+        Returns:
+            A new `Stream`, for one thread at a time.
+        Raises:
+            TypeError, ValueError: A wrong type, an empty stop string, or stops over the limits.
+        Example:
+            >>> stream = Detokenizer.from_pretrained("openai-community/gpt2").stream(stop="!")
+            >>> [stream.step(token) for token in (15496, 0)], stream.stop_reason
+            (['Hello', ''], '!')
         """
         stop_ids = [stop_token_ids] if isinstance(stop_token_ids, int) else stop_token_ids
         return Stream(
@@ -112,7 +180,7 @@ def spell(piece: bytes) -> str:
 
 
 def decoder_of(detokenizer: Detokenizer) -> Table | Window:
-    """For the engine adapters, which work below the public API."""
+    """The table or the fallback inside, for the engine adapters."""
     return detokenizer._decoder
 
 

@@ -24,8 +24,7 @@ from gen_plugins.text.vocabulary import Vocabulary
 
 JSON, CONFIG, MODEL_CONFIG = "tokenizer.json", "tokenizer_config.json", "config.json"
 # In a folder, the first of these that exists is the tokenizer.
-PREFERRED = [JSON, "tekken.json", "*.tiktoken", "tiktoken.model", "*.model"]
-PREFERRED += ["tokenizer.model.v*"]
+PREFERRED = [JSON, "tekken.json", "*.tiktoken", "tiktoken.model", "*.model", "tokenizer.model.v*"]
 _FOR_TRANSFORMERS = [MODEL_CONFIG, "vocab.*", "merges.txt", "*_tokens*.json", "*.spm"]
 
 
@@ -109,9 +108,8 @@ def describe(path: Path) -> Source | Vocabulary:
         case str(text):
             return ranks.from_rank_file(ranks.listed(text), read_config(path.with_name(CONFIG)))
         case document:
-            return (
-                hub.from_json(document) if "model" in document else ranks.from_tekken_json(document)
-            )
+            parse = hub.from_json if "model" in document else ranks.from_tekken_json
+            return parse(document)
 
 
 def is_sentence_piece(path: Path) -> bool:

@@ -12,7 +12,7 @@ from gen_plugins.text.file_tokenizers import Ranks, SentencePieces
 
 class Loaded(NamedTuple):
     tokenizer: Any
-    eos_token: str | None = None  # Where the tokenizer itself does not know it.
+    eos_token: str | None = None  # From the configuration, for a tokenizer that does not know it.
     is_file: bool = False  # No class of transformers has adjusted it.
 
 

@@ -16,21 +16,17 @@ Decode = Callable[[list[int], bool], str]
 class Source:
     """A tokenizer whose table is a guess until it is checked."""
 
-    decode: Decode
-    """Must be picklable, as a detokenizer without a table keeps it."""
+    decode: Decode  # Must be picklable, as a detokenizer without a table keeps it.
     ids: Collection[int]
     guesses: Iterable[Vocabulary] = ()
     why_no_guess: str = ""
-    unchecked: Collection[int] = ()
-    """Ids on which we differ from `decode` on purpose."""
-    hides_special: bool = False
-    """Whether `decode` has no way to show special tokens."""
-    rewrites: bool = False
-    """Whether a later token can change text that is already decoded."""
+    unchecked: Collection[int] = ()  # The ids that we decode differently on purpose.
+    hides_special: bool = False  # `decode` has no way to show special tokens.
+    rewrites: bool = False  # A later token can change text that is already decoded.
 
 
 def is_failure(error: BaseException) -> bool:
-    """An exception or a Rust panic, which `except Exception` lets through. Not an interrupt."""
+    """Whether this is an exception or a Rust panic, and not an interrupt such as Ctrl-C."""
     return isinstance(error, Exception) or type(error).__name__ == "PanicException"
 
 

@@ -12,16 +12,15 @@ Piece = TypeVar("Piece", str, bytes)
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A text is its tokens' pieces, joined and read as UTF-8."""
+    """The bytes of each token. A text is its tokens' pieces, joined and read as UTF-8.
 
-    pieces: list[bytes]
-    """By id. An id that is not in use has an empty piece and an empty opener."""
-    special: Collection[int]
-    """The ids that `skip_special_tokens` hides."""
-    openers: list[bytes] | None = None
-    """By id, the piece at the very start of a text, where many tokenizers drop a space."""
-    opens_until_text: bool = False
-    """Whether a text is still at its start after an empty opener."""
+    An *opener* is a token's piece at the very start of a text, where many tokenizers drop a space.
+    """
+
+    pieces: list[bytes]  # [vocabulary]. An id that is not in use has an empty piece and opener.
+    special: Collection[int]  # The ids that `skip_special_tokens` hides.
+    openers: list[bytes] | None = None  # [vocabulary]
+    opens_until_text: bool = False  # A text is still at its start after an empty opener.
 
     def __post_init__(self) -> None:
         check_id(len(self.pieces) - 1 if self.pieces else 0)
@@ -34,7 +33,7 @@ class Vocabulary:
                 )
 
     def without(self, ids: Collection[int]) -> "Vocabulary":
-        """The same, with some ids out of use."""
+        """A copy in which these ids decode to nothing."""
 
         def emptied(pieces: list[bytes]) -> list[bytes]:
             return [b"" if i in ids else piece for i, piece in enumerate(pieces)]

@@ -10,17 +10,16 @@ from gen_plugins.text.source import Source, run
 
 SHORT, LONG = 24, 96
 """A window is cut when it passes SHORT ids, if that keeps its text, and in any case past LONG."""
-REWRITE_REACH = 32
-"""Characters that are held back from a decoder that can rewrite its text."""
+REWRITE_MARGIN = 32  # Characters that are held back from a decoder that can rewrite its text.
 
 
 class Window:
-    """Has the methods of a `Table`."""
+    """Stands in for a `Table`, and calls the tokenizer's own `decode`."""
 
     def __init__(self, source: Source) -> None:
         self._decode = source.decode
         self._ids = frozenset(source.ids)
-        self.reach = REWRITE_REACH if source.rewrites or self._seen_to_rewrite() else 0
+        self.margin = REWRITE_MARGIN if source.rewrites or self._seen_to_rewrite() else 0
         # A token is read after this one, as decoders trim the start of a text.
         words = (i for i in sorted(self._ids) if self._try([i], True).isalpha())
         self._lead = [word] if (word := next(words, None)) is not None else []
@@ -88,7 +87,7 @@ class WindowReader(Reader):
         # U+FFFD at the end may be the start of a character, for three tokens at most.
         doubtful = _replacements(self.text)
         self.waited = self.waited + 1 if doubtful else 0
-        held = (doubtful if self.waited <= 3 else min(doubtful, 3)) + self.window.reach
+        held = (doubtful if self.waited <= 3 else min(doubtful, 3)) + self.window.margin
         fresh = self._send(len(self.text) - held)
         settled = not 0 < self.waited <= 3
         if settled and len(self.ids) > (SHORT if fresh and not doubtful else LONG):
@@ -116,7 +115,7 @@ class WindowReader(Reader):
                 return ""
         if len(ids) <= LONG:
             return ""
-        # The tail is silent. Keep the ids before the silence, and the last few.
+        # The latest ids give no text. Keep those that came before them, and the last few.
         for self.ids in (ids[: LONG // 2 + 8] + ids[-8:], ids[-8:]):
             if (text := self.window.decode(self.ids, self.skip)) == self.text:
                 return ""

@@ -21,14 +21,14 @@ def read_csv(path: Path, options: Options, account: Account) -> Iterator[Batch]:
 
 
 def read_tsv(path: Path, options: Options, account: Account) -> Iterator[Batch]:
-    """Where a single column would do, its commas are part of the cells."""
+    """Read a TSV. If only one column is wanted, commas are never taken for the delimiter."""
     if options.delimiter is None and set(options.wanted) <= {1, "1"}:
         options = replace(options, delimiter="\t")
     return read_table(path, options, account, "\t")
 
 
 def read_table(path: Path, options: Options, account: Account, usual: str) -> Iterator[Batch]:
-    """`usual` is the delimiter of a file that shows none."""
+    """Read a table. `usual` is the delimiter of a file that shows none."""
     text = Text(path, options.encoding)
     lines = chain.from_iterable(text.blocks())
     sample: list[str] = []

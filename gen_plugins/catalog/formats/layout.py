@@ -27,11 +27,11 @@ _USUAL_NAME = re.compile(
 class Layout:
     delimiter: str
     names: Sequence[str | None]
-    header: list[str] | None  # As it is written.
+    header: list[str] | None  # The header's cells, with their spaces.
     header_line: int  # 0 if there is no header.
     top: int  # The first line after any `sep=`.
-    width: int  # With any empty cells that end every row.
-    is_full: bool  # The last column is never empty, so an empty cell after it has not been pushed.
+    width: int  # The cells in a row, counting empty ones that end every row.
+    is_full: bool  # The last column is always filled, so extra empty cells are only padding.
 
 
 def layout_of(
@@ -47,13 +47,13 @@ def layout_of(
     at = _header_row(path, rows, options, account) if rows else None
     width = _commonest_width(rows)
     if at is None:
-        used = max((_used(cells[:width]) for _, cells in rows), default=1)
+        used = max((_filled_width(cells[:width]) for _, cells in rows), default=1)
         return Layout(delimiter, [None] * used, None, 0, top, width, is_full=False)
     line, header = rows[at]
-    names = [cell.strip() for cell in header[: _used(header)]]
+    names = [cell.strip() for cell in header[: _filled_width(header)]]
     body = [cells for _, cells in rows[at + 1 :]]
-    is_full = all(_used(cells) >= len(names) for cells in body)
-    only_empty_more = all(_used(cells) <= len(names) for cells in body)
+    is_full = all(_filled_width(cells) >= len(names) for cells in body)
+    only_empty_more = all(_filled_width(cells) <= len(names) for cells in body)
     width = max(len(header), width if only_empty_more else 0)
     return Layout(delimiter, names, header, line, top, width, is_full)
 
@@ -64,11 +64,11 @@ def _filled_rows(
     rows: list[Record] = []
     with suppress(InputError):  # The sample may end inside quotes. A real fault is met again.
         found = records(path, lines, delimiter, options, Account(), top)
-        rows.extend(row for row in found if _used(row[1]))
+        rows.extend(row for row in found if _filled_width(row[1]))
     return rows
 
 
-def _used(cells: list[str]) -> int:
+def _filled_width(cells: list[str]) -> int:
     """The number of cells up to the last one that is filled."""
     return next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)
 
@@ -79,11 +79,11 @@ def _commonest_width(rows: list[Record]) -> int:
 
 
 def _delimiter(path: Path, lines: list[str], options: Options, usual: str) -> str:
-    """The one that shows the named columns, or else that splits the most rows evenly."""
+    """The delimiter that shows the named columns, or else splits the most rows evenly."""
     tables = {each: _filled_rows(path, lines, each, options) for each in _NOT_IN_TEXT + ",;|"}
     names = names_in(options)
     widths = {
-        delimiter: max((len(rows[at][1]) for at in _naming(rows, names)), default=0)
+        delimiter: max((len(rows[at][1]) for at in _rows_with_names(rows, names)), default=0)
         for delimiter, rows in tables.items()
     }
     if widest := max(widths.values()):
@@ -98,18 +98,18 @@ def _delimiter(path: Path, lines: list[str], options: Options, usual: str) -> st
 
 
 def _header_row(path: Path, rows: list[Record], options: Options, account: Account) -> int | None:
-    """Which of `rows` is the header. Those above it are a title."""
+    """The index of the header among `rows`, or None. The rows above it are titles."""
     if options.header is False:
         return None
     top = [[cell.strip() for cell in cells] for _, cells in rows[:MAX_TITLE_ROWS]]
     width = _commonest_width(rows)
-    if naming := _naming(rows, names := names_in(options)):
+    if naming := _rows_with_names(rows, names := names_in(options)):
         return next((at for at in naming if len(top[at]) >= width), naming[0])
-    used = Counter(_used(cells) for _, cells in rows).most_common(1)[0][0]
-    at = next((at for at, cells in enumerate(top) if _used(cells) >= used), 0)
+    used = Counter(_filled_width(cells) for _, cells in rows).most_common(1)[0][0]
+    at = next((at for at, cells in enumerate(top) if _filled_width(cells) >= used), 0)
     if width == 1 and (titled := _under_a_title(rows)) is not None:
         at = titled
-    cells = top[at][: _used(top[at])]
+    cells = top[at][: _filled_width(top[at])]
     if options.header or names:
         return at
     has_name = any(map(_is_usual_name, cells))
@@ -135,8 +135,8 @@ def _header_row(path: Path, rows: list[Record], options: Options, account: Accou
     return at
 
 
-def _naming(rows: list[Record], names: list[Column]) -> list[int]:
-    """Which of the first rows hold all the names."""
+def _rows_with_names(rows: list[Record], names: list[Column]) -> list[int]:
+    """The indexes of the first rows that hold all the names."""
     top = enumerate(rows[:MAX_TITLE_ROWS] if names else [])
     return [at for at, (_, cells) in top if all(named(cells, name) for name in names)]
 
@@ -146,7 +146,7 @@ def _is_usual_name(cell: str) -> bool:
 
 
 def _under_a_title(rows: list[Record]) -> int | None:
-    """In a single column, only an empty line sets a title apart from the header."""
+    """Find a single column's header below a title, which only an empty line sets apart."""
     for at in range(1, min(len(rows), 6)):
         if rows[at][0] > rows[at - 1][0] + 1:
             alone = not _is_usual_name(rows[0][1][0])

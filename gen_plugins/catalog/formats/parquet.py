@@ -16,7 +16,7 @@ from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import first_bytes, parsing, uncompressed
 from gen_plugins.errors import InputError, file_errors, require
 
-# With one of these, the parts in a folder are not the table.
+# If a folder holds one of these, reading all its parts would not give the table.
 _NOT_JUST_PARTS = {
     "_delta_log": "is a Delta table, whose folder also keeps deleted rows. Export it as Parquet",
     ".hoodie": "is a Hudi table, whose folder also keeps deleted rows. Export it as Parquet",
@@ -53,7 +53,7 @@ def read(path: Path, options: Options, _: Account) -> Iterator[Batch]:
 
 
 def _parts(folder: Path) -> list[Path]:
-    """In the order of their names, with part 2 before part 10."""
+    """The folder's files in the order of their names, with part 2 before part 10."""
 
     def fail(error: OSError) -> None:
         raise error

@@ -91,7 +91,7 @@ class _Backslashes:
         self._rfc = re.compile(line.format(r'"(?:[^"]|"")*+"', re.escape(delimiter)))
 
     def translated(self, line: str, where: str, is_inside: bool) -> str:
-        """`is_inside` a quoted cell that began on an earlier line."""
+        """Rewrite a line. With `is_inside`, it starts in a quoted cell from the line before."""
         opened = '"' * is_inside + line
         plain = self._QUOTED.sub(self._unescaped, opened)[is_inside:]
         if self._escape is None and plain != line:

@@ -28,7 +28,7 @@ _FLOATS = ("torch.float16", "torch.float32", "torch.float64")
 
 
 class _Rounded(np.ndarray):
-    """float32 values that were of a narrower type."""
+    """Marks float32 values that were widened from a type such as bfloat16."""
 
 
 def read_npy(path: Path, options: Options, _: Account) -> Iterator[Batch]:
@@ -84,7 +84,7 @@ def read_pt(path: Path, options: Options, _: Account) -> Iterator[Batch]:
 
 
 def _as_array(tensor: Any) -> Array | str:
-    """A float that NumPy lacks, and that rounds from 257 up, can only be an attribute."""
+    """Convert to NumPy. bfloat16 and the like round from 257 up, so they cannot hold codes."""
     if not tensor.is_floating_point() or str(tensor.dtype) in _FLOATS:
         return tensor.numpy(force=True)
     is_column = tensor.ndim == 1
@@ -102,7 +102,7 @@ def read_safetensors(path: Path, options: Options, _: Account) -> Iterator[Batch
 
 
 def _batches(path: Path, saved: Array | Mapping[str, Any], options: Options) -> Iterator[Batch]:
-    """Named arrays are the columns. One that cannot hold items is given as its type's name."""
+    """Read one array [rows, levels], or named columns. An unusable one is its type's name."""
     if isinstance(saved, Mapping) and list(saved) != [""]:
         choice, arrays = choose(path, list(saved), options), list(saved.values())
         numbers = [at for at in choice.attributes.values() if _is_numeric_column(arrays[at])]

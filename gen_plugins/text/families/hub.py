@@ -24,7 +24,7 @@ def from_json(document: dict[str, Any]) -> Source:
 
 
 def describe(tokenizer: Any) -> Source:
-    """Takes a `Tokenizer`, or the `CompiledTokenizer` of 1.0."""
+    """Describe a `Tokenizer`, or the `CompiledTokenizer` of 1.0."""
     ready = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     added = getattr(ready, "added_tokens", None)
     added = ready.get_added_tokens_decoder() if added is None else added
@@ -49,7 +49,7 @@ def describe(tokenizer: Any) -> Source:
 
 
 def _decoders(tokenizer: Any) -> list[list[hub_decoders.Step]]:
-    """What the tokenizer's decoder may be."""
+    """The steps of the tokenizer's decoder, or the usual candidates if it does not show them."""
     if not hasattr(tokenizer, "decoder"):  # A compiled tokenizer does not say.
         return hub_decoders.USUAL_DECODERS
     if tokenizer.decoder is None:

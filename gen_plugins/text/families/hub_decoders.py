@@ -75,7 +75,7 @@ def guess(
 
 
 def _edit(step: Step, tokens: list[str], first: list[str]) -> tuple[list[str], list[str]] | None:
-    """Each token after the step, within a text and as its first. None for other steps."""
+    """Apply a step to each token, both inside a text and as its first. None if it cannot be."""
     match step:
         case {"type": "Replace", "pattern": {"String": str(old)}, "content": str(new)} if old:
             if len(new) * max(token.count(old) for token in tokens) > MAX_TOKEN_BYTES:

@@ -35,7 +35,7 @@ def listed(text: str) -> dict[int, bytes]:
 
 def from_rank_file(ranks: dict[int, bytes], config: dict[str, Any]) -> Vocabulary:
     """`config` is the tokenizer_config.json beside the file, where Kimi keeps added tokens."""
-    pieces, special, named = dict(ranks), set(), named_specials(config)
+    pieces, special, named = dict(ranks), set(), _named_specials(config)
     for key, token in (config.get("added_tokens_decoder") or {}).items():
         pieces[int(key)] = token["content"].encode()
         if token.get("special") or token["content"] in named:
@@ -43,7 +43,7 @@ def from_rank_file(ranks: dict[int, bytes], config: dict[str, Any]) -> Vocabular
     return Vocabulary(by_id(pieces, b""), special)
 
 
-def named_specials(config: dict[str, Any]) -> list[Any]:
+def _named_specials(config: dict[str, Any]) -> list[Any]:
     tokens = [value for key, value in config.items() if key.endswith("_token")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         tokens += config.get(key) or ()

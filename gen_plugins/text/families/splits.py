@@ -17,7 +17,6 @@ def _cased_words(without: str = "") -> str:
 
 
 _WORDS = rf"{_ENDING}|{_LEAD}\p{{L}}+"
-QWEN = _pattern(_WORDS, digits="")
 
 # By the number of ranks in the file.
 BY_SIZE = {
@@ -27,9 +26,8 @@ BY_SIZE = {
         r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
     ),
     **dict.fromkeys((100_256, 128_000), _pattern(_WORDS)),  # cl100k and Llama 3
-    151_643: QWEN,
+    151_643: _pattern(_WORDS, digits=""),  # Qwen
     163_584: _pattern(r"\p{Han}+|" + _cased_words(r"&&[^\p{Han}]")),  # Kimi
-    **dict.fromkeys(
-        (199_998, 200_000), _pattern(_cased_words(), after_marks="/")
-    ),  # o200k, Llama 4
+    # o200k and Llama 4
+    **dict.fromkeys((199_998, 200_000), _pattern(_cased_words(), after_marks="/")),
 }
