@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gen_plugins.beam.boosts import boost_of_each
+from gen_plugins.beam.per_prompt import one_for_each
 from gen_plugins.errors import InputError
 from gen_plugins.rows.ids import as_ids
 from gen_plugins.serving.constraint import Constraint
@@ -43,14 +43,12 @@ def packed(bonuses: Bonuses, boost: Any, constraint: Constraint) -> Packed | Non
     return Packed([array.tobytes() for array in arrays], boost if is_shared else "")
 
 
-def checked_boosts(
-    boost: Any, prompts: int, constraint: Constraint, *, strict: bool
-) -> Sequence[Any]:
-    """One for each prompt. With `strict`, their ids must be in the served trie."""
-    each = boost_of_each(boost, prompts)
+def checked_boosts(boost: Any, constraints: Sequence[Constraint], *, strict: bool) -> Sequence[Any]:
+    """One for each prompt's constraint. With `strict`, their ids must be in the served trie."""
+    each = one_for_each("boosts", boost, len(constraints))
     for own in {id(own): own for own in each if isinstance(own, Mapping)}.values():
         if len(own) > MAX_BOOSTS:
             raise InputError(f"boost has {len(own):,} ids, and the limit is {MAX_BOOSTS:,}")
-        if strict and constraint.snapshot is not None:
-            view_of(constraint.snapshot.trie).check_known(as_ids(list(own), "boost"), "boost")
+        if strict and (snapshot := constraints[0].snapshot) is not None:
+            view_of(snapshot.trie).check_known(as_ids(list(own), "boost"), "boost")
     return each

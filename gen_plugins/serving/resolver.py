@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from gen_plugins.errors import InputError
+from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.ids import Ids, as_ids
 from gen_plugins.serving import choices
 from gen_plugins.serving.constraint import Constraint
@@ -101,6 +101,25 @@ class Resolver:
             self._ready(part, request)
         return constraint
 
+    def resolve_each(self, requests: Sequence[TrieRequest]) -> list[Constraint]:
+        """The constraint of each prompt of a batch, all on one version of the trie they name."""
+        if not requests:
+            return []
+        if (name := self._name(requests[0])) is None:
+            raise InputError(f"trie must be the name of a trie, not {requests[0].name!r}")
+        snapshot, made = self._store.get(name), {}
+        for number, request in enumerate(requests):
+            if id(request) in made:
+                continue
+            try:
+                made[id(request)] = self._served(name, request, snapshot)
+            except (InputError, InputTypeError) as error:
+                if all(each is request for each in requests):
+                    raise
+                raise type(error)(f"prompt {number}: {error}") from None
+            self._ready(made[id(request)], request)
+        return [made[id(request)] for request in requests]
+
     def _listed(self, strings: list[str]) -> Constraint | None:
         return self._choice(choices.digest(strings), strings).result()
 
@@ -159,8 +178,10 @@ class Resolver:
             raise InputError("trie_include, trie_exclude and trie_where need a trie to filter")
         return None if name == NONE else name
 
-    def _served(self, name: str, request: TrieRequest) -> Constraint:
-        snapshot = self._store.get(name)
+    def _served(
+        self, name: str, request: TrieRequest, snapshot: Snapshot | None = None
+    ) -> Constraint:
+        snapshot = snapshot or self._store.get(name)
         recipe = self._store.recipe(name, snapshot)
         if not request.is_filtered:
             return Constraint(snapshot.trie, recipe, snapshot)

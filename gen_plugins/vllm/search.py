@@ -4,10 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gen_plugins.beam.hits import Hit
-from gen_plugins.beam.options import Renormalize, SearchOptions, check_count
+from gen_plugins.beam.options import Renormalize, check_count
 from gen_plugins.errors import require
 from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie.bonuses import Boost
+
+Ids = Iterable[ItemId]
+Where = Mapping[str, Any]
 
 
 def search(
@@ -15,9 +18,9 @@ def search(
     trie: str,
     prompts: Any,
     *,
-    include: Iterable[ItemId] | None = None,
-    exclude: Iterable[ItemId] | None = None,
-    where: Mapping[str, Any] | None = None,
+    include: Ids | Iterable[Ids | None] | None = None,
+    exclude: Ids | Iterable[Ids | None] | None = None,
+    where: Where | Sequence[Where | None] | None = None,
     strict: bool = False,
     lora_request: Any = None,
     num_beams: int = 10,
@@ -40,10 +43,13 @@ def search(
     Args:
         llm: A `vllm.LLM` whose `additional_config` names its tries.
         trie: The name of one of those.
-        prompts: As for `LLM.generate`.
+        prompts: One or several. Each is a prompt as for `LLM.generate`, or a chat: a list of
+            messages, or `{"messages": [...]}` with options of `LLM.chat` such as
+            `chat_template_kwargs`.
         include: Search only the items with these ids.
         exclude: Leave out the items with these ids.
-        where: Search only the items whose attributes match, as for `Trie.filter`.
+        where: Search only the items whose attributes match, as for `Trie.filter`. Each of these
+            three may also be a list with one entry for each prompt, and None where it has no rule.
         strict: Refuse an id that the trie lacks, which is otherwise passed over.
         lora_request: One adapter, or a list with one for each prompt.
         batch_size: The most prompts that the engine is given at once.
@@ -64,17 +70,8 @@ def search(
     """
     given = dict(locals())
     require("vllm", "vllm")
-    from gen_plugins.serving.requests import TrieRequest
     from gen_plugins.vllm.frontend import offline
 
-    options = SearchOptions.among(given)
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    arguments = {
-        "trie": trie,
-        "trie_include": include,
-        "trie_exclude": exclude,
-        "trie_where": where,
-    }
-    asked = TrieRequest.of(arguments, strict=strict)
-    return offline.search(llm, asked, prompts, options, seed, boost, lora_request, batch_size)
+    return offline.search(llm, given)

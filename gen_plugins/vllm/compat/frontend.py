@@ -82,6 +82,7 @@ WITH_TRIES = (
     ),
     Wraps("vllm", "LLM.beam_search", "prompts params", by="frontend.offline:beam_search"),
     Calls("vllm", "LLM._preprocess_cmpl", "prompts"),
+    Calls("vllm", "LLM._preprocess_chat", "conversations"),
     Calls("vllm", "LLM._render_and_run_requests", "prompts params output_type"),
     Calls("vllm.v1.engine.llm_engine", "LLMEngine.abort_request", "request_ids internal"),
     # Schemas

@@ -153,7 +153,7 @@ def rules_of(params: Any, constrained: wire.Constrained) -> tuple[SearchOptions,
         length_penalty=params.length_penalty,
     )
     options, boost = with_arguments(options, constrained.search_arguments or {})
-    return options, checked_boosts(boost, 1, constrained.constraint, strict=False)[0]
+    return options, checked_boosts(boost, [constrained.constraint], strict=False)[0]
 
 
 def check_searchable(front_end: FrontEnd, options: SearchOptions) -> None:

@@ -12,7 +12,7 @@ from gen_plugins.beam.query import warn_if_nothing_fits
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError
 from gen_plugins.serving.boosts import checked_boosts
-from gen_plugins.serving.requests import TrieRequest, check_options
+from gen_plugins.serving.requests import check_options, requests_of_each
 from gen_plugins.serving.searches import search_arguments
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import (
@@ -20,9 +20,8 @@ from gen_plugins.vllm.compat import (
     BeamSearchSequence,
     RequestOutput,
     SamplingParams,
-    prompt_to_seq,
 )
-from gen_plugins.vllm.frontend import arguments, tools
+from gen_plugins.vllm.frontend import arguments, prompts, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beam_text import logprobs_of
 from gen_plugins.vllm.frontend.beams import Beams, refuse_other_constraints, rules_of
@@ -76,10 +75,10 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
         check_options(params)
         extra = search_arguments(getattr(params, "extra_args", None))
         constrained = wire.Constrained(constraint, search_arguments=extra)
-        rules, prompts = rules_of(params, constrained), llm._preprocess_cmpl(given["prompts"])
-        searches = [Beams(front_end, constrained, prompt, *rules) for prompt in prompts]
-    loras = _per_prompt("LoRA requests", given.get("lora_request"), len(prompts))
-    priorities = _per_prompt("priorities", given.get("priority") or 0, len(prompts))
+        rules, rendered = rules_of(params, constrained), llm._preprocess_cmpl(given["prompts"])
+        searches = [Beams(front_end, constrained, prompt, *rules) for prompt in rendered]
+    loras = _per_prompt("LoRA requests", given.get("lora_request"), len(rendered))
+    priorities = _per_prompt("priorities", given.get("priority") or 0, len(rendered))
     _run(llm, searches, loras, priorities, given.get("concurrency_limit"))
     skip = getattr(params, "skip_special_tokens", True)
     return [
@@ -101,41 +100,34 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
     ]
 
 
-def search(
-    llm: Any,
-    asked: TrieRequest,
-    prompts: Any,
-    options: SearchOptions,
-    seed: Any,
-    boost: Any,
-    lora_request: Any,
-    batch_size: int | None,
-) -> list[list[Hit]]:
-    """`gen_plugins.vllm.search`, once vLLM is known to be there."""
+def search(llm: Any, given: dict[str, Any]) -> list[list[Hit]]:
+    """`gen_plugins.vllm.search`, once vLLM is known to be there. `given` has its arguments."""
     if (front_end := front_end_of(getattr(llm, "llm_engine", None))) is None:
         raise InputError(
             'this LLM has no tries. Give it additional_config={"gen_plugins": {"tries": '
             '{"default": "catalog.trie"}}}, and leave the gen_plugins_trie plugin on'
         )
-    if (constraint := front_end.resolver.resolve(asked)) is None:
-        raise InputError(f"trie must be the name of a trie, not {asked.name!r}")
-    rendered, constrained = (
-        llm._preprocess_cmpl(prompt_to_seq(prompts)),
-        wire.Constrained(constraint),
+    listed = prompts.listed(given["prompts"])
+    options = with_seeds(SearchOptions.among(given), given["seed"], len(listed))
+    loras = _per_prompt("LoRA requests", given["lora_request"], len(listed))
+    constraints = front_end.resolver.resolve_each(
+        requests_of_each(given["trie"], given, len(listed))
     )
-    boosts = checked_boosts(boost, len(rendered), constraint, strict=asked.strict)
-    each = zip(rendered, with_seeds(options, seed, len(rendered)), boosts, strict=True)
-    searches = [Beams(front_end, constrained, *own) for own in each]
-    loras = _per_prompt("LoRA requests", lora_request, len(searches))
-    _run(llm, searches, loras, [0] * len(searches), batch_size)
+    boosts = checked_boosts(given["boost"], constraints, strict=given["strict"])
+    each = zip(prompts.render(llm, listed), constraints, options, boosts, strict=True)
+    searches = [
+        Beams(front_end, wire.Constrained(constraint, chat), prompt, *rules)
+        for (prompt, chat), constraint, *rules in each
+    ]
+    _run(llm, searches, loras, [0] * len(searches), given["batch_size"])
     return [beams.hits() for beams in searches]
 
 
-def _per_prompt(name: str, given: Any, prompts: int) -> Sequence[Any]:
+def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
     if not isinstance(given, Sequence):
-        return [given] * prompts
-    if len(given) != prompts:
-        raise InputError(f"there are {len(given)} {name} for {prompts} prompts")
+        return [given] * count
+    if len(given) != count:
+        raise InputError(f"there are {len(given)} {name} for {count} prompts")
     return given
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import uuid
-from functools import partial
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Annotated, Any, TypeVar
 
@@ -14,10 +14,11 @@ from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError
 from gen_plugins.serving.boosts import checked_boosts
+from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.limits import MAX_PROMPTS
 from gen_plugins.serving.line import all_or_none
 from gen_plugins.serving.names import DEFAULT
-from gen_plugins.serving.requests import TrieRequest, id_list, where_text
+from gen_plugins.serving.requests import requests_of_each
 from gen_plugins.serving.resolver import run_aside
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import item_count
@@ -53,7 +54,7 @@ class SearchRequest(BaseModel):
     # Their entries are checked off the event loop.
     include: list[Any] | None = None
     exclude: list[Any] | None = None
-    where: dict[str, Any] | None = None
+    where: dict[str, Any] | List[dict[str, Any] | None] | None = None
     strict: bool = False
     boost: Any = None
     max_per_prefix: tuple[StrictInt, StrictInt] | None = None
@@ -128,16 +129,18 @@ async def _search(
     front_end.store.get(request.trie)  # Here "none" is no name, but an error.
     serving, inner = _as_vllm_requests(request, raw_request.app.state)
     each = with_seeds(options, request.seed, len(inner))
-    filters = id_list("include", request.include), id_list("exclude", request.exclude)
-    asked = TrieRequest(request.trie, *filters, where_text("where", request.where), request.strict)
-    constraint = await front_end.resolver.resolve_async(asked)
-    assert constraint is not None
-    # Working a boost out can take long, and other requests must go on.
+
+    def rules() -> tuple[list[Constraint], Sequence[Any]]:
+        asked = requests_of_each(request.trie, vars(request), len(inner))
+        constraints = front_end.resolver.resolve_each(asked)
+        return constraints, checked_boosts(request.boost, constraints, strict=request.strict)
+
+    # Working rules out can take long, and other requests must go on.
     is_plain = request.boost is None
-    check = partial(checked_boosts, request.boost, len(inner), constraint, strict=request.strict)
-    boosts = await run_aside(check, inline=is_plain)
+    has_filter = any(each is not None for each in (request.include, request.exclude, request.where))
+    constraints, boosts = await run_aside(rules, inline=is_plain and not has_filter)
     searches = []
-    for own, *rules in zip(inner, each, boosts, strict=True):
+    for own, constraint, *own_rules in zip(inner, constraints, each, boosts, strict=True):
         if request.messages is None:
             rendered, chat = await serving.render_completion_request(own), None
         else:
@@ -148,7 +151,7 @@ async def _search(
         (prompt,) = rendered if request.messages is None else rendered[1]
         constrained = wire.Constrained(constraint, chat)
         searches.append(
-            await run_aside(Beams, front_end, constrained, prompt, *rules, inline=is_plain)
+            await run_aside(Beams, front_end, constrained, prompt, *own_rules, inline=is_plain)
         )
         refuse_if_nothing_fits(searches[-1])
     passed_on = {
@@ -158,7 +161,7 @@ async def _search(
     searcher = Searcher(front_end, serving.engine_client, passed_on)
     await all_or_none(searcher.run(beams, f"trie-{uuid.uuid4().hex}") for beams in searches)
     results = [{"hits": _hits(beams, with_logprobs=request.logprobs)} for beams in searches]
-    reply = {"trie": request.trie, "version": constraint.recipe.version}
+    reply = {"trie": request.trie, "version": constraints[0].recipe.version}
     found = results[0] if request.prompts is None else {"results": results}
     return JSONResponse(reply | found | {"usage": _usage(searches)})
 

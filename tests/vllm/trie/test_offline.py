@@ -213,6 +213,43 @@ def test_filters_and_a_seed_for_each_prompt(llm, world, route):
         assert_as_transformers(world, [hits], trie, [PROMPT], seed=seed, **options)
 
 
+def test_each_prompt_has_its_own_rules(llm, world, route):
+    rules = {
+        "include": [None, np.array(CITIES[:4]), None, set(CITIES[1:])],
+        "exclude": (["Lyon", "Nice"], [], None, iter(["Lille"])),
+        "where": [None, {"size": {"$gt": 4}}, None, {"size": {"$lt": 6}}],
+    }
+    found = search(llm, "default", list("abcd"), max_new_tokens=6, **rules)
+    kept = ["Paris", "Lille"], ["Paris", "Lille"], ["Paris", "Lyon", "Lille", "Nice"], CITIES[2::2]
+    for prompt, hits, own in zip("abcd", found, kept, strict=True):
+        trie = world.tries["default"].filter(include=own)
+        assert_as_transformers(world, [hits], trie, prompt, max_new_tokens=6)
+
+
+def test_a_bad_rule_names_its_prompt(llm):
+    for rules, cause in (
+        ({"exclude": [["Lyon"]]}, "1 lists of exclude for 2 prompts"),
+        ({"where": [None] * 3}, "3 filters in where for 2 prompts"),
+        ({"exclude": [None, CITIES]}, "prompt 1: the filter leaves no item"),
+        ({"include": [["Lyon"], ["Oslo"]], "strict": True}, "prompt 1: include: .* 'Oslo'"),
+    ):
+        with refused(cause):
+            search(llm, "default", ["a", "b"], **rules)
+    with refused(r"include\[1\] must be a list", TypeError):
+        search(llm, "default", ["a", "b"], include=[["Lyon"], "Nice"])
+
+
+def test_chats_are_rendered_as_llm_chat_renders_them(llm, world):
+    chat = [{"role": "user", "content": "Hi"}]
+    thinking = {"messages": chat, "chat_template_kwargs": {"enable_thinking": True}}
+    found = search(llm, "wide", [chat, "a", {"messages": chat}, thinking], num_beams=2)
+    prompts = [chat, "a", chat, "user: Hi\nassistant:<think>", chat]
+    found += search(llm, "wide", chat, num_beams=2)
+    assert_as_transformers(world, found, "wide", prompts, num_beams=2)
+    with refused("a chat prompt cannot have 'prompt'"):
+        search(llm, "wide", {"messages": chat, "prompt": "a"})
+
+
 def test_searches_that_are_ready_together_share_their_passes(llm, world, monkeypatch):
     calls, prompts = passes_of(monkeypatch), ["a", "b", "c"]
     found = search(llm, "million", prompts, num_beams=12, max_new_tokens=4)

@@ -188,6 +188,16 @@ def test_business_rules_hold_in_the_worker(server, world, rules):
     assert metric(server, "gen_plugins_trie_stepped_searches_total") == before
 
 
+def test_the_search_route_takes_rules_for_each_prompt(server):
+    body = {"prompts": ["a", "b", "c"], "include": CITIES[:5]}
+    body |= {"exclude": [["Lyon"], None, CITIES[:3]], "where": [{"size": 4}, {"size": 5}, None]}
+    _, reply = call(server, "/v1/trie/search", body)
+    found = [{hit["text"] for hit in result["hits"]} for result in reply["results"]]
+    assert found == [{"Nice"}, {"Paris", "Lille"}, {"Lille", "Nice"}]
+    status, reply = call(server, "/v1/trie/search", body | {"where": [None, {"age": 1}, None]})
+    assert status == 400 and reply["error"]["message"].startswith("prompt 1: ")
+
+
 def test_where_holds_for_sampling_and_for_beams(server, world):
     assert call(server, "/v1/tries")[1]["data"][0]["attributes"] == {"size": "integer"}
     xargs = {"trie_where": '{"size": {"$lte": 5}}', "trie_exclude": ["Nice"]}

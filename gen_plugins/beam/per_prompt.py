@@ -1,0 +1,38 @@
+"""Arguments that are either one for all prompts, or a list with one for each."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gen_plugins.errors import InputError
+
+
+def one_for_each(what: str, given: Any, prompts: int) -> Sequence[Any]:
+    """A list or a tuple has one value for each prompt. Anything else is for all of them.
+
+    Args:
+        what: The values' name in the plural, for the error if there are too many or too few.
+    """
+    if not isinstance(given, list | tuple):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise InputError(f"there are {len(given)} {what} for {prompts} prompts")
+    return given
+
+
+def named_lists(name: str, given: Any, prompts: int) -> list[tuple[str, Any]]:
+    """Each prompt's list, with what an error should call it: "exclude", or "exclude[3]".
+
+    `given` is one list for all prompts, unless its first entry is itself a list, or None. The
+    entries of a list are not checked.
+    """
+    if _is_list(given) and not isinstance(given, Mapping):
+        given = given if hasattr(given, "__len__") else list(given)
+        if (first := next(iter(given), "")) is None or _is_list(first):
+            each = one_for_each(f"lists of {name}", list(given), prompts)
+            return [(f"{name}[{number}]", own) for number, own in enumerate(each)]
+    return [(name, given)] * prompts
+
+
+def _is_list(value: Any) -> bool:
+    is_scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not is_scalar
