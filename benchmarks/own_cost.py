@@ -54,8 +54,9 @@ def steps_now(trie, options, logits):
 
 
 def steps_in_the_release(trie, options, logits):
-    from gen_plugins.beam.search import BeamSearch, Query
     from gen_plugins.kernels.scoring import for_ranking, look_up
+
+    from gen_plugins.beam.search import BeamSearch, Query
 
     state = BeamSearch([Query(trie, options)], (EOS,))
     passes.run(state, lambda ran: for_ranking(look_up(logits, ran.moves)), NO_ROOM)

@@ -7,7 +7,18 @@ from types import ModuleType
 
 
 class GenPluginsError(Exception):
-    """Base of every error that bad input causes."""
+    """The base of every error that bad input causes.
+
+    Each such error is also the built-in type that a caller would expect, such as `ValueError`.
+
+    Example:
+        >>> from gen_plugins import Trie
+        >>> try:
+        ...     Trie.from_sequences([[-1]])
+        ... except GenPluginsError as error:
+        ...     isinstance(error, ValueError)
+        True
+    """
 
 
 class InputError(GenPluginsError, ValueError):

@@ -9,7 +9,7 @@ Report = Callable[[str, float | None], None]
 
 @contextmanager
 def progress_bar(*, shown: bool) -> Iterator[Report]:
-    """On standard error, where that is a terminal or a notebook."""
+    """Show a bar on standard error, if that is a terminal or a notebook."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 

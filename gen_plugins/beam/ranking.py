@@ -47,7 +47,7 @@ class Shortlist(NamedTuple):
 
     @staticmethod
     def of(table: Array) -> "Shortlist":
-        """From a ranker's float64 [fields, moves], without repeats and in the trie's order."""
+        """Read a ranker's float64 [fields, moves], drop repeats, and sort by beam and target."""
         rows, _, targets, ends, within_cap = table[:5].astype(np.int64)
         moves = (rows << 32 | targets) << 1 | ends
         order = np.argsort(moves << 1 | 1 - within_cap)

@@ -181,7 +181,7 @@ def _output(
     found: list[Found],
     steps: WholeRows | None,
 ) -> Any:
-    """In `generate`'s form. `forced` is 1 if the prompts end with a forced BOS, and otherwise 0."""
+    """Lay the hits out as `generate` does. `forced` is 1 if the prompts end with a forced BOS."""
     count, width = config.num_return_sequences, max(config.num_beams, config.num_return_sequences)
     pad = -1 if config._pad_token_tensor is None else int(config._pad_token_tensor)
     tails = _table([own.rows(own.tokens)[:count] for own in found], count, pad)

@@ -22,8 +22,22 @@ from gen_plugins.trie.trie import Trie, as_trie
 class TrieLogitsProcessor(LogitsProcessor):
     """Allows only the tokens that lead to an item, in any decoding mode.
 
-    `trie` may be a pattern, or a list with one per prompt. Without `prompt_length`, the first
-    input is the prompt, and so is any later input that cannot be a continuation.
+    Make a new one for each call of `generate`, or call `reset` between two.
+
+    Args:
+        trie: A trie or a pattern, or a list with one for each prompt.
+        eos_token_id: The token that may follow an item, or several.
+        prompt_length: Where the item begins in each row. By default the first input is the prompt,
+            and so is any later input that cannot continue the one before.
+
+    Raises:
+        GenPluginsError: If an item holds EOS or, when it is called, a token that the model lacks.
+
+    Example:
+        >>> processor = TrieLogitsProcessor(Trie.from_sequences([[7, 8], [9]]), eos_token_id=2)
+        >>> scores = processor(torch.tensor([[4, 5]]), torch.zeros(1, 10))
+        >>> scores[0].isfinite().nonzero().flatten().tolist()
+        [7, 9]
     """
 
     def __init__(
@@ -60,7 +74,26 @@ class TrieLogitsProcessor(LogitsProcessor):
         *,
         prompt_length: int | None = None,
     ) -> "TrieLogitsProcessor":
-        """Take the EOS ids and any forced BOS from the model's generation config."""
+        """Make a processor with the EOS ids and any forced BOS of a model's generation config.
+
+        Args:
+            model: A transformers model that generates.
+            trie, prompt_length: As for the class.
+
+        Returns:
+            The processor, for `generate(..., logits_processor=[processor])`.
+
+        Raises:
+            GenPluginsError: If the model does not generate or has no EOS, or an item holds EOS.
+
+        Example:
+            >>> from transformers import AutoModelForCausalLM
+            >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+            >>> processor = TrieLogitsProcessor.for_model(model, Trie.from_sequences([[7, 8]]))
+            >>> prompt = torch.tensor([[5, 6]])
+            >>> model.generate(prompt, max_new_tokens=2, logits_processor=[processor]).tolist()
+            [[5, 6, 7, 8]]
+        """
         check_generates(model)
         config = model.generation_config
         processor = cls(trie, config.eos_token_id, prompt_length=prompt_length)

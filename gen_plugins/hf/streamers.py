@@ -17,6 +17,21 @@ class TextStreamer(transformers.TextStreamer):
 
     The only decoding option that a table has is `skip_special_tokens`. With any other that is
     set, such as `clean_up_tokenization_spaces=True`, the stock code does the work.
+
+    Args:
+        tokenizer: A transformers tokenizer, or a processor that holds one.
+        skip_prompt: Print only what is generated.
+        **decode_kwargs: As for the tokenizer's `decode`.
+
+    Raises:
+        GenPluginsError: From `put`, for a batch of several rows or an id that cannot be decoded.
+
+    Example:
+        >>> import torch
+        >>> tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+        >>> streamer = TextStreamer(tokenizer)  # For `generate(..., streamer=streamer)`.
+        >>> streamer.put(torch.tensor([15496, 47249, 232]))
+        Hello😊
     """
 
     def __init__(self, tokenizer: Any, skip_prompt: bool = False, **decode_kwargs: Any) -> None:
@@ -63,4 +78,18 @@ class TextStreamer(transformers.TextStreamer):
 
 
 class TextIteratorStreamer(transformers.TextIteratorStreamer, TextStreamer):
-    """An iterator over the text, for a `generate` that runs in another thread."""
+    """An iterator over the text, for a `generate` that runs in another thread.
+
+    Args:
+        tokenizer, skip_prompt, **decode_kwargs: As for `TextStreamer`.
+        timeout: The seconds to wait for more text, after which iterating raises `queue.Empty`.
+
+    Example:
+        >>> import torch
+        >>> tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+        >>> streamer = TextIteratorStreamer(tokenizer)
+        >>> streamer.put(torch.tensor([15496]))
+        >>> streamer.end()
+        >>> "".join(streamer)
+        'Hello'
+    """

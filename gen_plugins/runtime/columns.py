@@ -19,7 +19,7 @@ class Columns:
 
     @staticmethod
     def of(tokens: Array, eos_token_ids: tuple[int, ...]) -> "Columns":
-        """For one of a trie's own arrays, with EOS. It is made and uploaded once for each trie."""
+        """The columns of EOS and of `tokens`, one of a trie's arrays. They are made only once."""
         return kept_with(
             tokens, eos_token_ids, lambda: Columns(tokens, np.array(eos_token_ids, int))
         )

@@ -31,7 +31,7 @@ class ChoiceBuilder:
         self._model = eos_token_ids, vocab_size
 
     def build(self, choices: list[str]) -> Trie | None:
-        """None if the tokenizer changes some choice, as one that lowercases does.
+        """A trie of the choices, or None if the tokenizer alters one, as by lowercasing.
 
         The engine's own grammar then gets the list, so its strings must be within that one's limit.
         """

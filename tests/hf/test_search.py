@@ -89,7 +89,7 @@ def test_each_prompt_of_a_padded_batch_gets_what_it_gets_alone(name):
 
 
 def passes_of(model, trie, prompts, **options):
-    """The rows and tokens of each call of the decoder, once the model has had its trial."""
+    """The rows and tokens of each call of the decoder, once the model has had its self-check."""
     search(model, trie, prompts[:1], **options)
     shapes, name = [], "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     hook = model.register_forward_pre_hook(

@@ -15,7 +15,7 @@ from gen_plugins.trie.fit import check_model
 
 
 class PatternRows:
-    """It remembers the states of recent answers, so that a step reads only its new tokens."""
+    """Masks rows by a pattern. It keeps recent rows' states, so a step reads only new tokens."""
 
     def __init__(self, pattern: Pattern, eos_token_ids: tuple[int, ...]) -> None:
         self._matcher, self._eos = matcher_of(pattern), eos_token_ids
@@ -27,7 +27,7 @@ class PatternRows:
             check_model(trie, self._eos, vocab_size)
 
     def mask(self, scores: Tensor, generated: Tensor) -> bool:
-        """In place. Returns whether some row allowed only tokens that were already banned."""
+        """Mask in place. Returns whether some row allowed only tokens that were already banned."""
         self._check(scores.shape[1])
         bitmask = np.empty((len(scores), -(-scores.shape[1] // 32)), np.int32)
         for row, state in enumerate(self._states(generated)):
@@ -51,7 +51,7 @@ class PatternRows:
         return [self._state(row) for row in generated.cpu().numpy()]
 
     def _state(self, tokens: Any) -> State | None:
-        """None off the pattern."""
+        """The matcher's state after these tokens, or None if they leave the pattern."""
         known = len(tokens)
         while known and tokens[:known].tobytes() not in self._known:
             known -= 1

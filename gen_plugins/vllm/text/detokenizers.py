@@ -17,7 +17,7 @@ def backend_of(tokenizer: Any) -> Any:
 
 @PerTokenizer
 def detokenizer_for(tokenizer: Any) -> Detokenizer | None:
-    """None for a tokenizer that we cannot read, which must not stop vLLM from serving it."""
+    """Our detokenizer for a tokenizer, or None if we cannot read it. vLLM then uses its own."""
     try:
         backend = backend_of(tokenizer)
         return Detokenizer.from_tokenizer(weakref.proxy(tokenizer) if backend is None else backend)

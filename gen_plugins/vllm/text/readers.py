@@ -15,7 +15,7 @@ PROMPT_REACH = 7
 
 
 class RustReaders:
-    """For a tokenizer that vLLM streams through `tokenizers`."""
+    """Streams a tokenizer that vLLM would stream through `tokenizers`."""
 
     def __init__(self, table: Table, backend: Any) -> None:
         self.table = table
@@ -28,7 +28,7 @@ class RustReaders:
 
 
 class PythonReaders:
-    """For one that vLLM streams through `convert_tokens_to_string`: Mistral's and Kimi's."""
+    """Streams Mistral's and Kimi's, which vLLM would give to `convert_tokens_to_string`."""
 
     def __init__(self, table: Table, tokenizer: Any) -> None:
         def shown(token_id: int, skip: bool) -> bool:
@@ -56,7 +56,7 @@ class PythonReaders:
 
 @PerTokenizer
 def readers_for(tokenizer: Any) -> RustReaders | PythonReaders | None:
-    """None where vLLM's own detokenizer has to do the work."""
+    """The reader for a tokenizer, or None if vLLM's own detokenizer has to do the work."""
     detokenizer = detokenizer_for(tokenizer)
     if detokenizer is None or not isinstance(table := decoder_of(detokenizer), Table):
         return None

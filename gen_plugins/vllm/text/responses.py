@@ -59,7 +59,7 @@ def generate(
 
 
 class _Spelled(str):
-    """It takes no room in the text. vLLM starts a chunk's offsets from the last token's `len`."""
+    """A token's text that counts as empty, since vLLM finds a chunk's offsets by its `len`."""
 
     def __len__(self) -> int:
         return 0

@@ -33,7 +33,7 @@ def append_rows(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Once text is cheap, most of the time goes into making `Logprob`s, which `map` does faster."""
+    """Add rows of `Logprob`s through `map`. With cheap text, making them is most of the time."""
     wanted = detokenize and self.tokenizer is not None and type(container) is list
     if args or kwargs or not wanted or (detokenizer := detokenizer_for(self.tokenizer)) is None:
         return original(
