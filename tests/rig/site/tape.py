@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_ON_CPU = torch.DispatchKeySet(torch.DispatchKey.CPU)
 REPLAYS = []  # How many launches each replay made.
 
 
@@ -32,6 +33,9 @@ class _Operators(TorchDispatchMode):
         kwargs = kwargs or {}
         if waits(function, args, kwargs):
             raise RuntimeError(f"{function} is not permitted while a graph is captured")
+        if function.namespace == "vllm":  # Such an operator is Python, which no graph records.
+            with self:
+                return function.redispatch(_ON_CPU, *args, **kwargs)
         result = function(*args, **kwargs)
         if not function.is_view:
             self._steps.append(partial(_again, function, args, kwargs, result))

@@ -1,5 +1,6 @@
 """As near a GPU as the rig gets: compilation, graphs stood in for, and both Triton attentions."""
 
+import re
 import shutil
 import time
 
@@ -36,10 +37,8 @@ def test_a_search_gives_the_hits_of_transformers_under_a_sliding_window(world, t
         num_gpu_blocks_override=100,
         additional_config={"gen_plugins": {"beams": "worker", "attention": "triton"}},
     ) as server:
-        assert (
-            "run in the worker, with Triton attention, graphs of up to 32 tokens and room"
-            in server.log
-        )
+        (line,) = re.findall("Beam searches run .*", server.log)
+        assert re.search("Triton attention, graphs of up to 32 tokens and room for .* tokens$", line)
         assert "torch.compile" in server.log
         prompts = [list(range(10, 15)), list(range(10, 47))]
         # Our graph serves the IDs. The cities come too late to have one, and take vLLM's.
