@@ -1,6 +1,7 @@
 """The `gen-plugins` command."""
 
 import sys
+import warnings
 from importlib import metadata
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from gen_plugins import GenPluginsError
 
 from .build import build
 from .doctor import doctor
+from .eval import evaluate
 from .info import info
 from .search import search
 
@@ -21,6 +23,7 @@ app = typer.Typer(
 )
 for command in (build, info, search, doctor):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,6 +42,7 @@ def _options(
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app()
     except GenPluginsError as error:

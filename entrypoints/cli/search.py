@@ -1,59 +1,47 @@
-"""`gen-plugins search`."""
+"""`gen-plugins search`: the hits of one prompt, or a line of hits for each line of prompts."""
 
 import json
-from enum import StrEnum
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
-from gen_plugins.errors import InputError
-from gen_plugins.trie.bonuses import bonuses_of
-from gen_plugins.trie.where import from_json
+from gen_plugins.errors import InputError, file_errors
 
-from .batch import Batch
+from . import flags
+from .engines import Transformers
+from .jobs import Checkpoint, Job, Jobs
+from .lines import SEARCH_FIELDS, Lines, each_good, run_together
 from .output import print_table
-from .searcher import Job, Searcher
-
-
-class Over(StrEnum):
-    vocabulary = "vocabulary"
-    allowed = "allowed"
-    catalog = "catalog"
-
-
-class Precision(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
 
 
 def search(
-    model: Annotated[str, typer.Argument(help="A model's Hub name or folder.")],
-    trie: Annotated[Path, typer.Argument(help="A trie file.")],
+    model: flags.Model,
+    trie: flags.TrieFile,
     prompt: Annotated[str | None, typer.Argument(help="Or give --input.")] = None,
     num_beams: Annotated[int, typer.Option("--num-beams", "-n", help="How many hits.")] = 10,
-    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn.")] = False,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(help="Default: enough for any item.")
+    chat: flags.Chat = False,
+    max_new_tokens: flags.MaxNewTokens = None,
+    length_penalty: flags.LengthPenalty = 1.0,
+    renormalize: flags.Softmax = flags.Over.vocabulary,
+    score_eos: flags.ScoreEos = True,
+    beam_widths: Annotated[
+        str | None,
+        typer.Option(help="The beams kept after 1, 2, ... tokens. Default: -n.", metavar="N,N"),
     ] = None,
-    length_penalty: Annotated[float, typer.Option(help="0 ranks by log-probability.")] = 1.0,
-    renormalize: Annotated[
-        Over, typer.Option(help="What the softmax is over: all tokens, or fewer.")
-    ] = Over.vocabulary,
-    score_eos: Annotated[bool, typer.Option(help="Score and count the EOS after an item.")] = True,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Go on until the hits are provably the best.")
+    ] = False,
+    max_nodes: flags.MaxNodes = None,
     sample: Annotated[bool, typer.Option("--sample", help="Draw distinct items.")] = False,
     temperature: Annotated[float, typer.Option(help="For --sample.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="For --sample.")] = None,
-    where: Annotated[
-        str | None, typer.Option(help="A filter on attributes.", metavar="JSON")
-    ] = None,
-    boost: Annotated[
-        str | None, typer.Option(help="Bonuses by item id, or an attribute.", metavar="JSON|NAME")
-    ] = None,
+    where: flags.Where = None,
+    boost: flags.Boost = None,
     max_per_prefix: Annotated[
         tuple[int, int] | None,
         typer.Option(
@@ -66,52 +54,83 @@ def search(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="For --input. Default: standard output.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
-    dtype: Annotated[
-        Precision | None, typer.Option(help="Default: the model's own, but float32 on a CPU.")
-    ] = None,
-    revision: Annotated[str | None, typer.Option(help="Of the model, on the Hub.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    revision: flags.Revision = None,
+    as_json: flags.AsJson = False,
 ) -> None:
-    """Rank a trie's items for a prompt or a file of them, with a transformers model."""
-    options: dict[str, Any] = {
-        "num_beams": num_beams,
-        "max_new_tokens": max_new_tokens,
-        "length_penalty": length_penalty,
-        "renormalize": {Over.vocabulary: False, Over.allowed: True}.get(renormalize, "catalog"),
-        "score_eos": score_eos,
-        "do_sample": sample,
-        "temperature": temperature,
-        "seed": seed,
-        "max_per_prefix": max_per_prefix,
-    }
-    SearchOptions(**options)  # Cheap checks come before the slow imports.
+    """Rank a trie's items for a prompt, or for a file of them."""
+    options = SearchOptions(
+        num_beams=num_beams,
+        max_new_tokens=max_new_tokens,
+        length_penalty=length_penalty,
+        renormalize=renormalize.renormalize,
+        score_eos=score_eos,
+        do_sample=sample,
+        temperature=temperature,
+        seed=seed,
+        max_per_prefix=max_per_prefix,
+        beam_widths=None if beam_widths is None else flags.integers(beam_widths, "--beam-widths"),
+        exact=exact,
+        max_nodes=max_nodes,
+    )
     if (prompt is None) == (source is None) or (output and not source):
         raise typer.BadParameter("give either a prompt, or --input with an optional --output")
-    catalog = Trie.load(trie).filter(where=None if where is None else from_json(where))
-    usual = Job([], catalog, _as_boost(boost))
-    bonuses_of(catalog, usual.boost, max_new_tokens)
-    batch = None if source is None else Batch(source, output)
-    searcher = Searcher(model, revision, catalog, options, device, dtype and dtype.value)
-    if batch is not None:
-        if failed := batch.run(searcher, usual, chat=chat):
-            raise InputError(f"{failed:,} of the lines failed. The others have their hits")
-        return
-    turn = [{"role": "user", "content": prompt}]
-    ids = searcher.encode_chat(turn) if chat else searcher.encode(prompt)
-    (hits,) = searcher.search([usual._replace(token_ids=ids)])
-    if as_json:
-        print(json.dumps(hits))
-        return
+    lines = None if source is None else _opened(source, output)
+    jobs = Jobs(Checkpoint(model, revision), trie, where, boost, chat=chat)
+    alone = [] if lines else [jobs.of({"prompt": prompt})]
+    engine = Transformers(jobs.model, device, dtype and dtype.value)
+
+    def find(some: list[Job]) -> list[list[dict[str, Any]]]:
+        return [
+            [{"text": jobs.tokenizer.decode(hit.token_ids), **vars(hit)} for hit in hits]
+            for hits in engine.search(some, options)
+        ]
+
+    if lines:
+        _search_lines(lines, jobs, find, engine.lines_at_once, output)
+    elif as_json:
+        print(json.dumps(find(alone)[0]))
+    else:
+        _print_hits(find(alone)[0])
+
+
+def _opened(source: Path, output: Path | None) -> Lines:
+    lines = Lines(source)
+    with file_errors("write", output):
+        if output and not lines.is_piped and output.exists() and output.samefile(source):
+            raise InputError(f"the output {output} would overwrite the input")
+    return lines
+
+
+def _search_lines(
+    lines: Lines, jobs: Jobs, find: Callable[[list[Job]], Any], size: int, path: Path | None
+) -> None:
+    with file_errors("write", path):
+        # Standard output is taken now: while a bar is shown, `sys.stdout` leads to the terminal.
+        opened = nullcontext(sys.stdout) if path is None else path.open("w", encoding="utf-8")
+    with opened as output:
+        for some in lines.batches(size, None if output.isatty() else "Searching"):
+            hits = run_together(find, each_good(some, jobs.of))
+            with file_errors("write", path or "-"):
+                for line in some:
+                    copied = {k: value for k, value in line.given.items() if k not in SEARCH_FIELDS}
+                    result = {"error": line.error} if line.error else {"hits": hits[line.number]}
+                    output.write(json.dumps(copied | result) + "\n")
+                output.flush()
+    if lines.failed:
+        raise InputError(f"{lines.failed:,} of the lines failed. The others have their hits")
+
+
+def _print_hits(hits: list[dict[str, Any]]) -> None:
     rows = (
-        (rank, f"{hit['score']:.3f}", ", ".join(map(str, hit["items"])), hit["text"])
+        (
+            rank,
+            f"{hit['score']:.3f}",
+            ", ".join(map(str, hit["items"])),
+            hit["text"],
+            "yes" if hit["proven"] else "no",
+        )
         for rank, hit in enumerate(hits, 1)
     )
-    print_table(rows, ("rank", "score", "items", "text"))
-
-
-def _as_boost(text: str | None) -> Any:
-    try:
-        return json.loads(text) if text and text.lstrip().startswith("{") else text
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"--boost is not valid JSON: {error!s:.200}") from None
+    print_table(rows, ("rank", "score", "items", "text", "proven"))

@@ -1,0 +1,80 @@
+"""The arguments and flags that `search` and `eval` share, and how they are read."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gen_plugins.beam.options import Renormalize
+from gen_plugins.errors import InputError
+
+
+class Over(StrEnum):
+    """The tokens that a softmax is over."""
+
+    vocabulary = "vocabulary"
+    allowed = "allowed"
+    catalog = "catalog"
+
+    @property
+    def renormalize(self) -> Renormalize:
+        """The same choice, as a search takes it."""
+        return "catalog" if self is Over.catalog else self is Over.allowed
+
+
+class Precision(StrEnum):
+    """What a model computes in."""
+
+    auto = "auto"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+Model = Annotated[str, typer.Argument(help="A model's Hub name or folder.")]
+TrieFile = Annotated[Path, typer.Argument(help="A trie file.")]
+Chat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn.")]
+MaxNewTokens = Annotated[int | None, typer.Option(help="Default: enough for any item.")]
+LengthPenalty = Annotated[float, typer.Option(help="0 ranks by log-probability.")]
+Softmax = Annotated[Over, typer.Option(help="What the softmax is over: all tokens, or fewer.")]
+ScoreEos = Annotated[bool, typer.Option(help="Score and count the EOS after an item.")]
+MaxNodes = Annotated[
+    int | None,
+    typer.Option(help="The most nodes that an exact search runs. Default: 64 a hit, or 4,096."),
+]
+Where = Annotated[str | None, typer.Option(help="A filter on attributes.", metavar="JSON")]
+Boost = Annotated[
+    str | None, typer.Option(help="Bonuses by item id, or an attribute.", metavar="JSON|NAME")
+]
+Device = Annotated[str | None, typer.Option(help="Default: cuda if there is one.")]
+Dtype = Annotated[
+    Precision | None, typer.Option(help="Default: the model's own, but float32 on a CPU.")
+]
+Revision = Annotated[str | None, typer.Option(help="The model's revision on the Hub.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def integers(text: str | None, flag: str) -> tuple[int, ...]:
+    """Read a flag's list of integers, such as `128,256`."""
+    try:
+        return tuple(int(part) for part in (text or "").replace(",", " ").split())
+    except ValueError:
+        raise InputError(f"{flag} takes integers such as 128,256, not {text!r:.60}") from None
+
+
+def json_object(text: str, flag: str) -> dict[str, Any]:
+    """Read a flag's JSON object."""
+    try:
+        given = json.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{flag} is not valid JSON: {error!s:.200}") from None
+    if not isinstance(given, dict):
+        raise InputError(f"{flag} must be a JSON object, not {text!r:.60}")
+    return given
+
+
+def as_boost(text: str | None) -> Any:
+    """Read `--boost`: bonuses by item id, or else the name of an attribute."""
+    return json_object(text, "--boost") if text and text.lstrip().startswith("{") else text

@@ -1,0 +1,88 @@
+"""From a line's fields to what one prompt is searched with."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gen_plugins.errors import InputError, InputTypeError, require
+from gen_plugins.trie.bonuses import bonuses_of
+from gen_plugins.trie.fit import check_tokenizer
+from gen_plugins.trie.trie import Trie
+from gen_plugins.trie.where import from_json
+
+from .flags import as_boost
+from .lines import FILTERS
+
+
+class Job(NamedTuple):
+    """One prompt, with the items that it may get and their bonuses."""
+
+    token_ids: list[int]
+    trie: Trie
+    boost: Any
+
+
+class Checkpoint(NamedTuple):
+    """A model's Hub name or folder, and its revision."""
+
+    name: str
+    revision: str | None
+
+    def load(self, kind: str, **options: Any) -> Any:
+        """Load a part of it with a class of transformers, such as "AutoTokenizer"."""
+        if self.name.startswith((".", "/", "~")) and not Path(self.name).is_dir():
+            raise InputError(f"cannot load the model {self.name}: there is no such folder")
+        transformers = require("transformers", "transformers")
+        transformers.logging.disable_progress_bar()
+        try:
+            return getattr(transformers, kind).from_pretrained(
+                self.name, revision=self.revision, trust_remote_code=False, **options
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot load the model {self.name}: {error}") from error
+
+
+class Jobs:
+    """Makes each prompt's `Job`. It holds the trie, the tokenizer, and the flags for all lines."""
+
+    def __init__(
+        self, model: Checkpoint, path: Path, where: str | None, boost: str | None, *, chat: bool
+    ) -> None:
+        self.model, self.catalog, self._chat = model, Trie.load(path), chat
+        self._matching = self.catalog.filter(where=None if where is None else from_json(where))
+        self._boost = as_boost(boost)
+        bonuses_of(self._matching, self._boost, None)  # Cheap checks come before the slow import.
+        self.tokenizer = model.load("AutoTokenizer")
+        check_tokenizer(self._matching, self.tokenizer)
+
+    def of(self, given: dict[str, Any]) -> Job:
+        """The job of a line. Its filters narrow `--where`, and its boost replaces `--boost`."""
+        prompt, messages = given.get("prompt"), given.get("messages")
+        if self._chat and isinstance(prompt, str):
+            messages = [{"role": "user", "content": prompt}]
+        token_ids = self._encode(prompt) if messages is None else self._encode_chat(messages)
+        trie = self._matching.filter(**{key: given[key] for key in FILTERS if key in given})
+        return Job(token_ids, trie, given.get("boost", self._boost))
+
+    def _encode(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            try:
+                return self.tokenizer(prompt.encode().decode()).input_ids
+            except UnicodeError:
+                raise InputError("the prompt is not valid Unicode") from None
+        if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
+            raise InputTypeError(f"prompt must be text or token ids, not {prompt!r:.60}")
+        return prompt
+
+    def _encode_chat(self, messages: Any) -> list[int]:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"{self.model.name} has no chat template; leave out --chat and messages"
+            )
+        if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+            raise InputTypeError(f"messages must be a list of objects, not {messages!r:.60}")
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False
+            )
+        except Exception as error:  # A template can raise anything.
+            raise InputError(f"the chat template refuses the messages: {error!s:.200}") from None
