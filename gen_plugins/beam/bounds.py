@@ -55,14 +55,15 @@ class Frontier:
 
     The plain search runs first, and leaves its pruned beams here. Then each pass takes up the
     most promising of every depth, twice as many as the pass before. A few at first let the bar
-    rise before much is spent, and the doubling keeps the passes few.
+    rise before much is spent, and the doubling keeps the passes few. The first takes four for each
+    hit: in `benchmarks/exact.py`, fewer cost more passes, and more run nodes in vain.
     """
 
     def __init__(self, scoring: Scoring, hits: int, budget: int) -> None:
         self.nodes_left = budget
         self.best_bound = -np.inf  # Among the beams that `max_nodes` leaves unexplored.
         self.ran_out_of_nodes = False
-        self._scoring, self._hits, self._quota = scoring, hits, 2 * hits
+        self._scoring, self._hits, self._quota = scoring, hits, 4 * hits
         self._beams: list[Beams] = []
 
     def add(self, beams: Beams) -> None:
