@@ -35,6 +35,10 @@ LEDGER = (
     Reads("transformers.cache_utils", "EncoderDecoderCache", "is_updated"),
     Reads("transformers.modeling_layers", "GradientCheckpointingLayer", "gradient_checkpointing"),
     Reads("transformers.cache_utils", "DynamicSlidingWindowLayer", "sliding_window"),
+    # Hybrid and latent models have further seams in their own modules. Without one, a model takes
+    # the plain path, so they are not listed here.
+    Reads("transformers.cache_utils", "LinearAttentionLayer", "conv_states recurrent_states"),
+    Reads("transformers.cache_utils", "LinearAttentionAndFullAttentionLayer", "keys conv_states"),
 )
 
 

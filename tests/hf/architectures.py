@@ -22,6 +22,17 @@ BART = {
 } | {"init_std": 0.3, "decoder_start_token_id": 1}
 T5 = {"d_ff": 32, "d_kv": 8, "num_decoder_layers": 2, "decoder_start_token_id": 1}
 CAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 1}
+# The scale of a query first changes past the self-check's tokens, and within the tests'.
+CHUNKS = ROTARY | EXPERTS | {"attention_chunk_size": 5, "intermediate_size_mlp": 32}
+CHUNKS |= {"no_rope_layers": [1, 0], "floor_scale": 11, "attn_scale": 2.0}
+HYBRID = ROTARY | {"layer_types": ["linear_attention", "full_attention"]}
+DELTA = HYBRID | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA |= {"linear_key_head_dim": 6, "linear_value_head_dim": 8}
+MAMBA2 = {"mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 4}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED |= {"n_group": 1, "topk_group": 1}
+LATENT = ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": 16}
+LATENT |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 6, "v_head_dim": 8}
 
 # Name: the model type, its settings, and its path.
 KINDS = {
@@ -35,8 +46,11 @@ KINDS = {
     "biased logits": ("phi", {}, AHEAD),
     "experts": ("mixtral", ROTARY | EXPERTS, AHEAD),
     "sinks": ("gpt_oss", ROTARY | EXPERTS | {"sliding_window": 4}, AHEAD),
-    "chunks": ("llama4_text", ROTARY | EXPERTS | {"attention_chunk_size": 9}, PLAIN),
-    "convolutions": ("lfm2", ROTARY | {"layer_types": ["conv", "full_attention"]}, PLAIN),
+    "chunks": ("llama4_text", CHUNKS, AHEAD),
+    "convolutions": ("lfm2", ROTARY | {"layer_types": ["conv", "full_attention"]}, AHEAD),
+    "gated delta": ("qwen3_5_text", DELTA, AHEAD),
+    "Mamba2": ("falcon_h1", ROTARY | MAMBA2 | {"mamba_d_ssm": 32}, AHEAD),
+    "latent": ("deepseek_v3", LATENT, AHEAD),
     "linear attention": ("minimax", ROTARY | EXPERTS | {"block_size": 4}, PLAIN),
     "Mamba": ("mamba", {"state_size": 4}, PLAIN),
     "RWKV": ("rwkv", {}, PLAIN),
@@ -60,16 +74,22 @@ ADAPTERS = {
 @cache
 def architecture(name, adapter=None, dtype=torch.float32):
     kind, settings, _ = KINDS[name]
-    seq2seq = name in ENCODER_DECODERS
+    attention = "eager" if "caps" in name else None
+    return tiny(kind, settings, adapter, name in ENCODER_DECODERS, attention, dtype)
+
+
+def tiny(kind, settings, adapter=None, seq2seq=False, attention=None, dtype=torch.float32):
     torch.manual_seed(0)
     model = (AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM).from_config(
         AutoConfig.for_model(kind, **SMALL | settings),
-        attn_implementation="eager" if "caps" in name else None,
+        attn_implementation=attention,
         dtype=dtype,
     )
     for part, tensor in (*model.named_parameters(), *model.named_buffers()):
         if part in ("lm_head.bias", "final_logits_bias"):  # They start as zeros.
             tensor.data.normal_()
+        if part.endswith("A_log"):  # As it starts, a state fades too fast to bear on the logits.
+            tensor.data.uniform_(-3, 0)
     if adapter is not None:
         model = peft.get_peft_model(model, _config(model, adapter, seq2seq))
     return Subject(model.eval(), [2], [1] if seq2seq else None)
@@ -83,5 +103,6 @@ def _config(model, adapter, seq2seq):
         return peft.PrefixTuningConfig(task_type=task, num_virtual_tokens=3)
     # The output layer too, which a narrow one must keep.
     names = "q_proj", "q", "c_attn", "query_key_value", "in_proj", "key", "lm_head", "head"
+    names += "kv_b_proj", "in_proj_qkv"
     present = {name.rpartition(".")[2] for name, _ in model.named_modules()} & set(names)
     return peft.LoraConfig(task_type=task, r=2, target_modules=present, init_lora_weights=False)

@@ -1,6 +1,7 @@
 """A batch of prompts as `generate` has prepared it for a decoding method."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -171,7 +172,10 @@ class Prompts:
     def last_logits(self, model: Any, count: int) -> Tensor:
         """Run the prompts. Returns [rows, count, vocabulary]."""
         kept = {"logits_to_keep": count} if "logits_to_keep" in self.kwargs else {}
-        return model._prefill(self.input_ids, self.config, self.kwargs | kept).logits[:, -count:]
+        # Nemotron-H and Falcon-H1 set that to 1 as they prepare their inputs, so it is set after.
+        view, prepare = copy(model), model.prepare_inputs_for_generation
+        view.prepare_inputs_for_generation = lambda *args, **kwargs: prepare(*args, **kwargs) | kept
+        return view._prefill(self.input_ids, self.config, dict(self.kwargs)).logits[:, -count:]
 
     def prefill(self, model: Any) -> tuple[Tensor, "Prompts"]:
         """Run the prompts. Returns the logits after each row, and the inputs for the next token."""

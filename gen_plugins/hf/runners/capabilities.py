@@ -11,6 +11,7 @@ from gen_plugins.hf.inputs.prompts import Prompts
 from gen_plugins.hf.runners.checkpointing import why_checkpoints_miss_the_tree
 from gen_plugins.hf.runners.graphs import why_no_graphs
 from gen_plugins.hf.runners.plain import PlainRunner
+from gen_plugins.hf.runners.temperature import has_temperature
 from gen_plugins.hf.runners.tree import (
     TreeModelRunner,
     why_inputs_miss_the_tree,
@@ -53,7 +54,7 @@ def remembered(model: Any, inputs: object, find: Callable[[], Capabilities]) -> 
     owner, head = _owner(model), model.get_output_embeddings()
     state = (
         inputs,
-        model.config._attn_implementation,
+        (model.config._attn_implementation, getattr(model, "_use_kernels", False)),
         (model.dtype, (device := model.device), model.training, graphs.are_wanted(device)),
         str(getattr(owner, "active_adapter", None)) if "active_adapter" in vars(owner) else None,
         head and tuple((type(part), id(part)) for part in head.modules()),
@@ -107,6 +108,8 @@ def _why_no_padding(model: Any, prompts: Prompts) -> str | None:
         return "its learned prompt would stand before the padding"
     if not any("position_ids" in name for name in prompts.per_token):
         return "it takes no positions, so it may count the padding"
+    if has_temperature(model) and prompts.can_split:
+        return "its attention's temperature counts the padding"
     return None
 
 

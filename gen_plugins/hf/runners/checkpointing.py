@@ -102,5 +102,12 @@ def _copied(value: Any) -> Any:
         cache.cross_attention_cache = _copied(cache.cross_attention_cache)
         cache.is_updated = dict(cache.is_updated)
     else:
-        cache.layers = list(map(copy, cache.layers))
+        cache.layers = list(map(_copied_layer, cache.layers))
     return cache
+
+
+def _copied_layer(layer: Any) -> Any:
+    """A stock layer for convolutions and recurrences fills in tables as it takes the prompt."""
+    layer = copy(layer)
+    vars(layer).update({k: dict(v) for k, v in vars(layer).items() if type(v) is dict})
+    return layer

@@ -17,6 +17,7 @@ from torch import Tensor
 from gen_plugins.hf.inputs.prompts import Prompts
 from gen_plugins.hf.runners.narrow_head import shallow_copy
 from gen_plugins.hf.runners.tree_attention import TreeLayer, TreePass
+from gen_plugins.hf.runners.tree_layers import is_plain_attention
 from gen_plugins.runtime import graphs
 from gen_plugins.runtime.graphs import Graphs, NoGraph
 from gen_plugins.runtime.tree import Inputs, MicroBatch, PromptLayout
@@ -29,6 +30,8 @@ _PLAIN_INPUTS = {"attention_mask", "position_ids"}
 def why_no_graphs(model: Any, prompts: Prompts) -> str | None:
     if not graphs.are_wanted(model.device):
         return "GEN_PLUGINS_ENABLE does not name it, or the model is not on a CUDA device"
+    if not is_plain_attention(model):
+        return "some of its layers are not plain attention"
     if prompts.seq2seq or prompts.has_media or set(prompts.per_token) != _PLAIN_INPUTS:
         return "it has inputs besides tokens and their positions"
     if prompts.kwargs["position_ids"].ndim != 2:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import EncoderDecoderCache
+from transformers.cache_utils import CacheLayerMixin
 
 from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.passes import LookAhead
@@ -17,7 +17,10 @@ from gen_plugins.hf.inputs.padding import is_padded_on
 from gen_plugins.hf.inputs.prompts import Prompts
 from gen_plugins.hf.runners import graphs
 from gen_plugins.hf.runners.base import ModelRunner
+from gen_plugins.hf.runners.seams import Seams
+from gen_plugins.hf.runners.temperature import has_temperature
 from gen_plugins.hf.runners.tree_attention import TreeLayer, TreePass
+from gen_plugins.hf.runners.tree_layers import take_over, why_layers_miss_the_tree
 from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.kernels.device import fetch, send
 from gen_plugins.rows.arrays import Array
@@ -27,18 +30,10 @@ from gen_plugins.runtime.graphs import MOST_PROMPTS
 from gen_plugins.runtime.self_check import Unsupported
 from gen_plugins.runtime.tree import MicroBatch, PromptLayout, TreeRunner
 
-_KNOWN_LAYERS = {"full_attention", "sliding_attention", "moe", "mlp"}
-
 
 def why_model_misses_the_tree(model: Any) -> str | None:
     """What rules the tree out, as far as the model's config shows."""
-    config = model.config.get_text_config(decoder=True)
-    kinds = getattr(config, "layer_types", None)
-    if kinds is None and getattr(config, "attention_chunk_size", None):
-        kinds = ["chunked_attention"]
-    if unknown := sorted(set(kinds or ()) - _KNOWN_LAYERS):
-        return f"it has layers of the kind {unknown[0]}"
-    return "it is in training mode" if model.training else None
+    return why_layers_miss_the_tree(model) or ("it is in training mode" if model.training else None)
 
 
 def why_inputs_miss_the_tree(prompts: Prompts) -> str | None:
@@ -83,6 +78,7 @@ class TreeModelRunner(ModelRunner, TreeRunner):
         self._prompt_length = 0  # As the cache counts it.
         self._encoder_ranges: Array
         self._encoder_keys: set[int] = set()
+        self._seams: Seams = {}
 
     def output_layer(self, columns: Columns | None) -> Any:
         self._width = len(columns) if columns else self.vocab_size or 1
@@ -119,27 +115,23 @@ class TreeModelRunner(ModelRunner, TreeRunner):
             paths = batch.paths[:, :0] if is_cross else batch.paths
             return Tree.of(nodes.prompts, ranges, paths, nodes.depths, device)
 
-        length = self._prompt_length + batch.paths.shape[1] - 1 + self.misreported_length
-        with TreePass(tree_on, self.slots.count, length, self._encoder_keys).running():
+        length = self._prompt_length + batch.paths.shape[1] - 1
+        if has_temperature(self.model):  # Its own scale is then 1, so a query is rounded only once.
+            length = 1
+        length += self.misreported_length
+        with TreePass(tree_on, self.slots.count, length, self._encoder_keys, self._seams).running():
             logits = head(**self._inputs(head, nodes), return_dict=True).logits
         yield logits[:, -1]
 
     def _take_over_the_cache(self) -> None:
-        """Replace each layer that holds the prompts by a `TreeLayer`."""
-        cache, lengths = self._prompts.cache, set()
+        cache = self._prompts.cache
         if type(cache) is EncoderDecoderCache:
             self._read_encoder(cache.cross_attention_cache)
             cache = cache.self_attention_cache
-        if type(cache) is not DynamicCache:
-            raise Unsupported(f"its cache is a {type(cache).__name__}")
-        for number, layer in enumerate(cache.layers):
-            if type(layer).__name__ == "DummyLayer":  # That of a layer with no keys of its own.
-                continue
-            if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-                raise Unsupported(f"its cache has a {type(layer).__name__}")
-            if length := layer.get_seq_length():
-                lengths.add(length)
-                cache.layers[number] = TreeLayer(layer)
+        self._seams = take_over(self.model, cache)
+        lengths = {layer.prompt_length for layer in cache.layers if isinstance(layer, TreeLayer)}
+        if self._seams and not lengths:  # It has no attention at all.
+            lengths = {self._prompts.mask.shape[1] - 1}
         if len(lengths) != 1:
             raise Unsupported("its layers do not all hold the prompt")
         self._prompt_length = lengths.pop()

@@ -5,11 +5,11 @@ one copy of each prompt, and hand the model an empty stand-in. While a pass runs
 look-up of its attention function finds ours, which knows the layer by that stand-in.
 """
 
-import threading
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.cache_utils import DynamicLayer
 
+from gen_plugins.hf.runners.seams import Seams, redirected
+from gen_plugins.hf.runners.temperature import tempered
 from gen_plugins.kernels.attention.choice import attend
 from gen_plugins.kernels.attention.inputs import Layer, Tree
 from gen_plugins.runtime.graphs import MOST_PROMPTS
@@ -28,6 +30,10 @@ from gen_plugins.runtime.state.attention import NodeCache
 _APPLIED = ("position_bias", "s_aux", "sinks")
 _IRRELEVANT = ("position_ids", "cache_position")
 
+# A cache layer's attention. It takes the model's attention module, the queries as [nodes, heads,
+# size], the tree, and options of `Layer`. It returns [nodes, heads, value size].
+Attention = Callable[..., Tensor]
+
 
 class TreePass:
     """One call of the model, which its cache layers and its attention function find by context.
@@ -38,6 +44,7 @@ class TreePass:
         seen_length: The length that the cache reports. A model that takes its positions from that
             can run only one level at a time.
         encoder_keys: The ids of the key tensors in the cross-attention cache.
+        seams: Those of the layers that are not plain attention.
     """
 
     def __init__(
@@ -46,13 +53,15 @@ class TreePass:
         slot_count: int,
         seen_length: int,
         encoder_keys: Container[int] = (),
+        seams: Seams | None = None,
     ) -> None:
         self.tree_on, self.slot_count, self.seen_length = tree_on, slot_count, seen_length
         self._encoder_keys = encoder_keys
-        self._layers: dict[int, tuple[Tensor, Layer]] = {}  # By the id of the stand-in.
+        self._seams = seams or {}
+        self._layers: dict[int, tuple[Tensor, Attention]] = {}  # By the id of the stand-in.
         self._unread: set[int] = set()
 
-    def stand_in(self, layer: Layer, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def stand_in(self, layer: Attention, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Tensors of the shape that the model expects from its cache, which take no memory."""
         keys, values = (new.expand(-1, -1, self.seen_length + 1, -1) for new in (keys, values))
         self._layers[id(keys)] = keys, layer
@@ -72,36 +81,34 @@ class TreePass:
         for name, option in options.items():
             if isinstance(option, Tensor) and name not in _APPLIED + _IRRELEVANT:
                 raise Unsupported(f"its attention takes {name}")
-        is_cross = id(key) in self._encoder_keys
-        if is_cross:
-            layer = Layer(key, value, key[0], value[0], 1.0)
-        elif id(key) in self._layers:
-            self._unread.discard(id(key))
-            layer = self._layers[id(key)][1]
-            if windows := [w for w in (layer.window, options.get("sliding_window")) if w]:
-                layer = layer._replace(window=min(windows))
-            if (bias := options.get("position_bias")) is not None:  # Take the last position's.
-                layer = layer._replace(bias=bias[0, :, -1].flip(1))
-        else:
-            raise Unsupported("it changes its keys between the cache and attention")
         # Where transformers' sdpa takes a cap at all, it drops it.
         is_sdpa = getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
-        layer = layer._replace(
-            scale=options.get("scaling") or query.shape[3] ** -0.5,
-            softcap=None if is_sdpa else options.get("softcap"),
-            sinks=options.get("s_aux", options.get("sinks")),
-            dropout=options.get("dropout") or 0.0,
-        )
-        queries = _as_rows(query)
-        out = queries.new_empty(*queries.shape[:2], layer.values.shape[3])
-        attend(queries, layer, self.tree_on(query.device, is_cross), out)
-        return out[:, None], None
+        ours = {
+            "scale": options.get("scaling") or query.shape[3] ** -0.5,
+            "softcap": None if is_sdpa else options.get("softcap"),
+            "sinks": options.get("s_aux", options.get("sinks")),
+            "dropout": options.get("dropout") or 0.0,
+        }
+        queries, is_cross = _as_rows(query), id(key) in self._encoder_keys
+        tree = self.tree_on(query.device, is_cross)
+        if is_cross:
+            return _attended(queries, Layer(key, value, key[0], value[0], **ours), tree)[
+                :, None
+            ], None
+        if id(key) not in self._layers:
+            raise Unsupported("it changes its keys between the cache and attention")
+        self._unread.discard(id(key))
+        if (bias := options.get("position_bias")) is not None:  # Take the last position's.
+            ours["bias"] = bias[0, :, -1].flip(1)
+        ours["window"] = options.get("sliding_window")
+        return self._layers[id(key)][1](module, queries, tree, **ours)[:, None], None
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        look_up: Seams = {(AttentionInterface, "get_interface"): lambda *_, **__: self.attention}
         token = _running.set(self)
         try:
-            with _LOOK_UP.redirected():
+            with redirected({**look_up, **self._seams}):
                 yield
         finally:
             _running.reset(token)
@@ -110,7 +117,7 @@ class TreePass:
     def running(self) -> Iterator[None]:
         with self.current():
             yield
-        if self._unread or not self._layers:
+        if self._unread or not (self._layers or self._seams):
             raise Unsupported("its attention is its own, not one of transformers' shared functions")
 
 
@@ -127,11 +134,13 @@ class TreeLayer(DynamicLayer):
 
     keys: Tensor  # [prompts, key heads, positions, head size], as are the values.
     values: Tensor
+    is_chunked = False  # transformers caches a chunk as it does a window.
 
     def __init__(self, filled: DynamicLayer) -> None:
         self.__dict__.update(filled.__dict__)
         self.is_sliding = filled.is_sliding
-        self._dropped = filled.get_seq_length() - self.keys.shape[2]  # By a sliding window.
+        self.prompt_length = filled.get_seq_length()
+        self._dropped = self.prompt_length - self.keys.shape[2]  # By a sliding window.
         self._nodes = self._node_cache(0)
 
     def _node_cache(self, slots: int) -> NodeCache:
@@ -150,21 +159,32 @@ class TreeLayer(DynamicLayer):
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         """keys, values: [nodes, key heads, 1, head size]."""
-        ran, new = _current(), {}
+        ran, new = current_pass(), {}
         fresh = _as_rows(keys).to(self.keys.dtype), _as_rows(values).to(self.values.dtype)
         self._nodes = self._nodes.with_room(ran.slot_count)
         if torch.is_grad_enabled():
             self._nodes = self._nodes.after(ran.tree_on(keys.device, False), *fresh)
         else:
             new = {"new_keys": fresh[0], "new_values": fresh[1]}
-        window = self.sliding_window if self.is_sliding else None
-        layer = self._nodes.beside(
-            self.keys, self.values, 1.0, dropped=self._dropped, window=window, **new
-        )
-        return ran.stand_in(layer, keys, values)
+        return ran.stand_in(partial(self._attend_to, new), keys, values)
+
+    def _attend_to(
+        self, new: dict[str, Tensor], module: Any, queries: Tensor, tree: Tree, **options: Any
+    ) -> Tensor:
+        seen = current_pass().seen_length
+        queries = tempered(module, queries, tree.depths, self.prompt_length, seen)
+        options |= new | self._reach(options)
+        return _attended(queries, self._nodes.beside(self.keys, self.values, **options), tree)
+
+    def _reach(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options of `Layer` that say how far back a node sees."""
+        own = self.sliding_window if self.is_sliding else None
+        chunk, own = (own, None) if self.is_chunked else (None, own)
+        window = min(filter(None, (own, options["window"])), default=None)
+        return {"dropped": self._dropped, "window": window, "chunk": chunk}
 
     def get_seq_length(self) -> int:
-        return _current().seen_length
+        return current_pass().seen_length
 
     def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
         """The model's mask is not read, so it is kept to one column."""
@@ -176,39 +196,13 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor[:, :, 0] if tensor.stride(3) == 1 else tensor[:, :, 0].contiguous()
 
 
-def _current() -> TreePass:
+def _attended(queries: Tensor, layer: Layer, tree: Tree) -> Tensor:
+    out = queries.new_empty(*queries.shape[:2], layer.values.shape[3])
+    attend(queries, layer, tree, out)
+    return out
+
+
+def current_pass() -> TreePass:
     ran = _running.get()
     assert ran is not None, "a tree's cache is only used in a pass"
     return ran
-
-
-class _LookUp:
-    """Wraps `AttentionInterface.get_interface` only while some thread runs a pass.
-
-    Other threads get the stock functions, and so does torch.compile afterwards.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-        self._stock: Callable[..., Any]
-
-    @contextmanager
-    def redirected(self) -> Iterator[None]:
-        def get_interface(*args: Any, **kwargs: Any) -> Any:
-            return ran.attention if (ran := _running.get()) else self._stock(*args, **kwargs)
-
-        with self._lock:
-            if not self._users:
-                self._stock = AttentionInterface.get_interface
-                AttentionInterface.get_interface = get_interface
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    AttentionInterface.get_interface = self._stock
-
-
-_LOOK_UP = _LookUp()
