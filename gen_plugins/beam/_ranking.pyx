@@ -1,7 +1,7 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False, cdivision=True
 """Ranking on the host: one loop that walks each beam's moves, scores them and keeps the best.
 
-`ranking.py` says what goes in and what comes out. `kernels/ranking.py` is its twin for a device.
+`ranking.py` says what goes in and what comes out. `kernels/ranking.py` does the same on a device.
 """
 
 cimport cython
@@ -23,6 +23,7 @@ cdef struct Entry:
 
 cdef enum:
     FIELDS = 9
+    UNUSABLE = IS_TOO_LONG  # The kind of a move that cannot be made, also given to a losing EOS.
 
 # A heap holds these, and not whole entries, so that there is little to move.
 cdef struct Ranked:
@@ -84,7 +85,7 @@ cdef inline double gumbel_noise(uint64_t seed, uint64_t move) noexcept nogil:
 
 cdef void log_softmax(double* values, const uint8_t* kinds, Py_ssize_t count,
                       uint8_t left_out) noexcept nogil:
-    """In place, over the moves whose kind is not `left_out`."""
+    """Take a log-softmax in place, over the moves whose kind is not `left_out`."""
     cdef double largest = -INFINITY, total = 0
     cdef Py_ssize_t at
     for at in range(count):
@@ -123,6 +124,8 @@ cdef class Rules:
 @cython.final
 @cython.auto_pickle(False)
 cdef class Ranker:
+    """Ranks one step: call `add_logits` in the order of the rows, or `add_scores`, then `finish`."""
+
     cdef list rules, buffers
     cdef const int64_t[::1] prompts, nodes, depths, tokens_left, pools, groups, group_limits
     cdef const int64_t[:, ::1] limits
@@ -131,8 +134,8 @@ cdef class Ranker:
     cdef double[:, ::1] shortlist
     cdef uint8_t[::1] is_broken
     # Each is a pair: for the moves onward, and for those that end an item.
-    cdef Heap of_pool[2]
-    cdef Heap of_group[2]
+    cdef Heap pool_heaps[2]
+    cdef Heap group_heaps[2]
     cdef Heap within_cap[2]  # The best of what the pool's groups have kept.
     # The moves of the row at hand.
     cdef MoveList moves
@@ -161,10 +164,10 @@ cdef class Ranker:
         self.shortlist = np.empty((total * (1 + is_capped) + 1, FIELDS))
         self.is_broken = np.zeros(len(rules), np.uint8)
         for ends in range(2):
-            self.of_pool[ends] = self.heap(longest)
+            self.pool_heaps[ends] = self.heap(longest)
             if is_capped:
-                self.of_group[ends], self.within_cap[ends] = self.heap(longest), self.heap(longest)
-        self.move_logprobs = <double*>self.allocate(41 * widest)
+                self.group_heaps[ends], self.within_cap[ends] = self.heap(longest), self.heap(longest)
+        self.move_logprobs = <double*>self.allocate((4 * 8 + 2 * 4 + 1) * widest)  # All seven.
         self.move_chances = self.move_logprobs + widest
         self.move_merits = self.move_chances + widest
         self.move_bonuses = self.move_merits + widest
@@ -242,21 +245,21 @@ cdef class Ranker:
         if self.groups is not None and (is_new_pool or self.groups[row] != self.groups[row - 1]):
             self.close_group()
             for ends in range(2):
-                self.of_group[ends].limit = min(
+                self.group_heaps[ends].limit = min(
                     self.group_limits[self.groups[row]], self.limits[self.pools[row], ends]
                 )
         if is_new_pool:
             self.close_pool()
             for ends in range(2):
-                self.of_pool[ends].limit = self.limits[self.pools[row], ends]
-                self.within_cap[ends].limit = self.of_pool[ends].limit
+                self.pool_heaps[ends].limit = self.limits[self.pools[row], ends]
+                self.within_cap[ends].limit = self.pool_heaps[ends].limit
         return self.rules[self.prompts[row]]
 
     cdef void close_group(self) noexcept:
         cdef Py_ssize_t ends, at
         cdef Heap* group
         for ends in range(2):
-            group = &self.of_group[ends]
+            group = &self.group_heaps[ends]
             for at in range(group.size):
                 group.entries[group.ranked[at].slot].within_cap = 1
                 offer(&self.within_cap[ends], group.ranked[at], &group.entries[group.ranked[at].slot])
@@ -266,17 +269,17 @@ cdef class Ranker:
         cdef Py_ssize_t number, at
         cdef Heap* heap
         for number in range(4):
-            heap = &self.of_pool[number] if number < 2 else &self.within_cap[number - 2]
+            heap = &self.pool_heaps[number] if number < 2 else &self.within_cap[number - 2]
             for at in range(heap.size):
                 (<Entry*>&self.shortlist[self.written + at, 0])[0] = heap.entries[at]
             self.written, heap.size = self.written + heap.size, 0
 
     cdef float lowest_useful(self, Rules rules, float total) noexcept:
-        """A logit below this cannot make the shortlist. Most children are passed over by it."""
+        """A logit below this cannot make the shortlist. It lets the walk skip most children."""
         cdef Py_ssize_t row = self.row
         if rules.over_allowed or rules.samples:  # Every child enters the softmax.
             return -INFINITY
-        cdef Heap* heaps = &self.within_cap[0] if self.of_group[0].limit else &self.of_pool[0]
+        cdef Heap* heaps = &self.within_cap[0] if self.group_heaps[0].limit else &self.pool_heaps[0]
         cdef double bar = INFINITY
         if self.tokens_left[row] > 1 and (rules.eos.shape[0] or rules.shortest > self.depths[row] + 1):
             bar = bar_of(&heaps[0])  # No child ends an item.
@@ -285,6 +288,7 @@ cdef class Ranker:
         else:
             bar = bar_of(&heaps[1])
         cdef double best = self.logprobs[row] + self.bonuses[row]
+        # The margin covers the rounding of float32.
         return bar - best + total - 1e-5 * (1 + fabs(bar) + fabs(best) + fabs(total))
 
     cdef Py_ssize_t list_moves(self, Rules rules, Cutoff cutoff) noexcept:
@@ -309,22 +313,22 @@ cdef class Ranker:
 
         cdef Entry entry
         cdef Ranked ranked
-        cdef bint ends, is_capped = self.of_group[0].limit > 0
+        cdef bint ends, is_capped = self.group_heaps[0].limit > 0
         for at in range(count):
             entry.merit = self.move_merits[at] if rules.samples else self.logprobs[row] + logprobs[at]
             entry.bonus = 0 if rules.bonuses is None else self.move_bonuses[at]
             ranked.value, ends = entry.merit + entry.bonus, kinds[at] != GOES_ON
-            if kinds[at] == IS_TOO_LONG or ranked.value < bar_of(
-                &self.within_cap[ends] if is_capped else &self.of_pool[ends]
+            if kinds[at] == UNUSABLE or ranked.value < bar_of(
+                &self.within_cap[ends] if is_capped else &self.pool_heaps[ends]
             ):
                 continue
             ranked.order = row << 32 | self.moves.targets[at]
             entry.row, entry.token, entry.target = row, self.moves.tokens[at], self.moves.targets[at]
             entry.ends, entry.within_cap, entry.logprob = ends, 0, logprobs[at]
             entry.chance = self.move_chances[at] if rules.samples else entry.merit
-            offer(&self.of_pool[ends], ranked, &entry)
+            offer(&self.pool_heaps[ends], ranked, &entry)
             if is_capped:
-                offer(&self.of_group[ends], ranked, &entry)
+                offer(&self.group_heaps[ends], ranked, &entry)
         self.row += 1
 
     cdef void keep_the_best_eos(self, Py_ssize_t count) noexcept:
@@ -332,9 +336,9 @@ cdef class Ranker:
         cdef Py_ssize_t best = 0, at = 1
         while at < count and self.moves.kinds[at] == IS_EOS:
             if max(self.move_logprobs[at], FLOOR) > max(self.move_logprobs[best], FLOOR):
-                self.moves.kinds[best], best = IS_TOO_LONG, at
+                self.moves.kinds[best], best = UNUSABLE, at
             else:
-                self.moves.kinds[at] = IS_TOO_LONG
+                self.moves.kinds[at] = UNUSABLE
             at += 1
 
     cdef void draw(self, Rules rules, Py_ssize_t count) noexcept:
@@ -351,13 +355,13 @@ cdef class Ranker:
         cdef uint64_t move
         for at in range(count):
             chances[at] = self.move_logprobs[at] / rules.temperature
-        log_softmax(chances, kinds, count, IS_TOO_LONG)
+        log_softmax(chances, kinds, count, UNUSABLE)
         for at in range(count):
             # The noise goes by the move's target. EOS and a twin share theirs with a move onward.
             move = 2 * <uint64_t>self.moves.targets[at] + (kinds[at] in (IS_EOS, FINISHES_TWIN))
             chances[at] += self.chances[self.row]
             keys[at] = chances[at] + gumbel_noise(rules.seed, move)
-            if kinds[at] != IS_TOO_LONG:
+            if kinds[at] != UNUSABLE:
                 largest = max(largest, keys[at])
         for at in range(count):
             rest = log(-expm1(min(keys[at] - largest, 0))) - keys[at]

@@ -37,6 +37,10 @@ class NodeBatch(NamedTuple):
         """The key of each node's parent. A root counts as its own parent."""
         return self.prompts << 32 | self.parents
 
+    def ended_with_eos(self) -> Array:
+        """bool [nodes], for finished beams. EOS is the one move that stays on its node."""
+        return self.nodes == self.parents
+
     @staticmethod
     def join(parts: Sequence["NodeBatch"]) -> "NodeBatch":
         return NodeBatch(*map(np.concatenate, zip(*parts, strict=True)))

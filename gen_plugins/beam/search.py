@@ -60,9 +60,9 @@ class BeamSearch:
         self.eos_token_ids, options = eos_token_ids, [query.options for query in self.queries]
         self.walks = [self._walk(query) for query in queries]
         self._rules = list(map(_rules, self.queries, self.walks))
-        alike = [(id(t), id(b), o.score_eos, o.renormalize, o.do_sample) for t, o, b in queries]
+        rule_keys = [(id(t), id(b), o.score_eos, o.renormalize, o.do_sample) for t, o, b in queries]
         # A number for each prompt. Adjacent prompts that follow the same rules share theirs.
-        self.rule_sets = np.cumsum([0, *(one != other for one, other in pairwise(alike))])
+        self.rule_sets = np.cumsum([0, *(one != other for one, other in pairwise(rule_keys))])
 
         # These arrays have a row for each prompt.
         self._hit_counts = np.array([each.num_beams for each in options])
@@ -70,12 +70,12 @@ class BeamSearch:
         self._widths = np.array([np.take(each.widths, levels, mode="clip") for each in options])
         caps = np.array([each.max_per_prefix or _NO_CAP for each in options])
         self._cap_depths, self._cap_counts = caps.T
-        self._limits = np.array([query.limit(eos_token_ids) for query in queries])
+        self._max_tokens = np.array([query.limit(eos_token_ids) for query in queries])
         shortest = np.array([walk.shortest for walk in self.walks])
         self._scoring = Scoring(
             np.array([each.length_penalty for each in options]),
             shortest + [bool(walk.eos) for walk in self.walks],
-            self._limits,
+            self._max_tokens,
             rounding,
         )
         self._best_pruned = np.full(len(queries), -np.inf)  # The highest bound of a pruned move.
@@ -86,10 +86,11 @@ class BeamSearch:
             if each.exact
         }
 
-        prompts = np.flatnonzero(shortest <= self._limits)
+        prompts = np.flatnonzero(shortest <= self._max_tokens)
         roots, zeros = np.full(len(prompts), ROOT), np.zeros(len(prompts))
-        at = NodeBatch(prompts, roots, roots, roots, roots)
-        self._beams = Beams(at, zeros, zeros, zeros, zeros, roots, roots - 1)
+        at = NodeBatch(prompts, roots, parents=roots, tokens=0 * roots, depths=0 * roots)
+        no_entry = np.full(len(prompts), -1)
+        self._beams = Beams(at, zeros, zeros, zeros, zeros, prefixes=roots, entries=no_entry)
         self._finished = [self._beams.take(slice(0))]
         self._history = [_History(roots[:0], roots[:0], zeros[:0], roots[:0])]
         self._history_size = 0
@@ -119,7 +120,7 @@ class BeamSearch:
         return self._widths[prompts, np.minimum(depths, self._widths.shape[1]) - 1]
 
     def runs(self, nodes: NodeBatch) -> Iterator[tuple[int, slice]]:
-        """Cut `nodes` into runs that share a trie and its rules: a prompt of each, and its rows."""
+        """For each run of `nodes` that share a trie and rules, yield one prompt, and the rows."""
         sets = self.rule_sets[nodes.prompts]
         firsts = [0] if sets[0] == sets[-1] else np.flatnonzero(run_starts(sets)).tolist()
         for first, end in pairwise([*firsts, nodes.size]):
@@ -127,7 +128,7 @@ class BeamSearch:
 
     def moves(self, nodes: NodeBatch) -> Moves:
         """The moves open at each of `nodes`, of which there must be at least one."""
-        tokens_left, parts = self._limits[nodes.prompts] - nodes.depths, []
+        tokens_left, parts = self._max_tokens[nodes.prompts] - nodes.depths, []
         for prompt, rows in self.runs(nodes):
             walk, counted = self.walks[prompt], self.queries[prompt].options.over_allowed
             parts.append(walk.moves(nodes.nodes[rows], tokens_left[rows], with_too_long=counted))
@@ -153,10 +154,10 @@ class BeamSearch:
             starts_group = starts_pool | run_starts(np.where(is_capped, beams.prefixes, 0))
             groups = starts_group.cumsum() - 1
             group_limits = np.where(is_capped, self._cap_counts[prompts], 0)[starts_group]
-        if self._frontiers:  # A budget may be far more than the moves that there are.
+        if self._frontiers:  # An exact search's shortlist needs no more than the moves that exist.
             moves = np.add.reduceat(self.fan_outs(beams.at), np.flatnonzero(starts_pool))
             limits[:, 0] = np.minimum(limits[:, 0], moves + 1)
-        tokens_left, pools = self._limits[prompts] - depths, starts_pool.cumsum() - 1
+        tokens_left, pools = self._max_tokens[prompts] - depths, starts_pool.cumsum() - 1
         return Step(beams, tokens_left, pools, np.ascontiguousarray(limits), groups, group_limits)
 
     def ranker(self, step: Step) -> Ranker:
@@ -179,8 +180,8 @@ class BeamSearch:
         moves, old = Shortlist.of(shortlist), step.beams.at
         prompts, depths = old.prompts[moves.rows], old.depths[moves.rows] + 1
         ends = moves.ends == 1
-        limits = np.where(ends, self._hit_counts[prompts], self.widths(prompts, depths))
-        is_kept = moves.ranked(step) < limits
+        keep_counts = np.where(ends, self._hit_counts[prompts], self.widths(prompts, depths))
+        is_kept = moves.ranked(step) < keep_counts
         is_deferred = ~is_kept & ~ends & self.is_exact[prompts]
         if len(pruned := np.flatnonzero(~is_kept & ~is_deferred)):
             totals = moves.merits[pruned] + moves.bonuses[pruned]
@@ -203,7 +204,7 @@ class BeamSearch:
             self._beams = self._beams.take(np.flatnonzero(self.live.prompts != prompt))
 
     def _explore(self, prompt: int, step: Step, moves: Shortlist, *, is_idle: bool) -> list[Beams]:
-        """Add `moves` to an exact search's frontier. If it has no live beam, return the next."""
+        """Add `moves` to an exact search's frontier. If it is idle, return the beams to run."""
         frontier, ran = self._frontiers[prompt], step.beams.at
         frontier.nodes_left -= int(np.sum((ran.prompts == prompt) & (ran.depths > 0)))
         frontier.add(self._moved(step.beams, moves))
@@ -272,7 +273,7 @@ class BeamSearch:
             scores[rows],
             scores[rows] > best_left_out,
             lengths,
-            nodes == ends.at.parents[rows],
+            ends.at.ended_with_eos()[rows],
             history.tokens[entries],
             history.logprobs[entries],
             history.beam_ranks[entries],
@@ -287,7 +288,7 @@ class BeamSearch:
         at = ends.at.take(rows)
         entries, lengths = self._entries(ends.entries[rows], at.depths), at.depths
         tokens = self._history[0].tokens[entries]
-        tokens[np.arange(tokens.shape[1]) >= (lengths - (at.nodes == at.parents))[:, None]] = -1
+        tokens[np.arange(tokens.shape[1]) >= (lengths - at.ended_with_eos())[:, None]] = -1
         return rows[np.lexsort((*tokens.T[::-1], -scores[rows]))]
 
     def _entries(self, lasts: Array, lengths: Array) -> Array:

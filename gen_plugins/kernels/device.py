@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from gen_plugins.rows.arrays import Array
@@ -105,6 +106,38 @@ def kept_with(array: Array, key: Hashable, make: Callable[[], Value]) -> Value:
         return own[key]
 
 
+class UploadCache:
+    """Keeps the arrays of filters and boosts on a device, within a fixed number of bytes.
+
+    The least recently used go first, once they take over `most_bytes`. A larger one is never kept.
+    """
+
+    def __init__(self, device: torch.device, most_bytes: int) -> None:
+        # By the array's id, which is safe as the entry holds the array.
+        self._held = LRUCache[int, tuple[Array, Tensor]](most_bytes, lambda entry: entry[1].nbytes)
+        self._device, self.clear = device, self._held.clear
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._held.currsize)
+
+    def get(self, array: Array) -> Tensor:
+        if (entry := self._held.get(id(array))) is None:
+            signed = array.view(np.int16) if array.dtype == np.uint16 else array
+            entry = array, upload(signed, self._device)
+            if array.nbytes <= self._held.maxsize:
+                self._held[id(array)] = entry
+        return entry[1]
+
+    def nodes(self, nodes: Nodes) -> DeviceNodes:
+        """As `on_device`, for nodes with no overrides. What is already there is not sent again."""
+        whole = _uploaded.get(nodes.whole, {}).get(self._device)
+        if whole is not None:
+            return whole if nodes.base is None else replace(whole, reach=self.get(nodes.reach))
+        tokens, offsets, reach = map(self.get, (nodes.tokens, nodes.offsets, nodes.reach))
+        return DeviceNodes(tokens, offsets, reach, tokens[:0], tokens[:0])
+
+
 def on_device(nodes: Nodes, device: torch.device) -> DeviceNodes:
     with _uploading:
         copies = _uploaded.setdefault(nodes, {})
@@ -126,6 +159,10 @@ def on_device(nodes: Nodes, device: torch.device) -> DeviceNodes:
 def upload_trie(trie: Trie, device: torch.device) -> DeviceNodes:
     """Upload now what the first mask would."""
     return on_device(contents_of(trie).nodes, device)
+
+
+def unload_trie(trie: Trie, device: torch.device) -> None:
+    _uploaded.get(contents_of(trie).nodes, {}).pop(device, None)
 
 
 def is_uploaded(trie: Trie, device: torch.device) -> bool:

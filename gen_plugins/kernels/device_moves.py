@@ -1,10 +1,11 @@
 """Lists the moves of beams on a device, from the trie's arrays there.
 
-It is the twin of `Walk.moves`. Nothing here waits for the device: the host knows from the trie's
+It does what `Walk.moves` does. Nothing here waits for the device: the host knows from the trie's
 offsets how many children the nodes have, so every shape is known beforehand.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.kernels.device import kept_with, on_device, upload
+from gen_plugins.kernels.device import UploadCache, kept_with, on_device, upload
 from gen_plugins.rows.arrays import Array, distinct
 from gen_plugins.trie._walk import CLOSED
 from gen_plugins.trie.bonuses import Bonuses
@@ -65,10 +66,17 @@ class Family:
         prompts: One prompt of each rule set in the family, in order.
     """
 
-    def __init__(self, search: BeamSearch, prompts: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        search: BeamSearch,
+        prompts: Sequence[int],
+        device: torch.device,
+        uploads: UploadCache | None,
+    ) -> None:
         (trie, self.options, bonuses), walk = search.queries[prompts[0]], search.walks[prompts[0]]
         shared = contents_of(trie).nodes.unchanged
-        self._arrays = on_device(shared, device)
+        resident = partial(_resident, device=device) if uploads is None else uploads.get
+        self._arrays = on_device(shared, device) if uploads is None else uploads.nodes(shared)
         self._eos = self._arrays.eos(walk.eos)
         tries = [search.queries[prompt].trie for prompt in prompts]
         own = [
@@ -80,10 +88,9 @@ class Family:
         )
         # Without EOS, a child may both end an item and lead to longer ones. It then has two places.
         self._places_per_child = 1
-        if not walk.eos and (
-            ends := kept_with(shared.reach, device, lambda: _inner_ends(shared, device))
-        ):
-            self._places_per_child, self._reach_below = 2, ends
+        ends = () if walk.eos else kept_with(shared.reach, "ends", lambda: _inner_ends(shared))
+        if ends and len(ends[0]):
+            self._places_per_child, self._reach_below = 2, _Overrides(*map(resident, ends))
             parents = [(key, n, distinct(n.parents(n.changed).clip(min=0))) for key, n in own]
             self._changed_below = _Overrides.of(
                 [(key + at, n.walker.reach_by_children(at)) for key, n, at in parents], device
@@ -96,11 +103,16 @@ class Family:
             self._below = self._own and self._own._replace(
                 values=upload(np.concatenate([b.below for b in each]), device)
             )
-            self._wide = [_resident(wide, device) for wide in bonuses[3:] if len(wide)]
+            self._wide = [resident(wide) for wide in bonuses[3:] if len(wide)]
 
     @staticmethod
-    def all_of(search: BeamSearch, device: torch.device) -> list["Family"]:
-        """The family of each prompt. Whatever they need is uploaded here, once."""
+    def all_of(
+        search: BeamSearch, device: torch.device, uploads: UploadCache | None = None
+    ) -> list["Family"]:
+        """The family of each prompt. Whatever they need is uploaded here, once.
+
+        Large arrays stay on the device afterwards: in `uploads`, or else for as long as they live.
+        """
         members: dict[object, dict[int, int]] = {}
         names: list[object] = []
         for prompt, (trie, options, bonuses) in enumerate(search.queries):
@@ -108,7 +120,10 @@ class Family:
             arrays = id(contents_of(trie).nodes.unchanged)
             names.append((arrays, wide, options.score_eos, options.over_allowed, options.do_sample))
             members.setdefault(names[-1], {}).setdefault(int(search.rule_sets[prompt]), prompt)
-        made = {name: Family(search, list(own.values()), device) for name, own in members.items()}
+        made = {
+            name: Family(search, list(own.values()), device, uploads)
+            for name, own in members.items()
+        }
         return [made[name] for name in names]
 
     @property
@@ -159,11 +174,11 @@ class Family:
         return torch.where(ends, own, below)
 
 
-def _inner_ends(nodes: Nodes, device: torch.device) -> _Overrides | None:
-    """For each node that ends an item and has children, the fewest tokens to a longer item."""
+def _inner_ends(nodes: Nodes) -> tuple[Array, ...]:
+    """The nodes that end an item and have children, and the fewest tokens to a longer item."""
     ends = np.flatnonzero(nodes.reach[: len(nodes.offsets) - 1] == 0)
     ends = ends[nodes.offsets[ends + 1] > nodes.offsets[ends]]
-    return _Overrides.of([(ends, nodes.walker.reach_by_children(ends))], device)
+    return ends, nodes.walker.reach_by_children(ends)
 
 
 def _resident(array: Array, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Ranking on a device: the twin of `beam/_ranking.pyx`, in plain torch.
+"""Ranking on a device: what `beam/_ranking.pyx` does, in plain torch.
 
 The children are read from the trie's arrays on the device, and the best are selected there. So a
 step sends a few numbers for each beam, and fetches a few for each beam that it keeps.
@@ -138,37 +138,36 @@ class DeviceRanker:
     def _scores(
         self, family: Family, moves: DeviceMoves, rows: slice, logprobs: Tensor, is_usable: Tensor
     ) -> Scored:
-        count, beams = rows.stop - rows.start, moves.rows + rows.start
+        places, beams = self._to_list[3, rows], moves.rows + rows.start
         is_listed = moves.is_open if family.options.over_allowed else moves.fits
         is_number = logprobs < torch.inf
         spare = len(self._flags) - 1
         self._flags.index_fill_(0, self._prompts[beams].where(is_listed & ~is_number, spare), 1)
         logprobs = logprobs.where(is_number, -torch.inf)
         if family.options.over_allowed:
-            logprobs = _log_softmax(logprobs, moves.rows, count, is_listed & ~moves.is_twin)
+            logprobs = _log_softmax(logprobs, moves.rows, places, is_listed & ~moves.is_twin)
         if family.eos_count > 1:  # Several EOS ids end the same item. The likeliest stands for all.
-            places = self._to_list[3, rows]
             ids = torch.arange(family.eos_count, device=places.device)
             at = (places.cumsum(0) - places)[:, None] + ids
             best = logprobs[at].clip(_FLOOR).where(is_usable[at], -torch.inf).argmax(1)
             is_usable = is_usable.index_put((at,), is_usable[at] & (best[:, None] == ids))
         chances = merits = self._logprobs[beams] + logprobs
         if family.options.do_sample:
-            chances, merits = self._draw(moves, beams, count, logprobs, is_usable)
+            chances, merits = self._draw(moves, beams, places, logprobs, is_usable)
         bonuses = torch.zeros_like(merits) if moves.bonuses is None else moves.bonuses
         named = beams, moves.tokens, moves.targets, moves.ends
         return Scored(*named, is_usable, logprobs, chances, merits, bonuses)
 
     def _draw(
-        self, moves: DeviceMoves, beams: Tensor, count: int, logprobs: Tensor, is_usable: Tensor
+        self, moves: DeviceMoves, beams: Tensor, places: Tensor, logprobs: Tensor, is_usable: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each move's chance and its Gumbel key, as `draw` in `_ranking.pyx` makes them."""
         tempered = logprobs / self._temperatures[beams]
-        chances = self._chances[beams] + _log_softmax(tempered, moves.rows, count, is_usable)
+        chances = self._chances[beams] + _log_softmax(tempered, moves.rows, places, is_usable)
         state = _split_mix(2 * moves.targets + (moves.is_eos | moves.is_twin)) + self._seeds[beams]
         uniform = ((_split_mix(state) & (2**52 - 1)).double() + 0.5) / 2**52
         draws = chances - (-uniform.log()).log()
-        gaps = (draws - _row_max(draws, moves.rows, count, is_usable)).clip(max=0)
+        gaps = (draws - _row_max(draws, moves.rows, places, is_usable)).clip(max=0)
         return chances, -torch.logaddexp(-self._merits[beams], (-gaps.expm1()).log() - draws)
 
     def add(self, scored: Scored) -> None:
@@ -217,17 +216,18 @@ class DeviceRanker:
         return table[:, is_usable], flags[:-2] == 1
 
 
-def _row_max(values: Tensor, rows: Tensor, count: int, is_counted: Tensor) -> Tensor:
-    """For each value, the largest of those in its row that are counted."""
-    largest = values.new_full((count,), -torch.inf)
-    return largest.scatter_reduce_(0, rows, values.where(is_counted, -torch.inf), "amax")[rows]
+def _row_max(values: Tensor, rows: Tensor, lengths: Tensor, is_counted: Tensor) -> Tensor:
+    """For each value, the largest of those in its row that are counted. Rows have `lengths`."""
+    counted = values.where(is_counted, -torch.inf)
+    return torch.segment_reduce(counted, "max", lengths=lengths, unsafe=True)[rows]
 
 
-def _log_softmax(values: Tensor, rows: Tensor, count: int, is_counted: Tensor) -> Tensor:
+def _log_softmax(values: Tensor, rows: Tensor, lengths: Tensor, is_counted: Tensor) -> Tensor:
+    """The sums use no atomics, so tensor-parallel ranks get the very same bits."""
     values = values.clip(_FLOOR)
-    values = values - _row_max(values, rows, count, is_counted)
-    sums = values.new_zeros(count).index_add_(0, rows, values.where(is_counted, -torch.inf).exp())
-    return values - sums.log()[rows]
+    values = values - _row_max(values, rows, lengths, is_counted)
+    weights = values.where(is_counted, -torch.inf).exp()
+    return values - torch.segment_reduce(weights, "sum", lengths=lengths, unsafe=True).log()[rows]
 
 
 def _split_mix(state: Tensor) -> Tensor:

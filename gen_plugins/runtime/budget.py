@@ -1,12 +1,12 @@
 """How much memory the runtime may use, and how work is cut to fit it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-# For the logits of one micro-batch. A CPU is faster with a size that its allocator reuses.
+# For the logits of one micro-batch.
 WORKING_BYTES_ON_CPU, WORKING_BYTES_ON_DEVICE = 1 << 27, 1 << 30
 WAVE_BYTES_ON_CPU = 1 << 30  # On CUDA, a wave may take half of what is free.
 _HOST_BYTES = 50 << 30  # Stands for a device's size on a CPU, where unused memory costs nothing.
@@ -60,15 +60,8 @@ class Reserve:
     def release(self) -> None:
         self._held = None
 
-    def take_back(self) -> None:
+    def take_back(self, spent: int = 0) -> None:
+        """Hold it again, less the bytes that its user has `spent` and is keeping."""
         if self._held is None:
             with suppress(torch.OutOfMemoryError):
-                self._held = torch.empty(self.size, dtype=torch.uint8, device=self._device)
-
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        self.release()
-        try:
-            yield
-        finally:
-            self.take_back()
+                self._held = torch.empty(self.size - spent, dtype=torch.uint8, device=self._device)

@@ -18,11 +18,15 @@ class Columns:
         self._sent: dict[torch.device, Tensor] = {}
 
     @staticmethod
-    def of(tokens: Array, eos_token_ids: tuple[int, ...]) -> "Columns":
+    def of(tokens: Array, eos_token_ids: tuple[int, ...], vocab_size: int) -> "Columns":
         """The columns of EOS and of `tokens`, one of a trie's arrays. They are made only once."""
-        return kept_with(
-            tokens, eos_token_ids, lambda: Columns(tokens, np.array(eos_token_ids, int))
-        )
+
+        def make() -> Columns:
+            return Columns(
+                *(own[own < vocab_size] for own in (tokens, np.array(eos_token_ids, int)))
+            )
+
+        return kept_with(tokens, (eos_token_ids, vocab_size), make)
 
     def __len__(self) -> int:
         return len(self.tokens)

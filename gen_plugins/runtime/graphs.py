@@ -5,8 +5,11 @@ captured on a fixed buffer of `Inputs`, for one of a few padded shapes, and a ca
 buffer. Attention must be the Triton kernel, which reads every length from the buffer too.
 """
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -32,24 +35,31 @@ def are_wanted(device: torch.device) -> bool:
     return device.type == "cuda" and enabled("graphs")
 
 
-def record(work: Callable[[], Tensor], memory: dict[str, Any]) -> tuple[Tensor, Replay]:
+def record(work: Callable[[], Tensor], device: torch.device, pool: Any) -> tuple[Tensor, Replay]:
     """Capture what `work` launches. Returns its result, and a function that computes it anew.
 
-    Graphs that are given the same `memory` share their scratch space.
+    Graphs that are given the same `pool` share their scratch space.
     """
-    if not memory:
-        memory.update(pool=torch.cuda.graph_pool_handle())
-    graph = torch.cuda.CUDAGraph()
-    # vLLM captures on a stream of its own, on which its collectives expect to run.
-    current = torch.cuda.current_stream()
-    stream = None if current == torch.cuda.default_stream() else current
-    with torch.cuda.graph(graph, memory["pool"], stream, capture_error_mode="thread_local"):
-        result = work()
+    with torch.cuda.device(device), ExitStack() as cleanup:
+        # vLLM captures on a stream of its own, on which its collectives expect to run.
+        current, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+        stream = _side_stream(device) if current == torch.cuda.default_stream() else current
+        cleanup.callback(torch.cuda.set_stream, current)  # A capture that fails leaves it changed.
+        if gc.isenabled():  # A finalizer that frees device memory would spoil the capture.
+            gc.disable()
+            cleanup.callback(gc.enable)
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            result = work()
     return result, graph.replay
 
 
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def shapes_up_to(most_rows: int, most_depth: int = _DEPTHS[-1]) -> list[TreeShape]:
-    """The padded shapes, smallest first. Past the smallest, padding adds at most half the rows."""
+    """The padded shapes, smallest first. Their rows are 32, 48, 64, 96 and so on."""
     sizes = {base << shift for shift in range(most_rows.bit_length()) for base in (2, 3)}
     rows = sorted({*(size for size in sizes if _FEWEST_ROWS <= size < most_rows), most_rows})
     depths = _DEPTHS[: bisect_left(_DEPTHS, most_depth) + 1]
@@ -76,7 +86,7 @@ class Graphs:
         self.shapes, self._forward, self._device = shapes, forward, device
         self._graphs: dict[TreeShape, _Graph] = {}
         self._checked: set[TreeShape] = set()
-        self._memory: dict[str, Any] = {}
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
     def shape_for(self, batch: MicroBatch) -> TreeShape | None:
         needed = batch.shape
@@ -88,9 +98,9 @@ class Graphs:
             buffer = torch.zeros(Inputs.size(shape), dtype=torch.int32, device=self._device)
         inputs = Inputs.over(buffer, shape, [])
         try:
-            self._forward(inputs)  # Whatever compiles or allocates for good does so now.
+            self._forward(inputs)  # Warm up, so that nothing compiles during the capture.
             self._graphs[shape] = _Graph(
-                buffer, *record(lambda: self._forward(inputs), self._memory)
+                buffer, *record(lambda: self._forward(inputs), self._device, self._pool)
             )
         except Exception as error:  # A model that reads a value on the host can raise anything.
             raise NoGraph(f"its capture failed with {type(error).__name__}: {error}") from error
@@ -98,8 +108,8 @@ class Graphs:
     def run(self, shape: TreeShape, batch: MicroBatch) -> Tensor:
         """The batch's hidden states, valid until the next call.
 
-        A shape is captured at its first use, unless it has been, and is then checked against the
-        same batch without a graph. That raises `NoGraph` if it fails.
+        The shape is captured if need be. Its first replay is checked against the same batch
+        without a graph. `NoGraph` is raised if either fails.
         """
         if shape not in self._graphs:
             self.capture(shape)

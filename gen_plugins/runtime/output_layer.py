@@ -25,23 +25,24 @@ _FEW_MOVES = 1024  # Up to this many, listing the moves is the cheapest way to l
 
 
 class Logits(NamedTuple):
-    """One part of a batch's logits. A log-probability is a value less its row's total."""
+    """One part of a batch's logits. A log-probability is a value less its row's log-sum-exp."""
 
     rows: slice  # Which nodes of the batch these are.
     values: Tensor  # [rows, columns]
-    totals: Tensor  # float32 [rows]. 0 where the softmax is over the allowed tokens alone.
+    totals: Tensor  # float32 [rows]: that log-sum-exp, or 0 under `renormalize=True`.
     columns: Columns | None  # None for the whole vocabulary.
 
 
 class OutputLayer:
-    """Serves one search or one score. It copies a narrowed layer's rows once, and keeps none after.
+    """Serves one search or one score.
 
-    So weights that change between two calls are always seen.
+    A narrowed layer's rows are copied when the columns change, and dropped when the call ends. So
+    weights that change between two calls are always seen.
     """
 
     def __init__(self, search: BeamSearch, runner: Runner) -> None:
         self._search, self._runner = search, runner
-        self._unions: dict[tuple[Columns, ...], Columns] = {}
+        self._last_union: dict[tuple[Columns, ...], Columns] = {}
         self._head: tuple[Columns | None, Head] | None = None
         self.vocab_size = 0
         if runner.vocab_size is not None:
@@ -69,7 +70,7 @@ class OutputLayer:
     def scores(self, nodes: NodeBatch, moves: Moves) -> Tensor:
         """float32 [moves]: run the nodes, and give each of their moves' log-probability.
 
-        Where the softmax is over the allowed tokens, these are logits, and the caller takes it.
+        Where the softmax is over the allowed tokens, these are logits, and the caller applies it.
         """
         parts, first = [], 0
         for rows, values, totals, columns in self.logits(nodes):
@@ -84,35 +85,36 @@ class OutputLayer:
         return torch.cat(parts)
 
     def _catalog(self, prompt: int) -> Columns:
+        """The tokens of the prompt's catalog before any filter, and EOS."""
         tokens = catalog_tokens(self._search.queries[prompt].trie)
-        return Columns.of(tokens, self._search.eos_token_ids)
+        # An item that a filter hides, or an EOS that is not scored, may be beyond the vocabulary.
+        return Columns.of(tokens, self._search.eos_token_ids, self.vocab_size)
 
     def _columns(self, nodes: NodeBatch) -> Columns | None:
         """The tokens whose logits the nodes need, or None for all."""
         parts: list[Columns] = []
         for prompt, rows in self._search.runs(nodes):
-            if not (over := self._search.queries[prompt].options.renormalize):
+            if not (renormalize := self._search.queries[prompt].options.renormalize):
                 return None
             parts += (
                 [self._catalog(prompt)]
-                if over == "catalog"
+                if renormalize == "catalog"
                 else self._allowed(prompt, nodes.take(rows))
             )
         if len(key := tuple(dict.fromkeys(parts))) == 1:
             return key[0]
-        if key not in self._unions:
-            self._unions = {key: Columns(*(part.tokens for part in key))}
-        return self._unions[key]
+        if key not in self._last_union:
+            self._last_union = {key: Columns(*(part.tokens for part in key))}
+        return self._last_union[key]
 
     def _allowed(self, prompt: int, nodes: NodeBatch) -> list[Columns]:
         """The tokens of the nodes' moves or, where those are many, of their whole levels."""
         walk = self._search.walks[prompt]
         if (count := walk.fan_outs(nodes.nodes).sum()) > _FEW_MOVES:
             depths = np.unique(nodes.depths).tolist()
-            levels = [Columns.of(walk.level_tokens(depth), walk.eos) for depth in depths]
-            # An item that a filter hides may hold a token that the model lacks.
-            are_known = all(level.tokens.max(initial=0) < self.vocab_size for level in levels)
-            if are_known and sum(map(len, levels)) <= 2 * count:
+            tokens = map(walk.level_tokens, depths)
+            levels = [Columns.of(own, walk.eos, self.vocab_size) for own in tokens]
+            if sum(map(len, levels)) <= 2 * count:
                 return levels
         return [Columns(self._search.moves(nodes).tokens)]
 
@@ -120,10 +122,10 @@ class OutputLayer:
         """float32 [nodes]: the log-sum-exp of each row, over what its `renormalize` says."""
         totals = []
         for prompt, rows in self._search.runs(nodes):
-            over, own = self._search.queries[prompt].options.renormalize, values[rows]
-            if over is True:
+            renormalize, own = self._search.queries[prompt].options.renormalize, values[rows]
+            if renormalize is True:
                 totals.append(own.new_zeros(len(own), dtype=torch.float32))
-            elif not over or len(catalog := self._catalog(prompt)) == own.shape[1]:
+            elif not renormalize or len(catalog := self._catalog(prompt)) == own.shape[1]:
                 totals.append(log_totals(own))
             else:
                 places = catalog.on(own.device)

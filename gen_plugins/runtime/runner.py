@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.passes import LookAhead
-from gen_plugins.kernels.device import send
+from gen_plugins.kernels.device import UploadCache, send
 from gen_plugins.rows.arrays import Array
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.columns import Columns
@@ -32,6 +32,7 @@ class Runner(ABC):
     can_narrow = False  # Whether `output_layer` takes columns.
     # With None, each prompt's nodes in a batch must be of one depth.
     look_ahead: LookAhead | None = None
+    uploads: UploadCache | None = None  # To bound what filters leave on the device.
 
     @abstractmethod
     def output_layer(self, columns: Columns | None) -> Head:

@@ -26,7 +26,7 @@ def run_search(search: BeamSearch, runner: Runner) -> None:
     if ranks_on(runner.device):
         # Uploading a large trie waits, once. If it does not fit, the host ranks instead.
         with runner.waiting(), suppress(torch.OutOfMemoryError):
-            families = Family.all_of(search, runner.device)
+            families = Family.all_of(search, runner.device, runner.uploads)
     while not search.done:
         if (ahead := passes.plan(search, runner.look_ahead)) is not None:
             scores = output.scores(*ahead)

@@ -68,13 +68,14 @@ def test_one_recording_serves_other_prompts_lengths_trees_and_weights(
     assert [check(model, *case, monkeypatch) for case in CASES] == [1, 1]
     model.get_input_embeddings().weight.data.mul_(0.5)
     assert check(model, *CASES[0], monkeypatch) == 1
-    with torch.no_grad():
+    with torch.inference_mode():
         found = score(model, *CASES[0][:2])
     torch.testing.assert_close(found, score(model, *CASES[0][:2]), atol=1e-4, rtol=1e-4)
     assert len(recordings) == 1
     embeddings = model.get_input_embeddings()
     embeddings.weight.data = embeddings.weight.data * 3  # At a new address.
-    assert check(model, *CASES[0], monkeypatch) == 1 and len(recordings) == 2
+    with torch.inference_mode():
+        assert check(model, *CASES[0], monkeypatch) == 1 and len(recordings) == 2
 
 
 def test_a_graph_with_a_value_baked_in_is_never_used(recordings, monkeypatch):

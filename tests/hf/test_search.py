@@ -289,8 +289,10 @@ def test_a_narrow_output_layer_is_copied_once_and_sees_weights_that_change(monke
 def test_an_item_that_a_filter_hides_may_hold_a_token_that_the_model_lacks():
     items = [[5, token] for token in range(4, 3000)]
     trie, it = Trie.from_sequences(items).filter(exclude=range(290, 3000)), subject("tiny-llama")
-    for renormalize in False, True:
-        expected = oracles.beam_search(items[:290], it.logprobs(), it.eos, 3, None, 1, renormalize)
+    for renormalize in False, True, "catalog":
+        expected = oracles.beam_search(
+            items[:290], it.logprobs(), it.eos, 3, None, 1, renormalize, catalog=items[:296]
+        )
         for way in nullcontext(), as_on_cuda():
             with way, patch.dict(os.environ, GEN_PLUGINS_DISABLE="look_ahead"):
                 (hits,) = search(it.model, trie, [PROMPT], num_beams=3, renormalize=renormalize)

@@ -9,6 +9,8 @@ from gen_plugins import Trie
 from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.query import Query
+from gen_plugins.beam.search import BeamSearch
+from gen_plugins.kernels.device import UploadCache, is_uploaded, upload_trie
 from gen_plugins.kernels.device_moves import Family
 from gen_plugins.kernels.ranking import DeviceRanker
 from tests.beam.test_exact import check_exact_and_proven
@@ -19,8 +21,11 @@ from tests.oracles import FILTER_FORMS, catalogs
 
 
 def on_device(most_moves):
+    uploads = UploadCache(DEVICE, 200) if most_moves < 100 else None
+
     def rank(search, step, table):
-        ranker = DeviceRanker(search, step, Family.all_of(search, DEVICE), DEVICE, most_moves)
+        families = Family.all_of(search, DEVICE, uploads)
+        ranker = DeviceRanker(search, step, families, DEVICE, most_moves)
         for part in torch.from_numpy(table).to(DEVICE).chunk(2):
             ranker.add_logits(part, torch.zeros_like(part[:, 0]), None)
         return ranker.finish()
@@ -62,3 +67,17 @@ def test_prompts_that_share_a_trie_under_rules_of_their_own_get_the_host_s_hits(
         found, expected = hits_of(device, prompt), hits_of(host, prompt)
         assert [(h.items, h.proven) for h in found] == [(h.items, h.proven) for h in expected]
         np.testing.assert_allclose([h.score for h in found], [h.score for h in expected])
+
+
+def test_filters_leave_a_bounded_number_of_bytes_on_the_device():
+    trie = Trie.from_sequences([[n, n] for n in range(5000)], attributes={"n": range(5000)})
+    upload_trie(trie, DEVICE)
+    uploads, sizes = UploadCache(DEVICE, 50_000), []
+    for most in range(3000, 3005):
+        narrowed = trie.filter(where={"n": {"$lt": most}})
+        Family.all_of(
+            BeamSearch([Query(narrowed, SearchOptions(num_beams=1))], (9,)), DEVICE, uploads
+        )
+        sizes.append(uploads.nbytes)
+        assert not is_uploaded(narrowed, DEVICE)
+    assert sizes == [20_002, *[40_004] * 4]  # Two bytes for each node, and two filters at most.

@@ -23,7 +23,9 @@ from gen_plugins.runtime.graphs import Graphs, NoGraph
 from gen_plugins.runtime.tree import Inputs, MicroBatch, PromptLayout
 
 MOST_ROWS = 4096  # In one call of the model.
+# The sizes of the fixed cache, which stays with the model. A larger search runs without graphs.
 _FEWEST_TOKENS = _FEWEST_SLOTS = 2048
+_MOST_TOKENS = _MOST_SLOTS = 16_384
 _PLAIN_INPUTS = {"attention_mask", "position_ids"}
 
 
@@ -72,13 +74,14 @@ class GraphedDecoder:
 
     def logits(self, batch: MicroBatch, slots: int, head: Any) -> Tensor | None:
         """[nodes, tokens], or None if the batch must run without a graph."""
-        self.slots_wanted = max(self.slots_wanted, slots)
+        self.slots_wanted = min(max(self.slots_wanted, slots), _MOST_SLOTS)
         if self.is_broken or slots > self.slots or not (shape := self._graphs.shape_for(batch)):
             return None
         try:
             hidden = self._graphs.run(shape, batch)
         except NoGraph as error:
             self.is_broken = True
+            self.close()
             warnings.warn(f"The search runs without graphs, as {error}", RuntimeWarning, 2)
             return None
         # The model's own `forward` runs, on a decoder that has its answer ready.
@@ -86,6 +89,10 @@ class GraphedDecoder:
         decoder.forward = lambda *_, **__: self._output_type(last_hidden_state=hidden)
         view._modules[head.base_model_prefix] = decoder
         return view(inputs_embeds=hidden, return_dict=True).logits[:, -1]
+
+    def close(self) -> None:
+        """Let go of the graphs and the cache now. They refer to this object, and so would stay."""
+        del self._graphs, self.cache
 
     def _forward(self, inputs: Inputs) -> Tensor:
         with TreePass(lambda *_: inputs.tree, self.slots, seen_length=1).running():
@@ -104,22 +111,25 @@ _borrowing = threading.Lock()
 
 
 def borrow(model: Any, prompts: Prompts, tokens: int, borrower: object) -> GraphedDecoder | None:
-    """The model's decoder, for as long as `borrower` lives. None if another search has it.
+    """The model's decoder, for as long as `borrower` lives. None if it is busy or too small.
 
     It is made anew, and so are its graphs, when its cache is too small or a weight has moved.
     """
     with _borrowing:
         known = _decoders.get(model)
-        if known is not None and (known.is_broken or known.borrower() is not None):
+        if tokens > _MOST_TOKENS or (known and (known.is_broken or known.borrower() is not None)):
             return None
         slots = known.slots_wanted if known else _FEWEST_SLOTS
         is_too_small = known is None or tokens > known.tokens or slots > known.slots
         if known is None or is_too_small or known.weights != _addresses(model):
             tokens = max(tokens, known.tokens if known else _FEWEST_TOKENS)
             sizes = (1 << (size - 1).bit_length() for size in (tokens, slots))
-            del known  # The old cache is freed first.
-            _decoders.pop(model, None)
-            known = _decoders[model] = GraphedDecoder(model, prompts, *sizes)
+            if _decoders.pop(model, None) and known:
+                known.close()
+            try:
+                known = _decoders[model] = GraphedDecoder(model, prompts, *sizes)
+            except torch.OutOfMemoryError:
+                return None
         known.borrower = weakref.ref(borrower)  # type: ignore[assignment]
         return known
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gen_plugins.errors import GenPluginsError
-from gen_plugins.kernels.device import is_uploaded, upload_trie
+from gen_plugins.kernels.device import is_uploaded, unload_trie, upload_trie
 from gen_plugins.runtime.budget import Reserve
 from gen_plugins.serving.recipes import Recipe, RecipeBook
 from gen_plugins.trie.trie import Trie
@@ -27,6 +27,7 @@ class DeviceTries:
         self._configured = wire.configured(config)
         self._served = self._configured.served if self._configured else ()
         self._room: Reserve | None = None
+        self.serves_masks = False  # Whether the logits processor needs it, beside any searches.
 
     @staticmethod
     def of(config: Any, device: torch.device) -> "DeviceTries":
@@ -48,6 +49,13 @@ class DeviceTries:
     def release_memory(self) -> None:
         if self._room is not None:
             self._room.release()
+
+    def forget(self) -> None:
+        """Take the served tries off the device."""
+        self.release_memory()
+        for recipe in self._served:
+            with suppress(GenPluginsError):
+                unload_trie(RECIPES.get(recipe), self._device)
 
     def _upload_at_start(self, recipe: Recipe) -> int:
         """Returns the bytes to hold for its replacement."""

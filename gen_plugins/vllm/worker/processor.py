@@ -26,6 +26,7 @@ class TrieProcessor(LogitsProcessor):
         """It runs as the model is loaded, and so before vLLM forbids compiling."""
         device = torch.empty(0, device=req_states.device).device
         self._states, self._tries = req_states, DeviceTries.of(vllm_config, device)
+        self._tries.serves_masks = True
         self._slots: dict[int, wire.Mask] = {}
         self._most_rows = 1 + vllm_config.num_speculative_tokens
         self._backend = _backend(device, vllm_config.model_config.get_vocab_size())

@@ -17,7 +17,7 @@ import torch
 from gen_plugins.beam.bounds import rounding_of
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.kernels.device import send
+from gen_plugins.kernels.device import UploadCache, send
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.search import run_search
 from gen_plugins.vllm import wire
@@ -48,7 +48,7 @@ def sample_tokens(original: Callable[..., Any], runner: Any, *args: Any, **kwarg
     output = original(runner, *args, **kwargs)
     if searches and ready:
         for request_id, result in searches.run(ready).items():
-            # This field of the output reaches the front end as it is, and we never ask for it.
+            # This field reaches the front end as it is, and a search has no other use for it.
             packed = torch.frombuffer(bytearray(result.encode()), dtype=torch.uint8)
             output.prompt_token_id_logprobs_dict[request_id] = packed[None]
     return output
@@ -92,29 +92,41 @@ class Searches:
         self.slots = -ranks.highest([-slots])[0]
         size = min(budget.share_of_device(device, _WORKING_SHARE), _MOST_WORKING_BYTES)
         self._working, self._has_slots = budget.Reserve(size, device), False
+        self._uploads = UploadCache(device, size // 4)  # It comes out of the working memory.
         self.take_memory()
 
     def take_memory(self) -> None:
-        for layer in () if self._has_slots else self.model.layers:
-            layer.resize(self.slots)
+        try:
+            for layer in () if self._has_slots else self.model.layers:
+                layer.resize(self.slots)
+        except torch.OutOfMemoryError:
+            self.release_memory()
+            raise
         self._has_slots = True
-        self._working.take_back()
+        self._working.take_back(self._uploads.nbytes)
 
     def release_memory(self) -> None:
-        """For sleep, and for good if the self-check fails. Nothing in it outlives a search."""
+        """Free the slots and the reserve, for sleep or because the self-check has failed."""
         for layer in self.model.layers:
             layer.resize(0)
         self._has_slots = False
         self._working.release()
+        self._uploads.clear()
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Frees the memory for logits and ranking, for the block."""
-        with torch.inference_mode(), self._working.lent():
-            yield
+        """Release the reserve for the block, so that logits and ranking can use its memory."""
+        self._working.release()
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            self._working.take_back(self._uploads.nbytes)
 
     def runner_for(self, prompts: Sequence[Prompt], keeps: Any = None) -> WorkerRunner:
-        return WorkerRunner(self.model, prompts, self._working.size, keeps)
+        runner = WorkerRunner(self.model, prompts, self._working.size, keeps)
+        runner.uploads = self._uploads
+        return runner
 
     def run(self, ready: Sequence[tuple[Prompt, wire.Search]]) -> dict[str, wire.SearchResult]:
         """The result of each, by request id. It raises nothing, as that would stop the engine."""
@@ -135,7 +147,7 @@ class Searches:
         return results
 
     def _prepare(self, prompt: Prompt, search: wire.Search) -> _Job | str:
-        """The job, or why it must run as steps."""
+        """The job, or why it must fall back to a request for each beam and token."""
         if not self._has_slots:
             return "the worker has no memory for searches"
         try:

@@ -100,6 +100,7 @@ def warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any
     reason = _WHY_STEPS.get(runner)
     if (check := _SELF_CHECK.get(runner)) is not None and (reason := check.check_attention()):
         _give_up(runner)
+    del check  # It holds memory too.
     if reason is not None:
         if settings.beams == "worker":
             raise InputError(f'beams="worker" cannot be had, as {reason}')
@@ -126,6 +127,9 @@ def _give_up(runner: Any) -> None:
         layer.uninstall()
     for attribute in SEARCHES, _SELF_CHECK:
         attribute.set(runner, None)
+    if (tries := _TRIES.get(runner)) is not None and not tries.serves_masks:
+        tries.forget()
+        _TRIES.set(runner, None)
 
 
 def _announce_steps(config: Any, reason: str) -> None:

@@ -37,9 +37,14 @@ class _Operators(TorchDispatchMode):
             with self:
                 return function.redispatch(_ON_CPU, *args, **kwargs)
         result = function(*args, **kwargs)
-        if not function.is_view:
+        # A view needs no replay. But some, such as `reshape` and `to`, may have made a copy.
+        if not function.is_view or _memory(tree_leaves(result)[0]) != _memory(args[0]):
             self._steps.append(partial(_again, function, args, kwargs, result))
         return result
+
+
+def _memory(tensor):
+    return tensor.untyped_storage().data_ptr()
 
 
 def _again(function, args, kwargs, old):
@@ -48,7 +53,7 @@ def _again(function, args, kwargs, old):
             held.copy_(new)
 
 
-def record(work, memory):
+def record(work, device, pool):
     """In place of `gen_plugins.runtime.graphs.record`."""
     from triton.runtime.interpreter import GridExecutor
 

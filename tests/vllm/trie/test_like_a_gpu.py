@@ -38,7 +38,9 @@ def test_a_search_gives_the_hits_of_transformers_under_a_sliding_window(world, t
         additional_config={"gen_plugins": {"beams": "worker", "attention": "triton"}},
     ) as server:
         (line,) = re.findall("Beam searches run .*", server.log)
-        assert re.search("Triton attention, graphs of up to 32 tokens and room for .* tokens$", line)
+        assert re.search(
+            "Triton attention, graphs of up to 32 tokens and room for .* tokens$", line
+        )
         assert "torch.compile" in server.log
         prompts = [list(range(10, 15)), list(range(10, 47))]
         # Our graph serves the IDs. The cities come too late to have one, and take vLLM's.
