@@ -224,6 +224,23 @@ def test_where_holds_for_sampling_and_for_beams(server, world):
 HUGE = "x" * 2_000_000
 
 
+def test_search_options_in_vllm_xargs_are_honoured_for_beams_and_refused_otherwise(server, world):
+    extra = {"trie": "wide", "renormalize": True, "beam_widths": [1, 3], "boost": '{"7": 50}'}
+    found = complete(server, use_beam_search=True, n=3, vllm_xargs=extra)
+    options = {"renormalize": True, "beam_widths": [1, 3], "boost": {7: 50}}
+    assert [choice.text for choice in found] == world.texts("wide", num_beams=3, **options)
+    status, reply = call(server, "/v1/completions", {"prompt": PROMPT, "vllm_xargs": extra})
+    assert status == 400 and "is an option of a beam search" in reply["error"]["message"]
+
+
+def test_the_search_route_proves_its_hits_and_gives_each_token_s_logprob(server, world):
+    options = {"num_beams": 2, "exact": True}
+    _, reply = call(server, "/v1/trie/search", {"prompt": PROMPT, "logprobs": True, **options})
+    for found, hit in zip(reply["hits"], world.expected("default", **options), strict=True):
+        assert (found["items"], found["proven"]) == (hit.items, True)
+        assert found["token_logprobs"] == pytest.approx(hit.token_logprobs, abs=1e-3)
+
+
 def test_a_schema_and_a_list_hold_items(server, world):
     assert_patterns_hold(server, world)
 
@@ -312,7 +329,7 @@ def test_the_api_key_guards_both_routes(server):
     [
         ({}, "either prompt or messages"),
         ({"prompt": PROMPT, "trie": "none"}, "unknown trie"),
-        ({"prompt": PROMPT, "num_beams": 1025}, "width must be from 1 to 1,024"),
+        ({"prompt": PROMPT, "num_beams": 8193}, "width must be from 1 to 8,192"),
         ({"prompt": PROMPT, "include": [1.5]}, "include"),
         ({"prompt": PROMPT, "include": [True]}, "an int or a string"),
         ({"prompt": PROMPT, "where": {"size": "big"}}, "size holds numbers"),
@@ -393,7 +410,7 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(server, mode, body, messa
     ("body", "message"),
     [
         ({"response_format": {"type": "json_object"}, **BEAMS}, "not to JSON"),
-        ({"use_beam_search": True, "n": 1025}, "from 1 to 1,024"),
+        ({"use_beam_search": True, "n": 8193}, "from 1 to 8,192"),
         ({"max_tokens": 2, **BEAMS}, "no item of the trie fits"),
         ({"logprobs": 21}, "greater than max allowed: 20"),
     ],
