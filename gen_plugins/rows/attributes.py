@@ -2,8 +2,6 @@
 
 import datetime
 import decimal
-import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows._words import parse_instants, search_words
 from gen_plugins.rows.arrays import Array, Ragged, spans, starts_of
 from gen_plugins.rows.limits import MAX_ATTRIBUTE_NAME, MAX_ATTRIBUTES
 
@@ -29,31 +28,6 @@ _KINDS: dict[Any, Kind] = {
     list | tuple | set | frozenset | np.ndarray: "strings",
 }
 _EXACT_IN_A_FLOAT = 2**53
-_TIME = re.compile(
-    rb"(\d{4}-\d\d-\d\d(?:[Tt ]\d\d:\d\d(?::\d\d)?)?)(?:[.,](\d+))? ?([Zz]|[+-]\d[\d:]+)?"
-)
-_DATE_LENGTH = len("2020-01-01")
-
-
-def instant(text: bytes) -> complex | None:
-    """The moment that an ISO 8601 date or time names, or None. Without an offset, it is in UTC.
-
-    The real part is the whole seconds since 1970, and the imaginary part their fraction. NumPy
-    orders complex numbers by one part and then the other, so nanoseconds are not rounded away.
-    """
-    if not (found := _TIME.fullmatch(text)) or (len(found[1]) == _DATE_LENGTH and found[1] != text):
-        return None
-    try:
-        time = datetime.datetime.fromisoformat((found[1] + (found[3] or b"")).decode().upper())
-    except ValueError:
-        return None
-    seconds = (time if time.tzinfo else time.replace(tzinfo=datetime.UTC)).timestamp()
-    return complex(seconds, float(b"0." + (found[2] or b"0")))
-
-
-def is_time(text: bytes) -> bool:
-    """Whether a string is an ISO 8601 date with a time of day."""
-    return len(text) > _DATE_LENGTH and instant(text) is not None
 
 
 def remainder(number: Any) -> float:
@@ -71,22 +45,27 @@ class Words:
     def __len__(self) -> int:
         return len(self.text)
 
-    def __getitem__(self, place: int) -> bytes:
-        return self.text.row(place).tobytes()
-
     def tolist(self) -> list[bytes]:
-        return list(map(self.__getitem__, range(len(self))))
+        text = self.text.values.tobytes()
+        return [text[start:end] for start, end in pairwise(self.text.starts.tolist())]
 
-    def around(self, word: bytes) -> tuple[int, int]:
-        """How many words sort before `word`, and that count plus one if `word` is here."""
-        return bisect_left(self, word), bisect_right(self, word)
+    def search(self, wanted: "Words") -> tuple[Array, Array]:
+        """How many words sort before each of `wanted` (int64 [n]), and whether it is here (bool).
+
+        `wanted` need not be sorted or distinct.
+        """
+        own, other = self.text, wanted.text
+        return search_words(own.values, own.starts, other.values, other.starts)
 
     @cached_property
     def instants(self) -> Array:
-        """complex128 [words]: the `instant` of each word, or NaN if it is no date or time."""
-        text, starts = self.text.values.tobytes(), self.text.starts.tolist()
-        found = (instant(text[start:end]) for start, end in pairwise(starts))
-        return np.fromiter((np.nan if each is None else each for each in found), complex, len(self))
+        """complex128 [words]: the moment that each names in ISO 8601, or NaN if it names none.
+
+        Without an offset, a time is in UTC. The real part is the whole seconds since 1970, and the
+        imaginary part their fraction. NumPy orders complex numbers by one part and then the other,
+        so nanoseconds are not rounded away.
+        """
+        return parse_instants(self.text.values, self.text.starts)
 
     @staticmethod
     def of(words: Sequence[bytes]) -> "Words":
@@ -98,9 +77,8 @@ class Words:
 
         The two arrays are int32 [len(self)] and int32 [len(other)].
         """
-        words = other.tolist()
-        below, through = np.array(list(map(self.around, words)), np.int64).reshape(-1, 2).T
-        is_new = below == through
+        below, found = self.search(other)
+        is_new = ~found
         own = np.arange(len(self))
         own += np.searchsorted(below[is_new], own, "right")
         others = below + is_new.cumsum() - is_new
@@ -158,12 +136,13 @@ class Attribute:
     def _nulls(self) -> Array:
         return np.zeros(len(self), bool) if self.nulls is None else self.nulls
 
-    def _as(self, kind: Kind) -> "Attribute":
+    def widened(self, kind: Kind) -> "Attribute":
         """Widens the column: nulls to any kind, integers to numbers, or strings to lists of one."""
         if kind == self.kind:
             return self
         words = self.words or (Words.of([]) if kind in ("string", "strings") else None)
-        values = self.values.astype(DTYPES[kind])
+        is_null = self.kind == "null"
+        values = np.zeros(len(self), DTYPES[kind]) if is_null else self.values.astype(DTYPES[kind])
         if self.kind == "integer":
             return Attribute(kind, values, self.nulls, remainders=_remainders(self.values, values))
         if kind != "strings":
@@ -178,8 +157,8 @@ class Attribute:
     @staticmethod
     def join(name: str, parts: Sequence["Attribute"]) -> "Attribute":
         """Concatenates columns in their widest kind. It is quickest if the first is the largest."""
-        kind = _common_kind(name, {part.kind for part in parts})
-        parts = [part._as(kind) for part in parts]
+        kind = common_kind(name, {part.kind for part in parts})
+        parts = [part.widened(kind) for part in parts]
         nulls = None
         if any(part.nulls is not None for part in parts):
             nulls = np.concatenate([part._nulls() for part in parts])
@@ -205,7 +184,8 @@ class Attribute:
 Attributes = Mapping[str, Attribute]
 
 
-def _common_kind(name: str, kinds: set[Kind]) -> Kind:
+def common_kind(name: str, kinds: set[Kind]) -> Kind:
+    """The kind that holds all of these. `name` is the attribute's, for the error if none does."""
     kinds = kinds - {"null"}
     for narrow, wide in ("integer", "number"), ("string", "strings"):
         kinds -= {narrow} if wide in kinds else set()
@@ -269,7 +249,7 @@ def as_attribute(name: str, given: Any, place: Callable[[int], str] = "row {}".f
         if value is not None and kinds[type(value)] is None:
             raise _wrong(name, place(row), value)
     try:
-        kind = _common_kind(name, {each for each in kinds.values() if each})
+        kind = common_kind(name, {each for each in kinds.values() if each})
     except InputTypeError as error:
         first, *rest = (n for n, value in enumerate(values) if value is not None)
         family = DESCRIPTIONS[kinds[type(values[first])] or "null"]

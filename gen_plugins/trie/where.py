@@ -4,27 +4,24 @@ import json
 import math
 from collections.abc import Mapping
 from functools import reduce
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, starts_of
-from gen_plugins.rows.attributes import (
-    DESCRIPTIONS,
-    Attribute,
-    Attributes,
-    Words,
-    instant,
-    is_time,
-    remainder,
-)
+from gen_plugins.rows.attributes import DESCRIPTIONS, Attribute, Attributes, Words, remainder
 
 MAX_DEPTH, MAX_CONDITIONS, MAX_VALUES = 16, 256, 100_000
 
 _ORDERINGS = {"$lt": np.less, "$lte": np.less_equal, "$gt": np.greater, "$gte": np.greater_equal}
 _MEMBERSHIPS = {"$eq": "$in", "$ne": "$nin", "$in": "$in", "$nin": "$nin"}
 _FEW = 8  # Up to here, comparing with each value beats a search.
+_FAMILIES = {bool: "boolean", int: "number", float: "number", str: "string"}
+_DATE_LENGTH = len("2020-01-01")
+_SLOT_BITS = 22  # With `MAX_VALUES` in this many slots, 2% of other values share a slot with one.
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio.
 
 
 class Condition(NamedTuple):
@@ -104,15 +101,20 @@ class _Parser:
         kind = self._attributes[name].kind
         if operator in _ORDERINGS and (given is None or isinstance(given, bool)):
             raise InputTypeError(f"where: {operator} for {name} cannot compare with {given}")
-        checked = tuple(_checked(name, kind, value) for value in values)
-        return Condition(_MEMBERSHIPS.get(operator, operator), name, checked)
+        # Plain strings all pass or all fail, so the first stands for a long list.
+        are_strings = set(map(type, values)) == {str}
+        checked = [_checked(name, kind, v) for v in islice(values, 1 if are_strings else None)]
+        if are_strings:
+            checked = [value.encode("utf-8", "surrogatepass") for value in values]
+        return Condition(_MEMBERSHIPS.get(operator, operator), name, tuple(checked))
 
 
 def _checked(name: str, kind: str, value: Any) -> Any:
     """A filter's value as the column stores it, once it is known to suit the column's kind."""
     value = value.item() if isinstance(value, np.generic) else value
-    families = {bool: "boolean", int: "number", float: "number", str: "string"}
-    family = next((each for types, each in families.items() if isinstance(value, types)), None)
+    family = _FAMILIES.get(type(value)) or next(
+        (each for base, each in _FAMILIES.items() if isinstance(value, base)), None
+    )
     if value is None or (family and kind == "null"):
         return value
     if family is None or DESCRIPTIONS[family] != DESCRIPTIONS[kind]:
@@ -175,30 +177,53 @@ def _integers_match(stored: Array, operator: str, values: list[Any]) -> Array:
 
 def _strings_match(places: Array, words: Words, operator: str, values: list[bytes]) -> Array:
     """Strings compare as their places among the sorted words do, and times as moments do."""
-    spots = list(map(words.around, values))
+    wanted = Words.of(values)
+    below, found = words.search(wanted)
+    times = wanted.instants[~np.isnan(wanted.instants) & (wanted.text.lengths > _DATE_LENGTH)]
     if operator in _ORDERINGS:
-        ((below, through),) = spots
-        bound = below if operator in ("$lt", "$gte") else through
-        matches = places < bound if operator in ("$lt", "$lte") else places >= bound
+        bound = int(below[0] + (found[0] and operator in ("$lte", "$gt")))
+        as_text = ("$lt" if operator in ("$lt", "$lte") else "$gte"), [bound]
     else:
-        matches = _compared(places, operator, [below for below, end in spots if below < end])
-    if not (times := [instant(value) for value in values if is_time(value)]) or not len(words):
-        return matches
-    is_dated = ~np.isnan(words.instants)
-    in_time = (_compared(np.nan_to_num(words.instants), operator, times) & is_dated)[places]
-    return (
-        np.where(is_dated[places], in_time, matches)
-        if operator in _ORDERINGS
-        else matches | in_time
-    )
+        as_text = operator, below[found].tolist()
+    if not len(times) or not len(words):
+        return _compared(places, *as_text)
+    matches, is_dated = _compared(np.arange(len(words)), *as_text), ~np.isnan(words.instants)
+    with np.errstate(invalid="ignore"):
+        in_time = _compared(words.instants, operator, times.tolist())
+    return np.where(is_dated & (in_time | (operator in _ORDERINGS)), in_time, matches)[places]
 
 
 def _compared(stored: Array, operator: str, values: list[Any]) -> Array:
     if operator in _ORDERINGS:
         return _ORDERINGS[operator](stored, values[0])
     if len(values) > _FEW:
-        return np.isin(stored, np.array(values, stored.dtype))
+        return _among(stored, np.array(values, stored.dtype))
     matches = np.zeros(len(stored), bool) if not values else stored == values[0]
     for value in values[1:]:
         matches |= stored == value
     return matches
+
+
+def _among(stored: Array, wanted: Array) -> Array:
+    """`np.isin`, without the sort of the whole column that it would often take."""
+    if stored.dtype == np.int32:  # Places among the words.
+        table = np.zeros(max(int(stored.max(initial=0)), int(wanted.max())) + 1, bool)
+        table[wanted] = True
+        return table[stored]
+    if stored.dtype.kind in "bi" and int(wanted.max()) - int(wanted.min()) < 1 << _SLOT_BITS:
+        return np.isin(stored, wanted, kind="table")
+    # A table of hashes rules out nearly every other value, and the few that are left are searched.
+    table, wanted = np.zeros(1 << _SLOT_BITS, bool), np.sort(wanted)
+    table[_slots(wanted)] = True
+    matches = table[_slots(stored)]
+    likely = stored[matches]
+    matches[matches.copy()] = wanted.take(np.searchsorted(wanted, likely), mode="clip") == likely
+    return matches
+
+
+def _slots(numbers: Array) -> Array:
+    """int64 [n]: a hash of each int64, float64 or complex128."""
+    bits = (numbers.real + 0).view(np.uint64)  # Adding 0 makes a copy, and turns -0.0 into 0.0.
+    bits *= _SCRAMBLE
+    bits >>= 64 - _SLOT_BITS
+    return bits.view(np.int64)

@@ -1,0 +1,6 @@
+from gen_plugins.rows.arrays import Array
+
+def search_words(
+    text: Array, starts: Array, wanted: Array, wanted_starts: Array
+) -> tuple[Array, Array]: ...
+def parse_instants(text: Array, starts: Array) -> Array: ...
