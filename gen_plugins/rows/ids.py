@@ -45,7 +45,21 @@ class Ids:
         if text is not None:
             text = text.keep(items) if items.dtype == bool else text.take(items)
         integers = None if self.integers is None else self.integers[items]
-        return Ids(self.keys[items], self.unsigned, text, integers)
+        keys = self.keys[items]
+        return Ids(keys, self.unsigned and bool((keys < 0).any()), text, integers)
+
+    def are_row_numbers(self) -> bool:
+        """Whether the ids are 0, 1, 2 and so on, which a trie need not store."""
+        keys = self.keys
+        has_the_ends = self.text is None and keys[0] == 0 and keys[-1] == len(keys) - 1
+        return bool(has_the_ends and (keys[:-1] < keys[1:]).all())
+
+    def like(self, other: "Ids") -> "Ids | None":
+        """These ids in the form that `other` has, or None if that cannot hold them."""
+        if other.text is not None:
+            return self.as_text()
+        fits = self.text is None and (self.unsigned == other.unsigned or (self.keys >= 0).all())
+        return Ids(self.keys, other.unsigned) if fits else None
 
     def as_text(self) -> "Ids":
         return self if self.text is not None else _text_ids(self.tolist(np.arange(len(self))))

@@ -6,12 +6,10 @@ from libc.string cimport memcpy
 
 import numpy as np
 
-from gen_plugins.trie._walk cimport Walker
+from gen_plugins.trie._walk cimport Walker, lower_bound
 
 cdef enum:
     CLOSED = 0xFFFF
-    IN_FIRST = 1
-    IN_SECOND = 2
 
 cdef uint16_t REACH_OF_BITS[256][8]  # For eight nodes: 0 where an item ends.
 for _bits in range(256):
@@ -47,55 +45,22 @@ def reach_of_kept(const int32_t[::1] offsets, Py_ssize_t nodes, const int32_t[::
     return result[:nodes]
 
 
-def merge_nodes(Walker first not None, Walker second not None):
-    """The union of the open nodes of two tries, level by level.
+def match_nodes(Walker old not None, Walker new not None):
+    """Finds where each node of `new` stands among those of `old`, whether open or closed.
 
-    Returns its tokens, its offsets and ends (for all nodes, leaves included), and the new number of
-    each node of either trie, or -1.
+    Returns int64 [new nodes], the first old node that does not come before each, and
+    bool [new nodes], whether that old node has the same tokens.
     """
-    cdef Py_ssize_t most = first.tokens.shape[0] + second.tokens.shape[0]
-    arrays = (
-        np.empty(most, np.int32), np.empty(most + 1, np.int32), np.empty(most, np.uint8),
-        np.full(first.tokens.shape[0], -1, np.int32), np.full(second.tokens.shape[0], -1, np.int32),
-    )
-    cdef int32_t[::1] tokens = arrays[0], offsets = arrays[1]
-    cdef int32_t[::1] of_first = arrays[3], of_second = arrays[4]
-    cdef uint8_t[::1] ends = arrays[2], sides = np.empty(most, np.uint8)
-    cdef const uint16_t[::1] reach_a = first.all_reach(), reach_b = second.all_reach()
-    cdef Py_ssize_t node = 0, count = 1, a = 0, b = 0, i, i_end, j, j_end
-    cdef int64_t token_a, token_b, token
-    tokens[0], sides[0], ends[0], of_first[0], of_second[0] = 0, IN_FIRST | IN_SECOND, 0, 0, 0
+    arrays = np.zeros(new.tokens.shape[0], np.int64), np.ones(new.tokens.shape[0], bool)
+    cdef int64_t[::1] places = arrays[0]
+    cdef uint8_t[::1] found = arrays[1].view(np.uint8)
+    cdef Py_ssize_t parent, child, at, end
     with nogil:
-        while node < count:
-            # Both tries keep their order, so each node's origins are the next that were taken.
-            i = i_end = j = j_end = 0
-            if sides[node] & IN_FIRST:
-                while of_first[a] != node:
-                    a += 1
-                if a + 1 < first.offsets.shape[0]:
-                    i, i_end = first.offsets[a], first.offsets[a + 1]
-            if sides[node] & IN_SECOND:
-                while of_second[b] != node:
-                    b += 1
-                if b + 1 < second.offsets.shape[0]:
-                    j, j_end = second.offsets[b], second.offsets[b + 1]
-            offsets[node] = count
-            while i < i_end or j < j_end:
-                token_a = first.tokens[i] if i < i_end else 1LL << 32
-                token_b = second.tokens[j] if j < j_end else 1LL << 32
-                token, sides[count], ends[count] = min(token_a, token_b), 0, 0
-                if token_a == token:
-                    if reach_a[i] != CLOSED:
-                        of_first[i], sides[count], ends[count] = count, IN_FIRST, reach_a[i] == 0
-                    i += 1
-                if token_b == token:
-                    if reach_b[j] != CLOSED:
-                        of_second[j] = count
-                        sides[count] |= IN_SECOND
-                        ends[count] |= reach_b[j] == 0
-                    j += 1
-                tokens[count] = token
-                count += sides[count] != 0
-            node += 1
-        offsets[count] = count
-    return arrays[0][:count], arrays[1][: count + 1], arrays[2][:count], arrays[3], arrays[4]
+        for parent in range(new.inner):
+            # The children of a parent that `old` lacks go before those of the node after it.
+            at = old.offsets[min(places[parent], old.inner)]
+            end = old.offsets[min(places[parent] + found[parent], old.inner)]
+            for child in range(new.offsets[parent], new.offsets[parent + 1]):
+                at = lower_bound(&old.tokens[0], at, end, new.tokens[child])
+                places[child], found[child] = at, at < end and old.tokens[at] == new.tokens[child]
+    return arrays

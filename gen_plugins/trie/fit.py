@@ -9,7 +9,7 @@ import numpy as np
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.rows.limits import MAX_TOKEN_ID
-from gen_plugins.trie.trie import Trie, contents_of, items_at
+from gen_plugins.trie.trie import Trie, contents_of, view_of
 
 
 def as_eos_ids(given: Any) -> tuple[int, ...]:
@@ -64,5 +64,5 @@ def _item_with(trie: Trie, token: int) -> str | None:
     nodes, items, _ = contents_of(trie)
     if (end := nodes.end_through(token)) is None:
         return None
-    names = items_at(trie, np.array([end]))[0]
+    names, _ = view_of(trie).items_at(np.array([end]))
     return f"{'row' if items.ids is None else 'item'} {names[0]!r:.80}" if names else "an item"

@@ -74,9 +74,7 @@ class Items:
 
 def index_items(nodes: Array, by_node: Array, ids: Ids | None, attributes: Attributes) -> Items:
     """Index the ids, and drop each row that repeats both the id and the sequence of another."""
-    if ids is None:
-        return Items(nodes, by_node, attributes=attributes)
-    if ids.text is None and ids.keys[0] == 0 and np.array_equal(ids.keys, np.arange(len(ids))):
+    if ids is None or ids.are_row_numbers():
         return Items(nodes, by_node, attributes=attributes)
     by_id = np.argsort(ids.keys).astype(np.int32)
     repeats = _repeats(nodes, ids, by_id, attributes)
@@ -87,6 +85,8 @@ def index_items(nodes: Array, by_node: Array, ids: Ids | None, attributes: Attri
         nodes, ids = nodes[keep], ids.select(keep)
         by_node, by_id = renumber[by_node[keep[by_node]]], renumber[by_id[keep[by_id]]]
         attributes = {name: column.select(keep) for name, column in attributes.items()}
+        if ids.are_row_numbers():
+            return Items(nodes, by_node, attributes=attributes)
     return Items(nodes, by_node, ids, by_id, attributes)
 
 

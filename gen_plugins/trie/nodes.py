@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens, starts_of
+from gen_plugins.rows.arrays import Array, Ragged, distinct, distinct_tokens, starts_of
 from gen_plugins.trie._walk import CLOSED, Walker, search_sorted
 
 
@@ -103,6 +103,13 @@ class Nodes:
         if self.base is not None:
             return self.base.level_tokens
         return [distinct_tokens(self.tokens[at:end]) for at, end in pairwise(self.levels[1:])]
+
+    def closed(self) -> Array:
+        """int64 [n]: the nodes that a filter has left with no item, sorted."""
+        overridden = self.changed[self.changed_reach == CLOSED].astype(np.int64)
+        if len(self.reach) < len(self.tokens):
+            return overridden
+        return distinct(np.flatnonzero(self.reach == CLOSED), overridden)
 
     def child_ranges(self, nodes: Array) -> tuple[Array, Array]:
         """The first child of each node and the end of its children, before any filter."""

@@ -20,7 +20,6 @@ from gen_plugins.rows.ids import Ids, ItemId, as_ids
 from gen_plugins.rows.sequences import as_sequences
 from gen_plugins.trie.build import build
 from gen_plugins.trie.file import Contents, read_trie, write_trie
-from gen_plugins.trie.merge import merge
 from gen_plugins.trie.view import View
 from gen_plugins.trie.where import parse
 
@@ -336,7 +335,7 @@ class Trie:
             >>> Trie.from_sequences([[7], [8], [7]], item_ids=["a", "b", "c"]).lookup([7])
             ['a', 'c']
         """
-        return items_at(self, np.array([self._walk(tokens)]))[0]
+        return self._view.items_at(np.array([self._walk(tokens)]))[0]
 
     def items(self) -> Iterator[tuple[ItemId, list[int]]]:
         """Iterates over the catalog.
@@ -443,7 +442,7 @@ class Trie:
         new = view_of(other).compact()
         join = merged if tokenizer is None else Encoder.of(tokenizer).merged
         fingerprint = join(self._view.contents.fingerprint, new.fingerprint)
-        return from_contents(Contents(*merge(self._view, new.nodes, new.items), fingerprint))
+        return from_contents(Contents(*self._view.merged(new.nodes, new.items), fingerprint))
 
     def _walk(self, tokens: Any) -> int:
         try:
@@ -513,19 +512,6 @@ def item_count(trie: Trie) -> int:
 
 def knows_its_tokenizer(trie: Trie) -> bool:
     return trie._view.contents.fingerprint is not None
-
-
-def items_at(trie: Trie, nodes: Array) -> list[list[ItemId]]:
-    """For each of `nodes` (int [n]), the ids of the items that end there."""
-    items = trie._view.contents.items
-    found = items.at(nodes)
-    ids = items.id_list(found.values)
-    shown = trie._view.selection.shows(found.values).tolist()
-    starts = found.starts.tolist()
-    return [
-        [ids[at] for at in range(starts[row], starts[row + 1]) if shown[at]]
-        for row in range(len(found))
-    ]
 
 
 def as_path(path: object) -> Path:

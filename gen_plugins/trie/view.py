@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array, Ragged, distinct, starts_of
-from gen_plugins.rows.ids import Ids
+from gen_plugins.rows.arrays import Array, Ragged, distinct, spans, starts_of
+from gen_plugins.rows.ids import Ids, ItemId
 from gen_plugins.trie import filters
+from gen_plugins.trie._walk import equal_ranges
 from gen_plugins.trie.cache import Cache
 from gen_plugins.trie.file import Contents
 from gen_plugins.trie.filters import Selection
+from gen_plugins.trie.items import Items
+from gen_plugins.trie.merge import merge
+from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.where import Where, evaluate
 
 _NOTHING_LEFT = "the filter leaves no item of the catalog"
@@ -56,12 +60,35 @@ class View:
         items = self.contents.items.named(ids)
         return items if self.selection.is_everything else items[self.selection.shows(items)]
 
+    def unknown(self, ids: Ids) -> list[ItemId]:
+        """The ids of a list that no shown item has, in the list's order."""
+        known = set(map(str, self.contents.items.id_list(self.named(ids))))
+        return [each for each in ids.tolist(np.arange(len(ids))) if str(each) not in known]
+
     def check_known(self, ids: Ids, name: str) -> None:
         """Refuses an id that no shown item has. `name` is the list's, for the message."""
-        known = set(map(str, self.contents.items.id_list(self.named(ids))))
-        if unknown := [each for each in ids.tolist(np.arange(len(ids))) if str(each) not in known]:
+        if unknown := self.unknown(ids):
             more = f", nor {len(unknown) - 1:,} more of the list" if len(unknown) > 1 else ""
             raise InputError(f"{name}: the trie has no item {unknown[0]!r:.80}{more}")
+
+    def items_at(self, nodes: Array) -> tuple[list[ItemId], Array]:
+        """The ids of the shown items that end at `nodes` (int64 [n]), joined into one list.
+
+        The array, int64 [n + 1], has where each node's ids start.
+        """
+        items, whole = self.contents.items, self.contents.nodes.whole
+        firsts, length = np.zeros(len(nodes), np.int64), len(items)
+        if len(nodes) and nodes.min() >= whole.levels[-2]:
+            # An item ends at every node of the deepest level. So a node's place among the items
+            # is known but for those that share a sequence, which leaves little to search.
+            length = max(len(items) - whole.end_count, 0)
+            firsts = (nodes + whole.end_count - len(whole.tokens)).clip(0, len(items) - length)
+        counts = equal_ranges(items.nodes, items.by_node, nodes, firsts, length)
+        found, starts = items.by_node[spans(firsts, counts)], starts_of(counts)
+        if not self.selection.is_everything:
+            is_shown = self.selection.shows(found)
+            found, starts = found[is_shown], starts_of(is_shown)[starts]
+        return items.id_list(found), starts
 
     def ends(self, ids: Ids | None) -> Ragged:
         """The end nodes of each id's sequences: for `ids`, all known, or else for every id."""
@@ -79,7 +106,23 @@ class View:
         """Arrays that hold the shown items alone."""
         if self.selection.is_everything:
             return self.contents
-        return self._rebuilt(np.flatnonzero(self.mask())).contents
+        nodes, items, fingerprint = self.contents
+        if 2 * self.count < len(items):  # A splice costs more for each item that goes.
+            return self._rebuilt(np.flatnonzero(self.mask())).contents
+        return Contents(*merge(nodes, items, self._hidden()), fingerprint)
+
+    def merged(self, nodes: Nodes, items: Items) -> tuple[Nodes, Items]:
+        """The arrays of the shown items whose ids another trie lacks, and then of all of its."""
+        own, replaced = self.contents.items, self.named(items.ids_of(np.arange(len(items))))
+        if len(replaced) == self.count:
+            return merge(self.contents.nodes, own, np.arange(len(own)), (nodes, items))
+        rest = self.without(replaced)
+        return merge(rest.contents.nodes, own, rest._hidden(), (nodes, items))
+
+    def _hidden(self) -> Array:
+        """int64 [n]: the numbers of the items that are not shown, sorted."""
+        is_masked = self.selection.kept is not None
+        return np.flatnonzero(~self.mask()) if is_masked else self.selection.excluded
 
     def only(self, items: Array) -> "View":
         """The view of just `items` (int [n]), which are sorted numbers of shown items."""

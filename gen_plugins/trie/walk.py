@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gen_plugins.rows.arrays import Array, Ragged, spans, starts_of
+from gen_plugins.rows.arrays import Array, Ragged, spans
 from gen_plugins.rows.ids import ItemId
-from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN, equal_ranges
+from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
 from gen_plugins.trie.filters import closing
 from gen_plugins.trie.trie import Trie, catalog_tokens, contents_of, from_contents, view_of
 
@@ -155,17 +155,4 @@ class Walk:
 
     def joined_items(self, nodes: Array) -> tuple[list[ItemId], Array]:
         """The ids of the items that end at `nodes`, joined, and where each node's start."""
-        view = view_of(self._trie)
-        items, whole = view.contents.items, view.contents.nodes.whole
-        firsts, length = np.zeros(len(nodes), np.int64), len(items)
-        if len(nodes) and nodes.min() >= whole.levels[-2]:
-            # An item ends at every node of the deepest level. So a node's place among the items
-            # is known but for those that share a sequence, which leaves little to search.
-            length = max(len(items) - whole.end_count, 0)
-            firsts = (nodes + whole.end_count - len(whole.tokens)).clip(0, len(items) - length)
-        counts = equal_ranges(items.nodes, items.by_node, nodes, firsts, length)
-        found, starts = items.by_node[spans(firsts, counts)], starts_of(counts)
-        if not view.selection.is_everything:
-            is_shown = view.selection.shows(found)
-            found, starts = found[is_shown], starts_of(is_shown)[starts]
-        return items.id_list(found), starts
+        return view_of(self._trie).items_at(nodes)
