@@ -1,9 +1,8 @@
 """`gen-plugins build`: from a catalog file to a trie file."""
 
-import os
 import re
-import tempfile
 import warnings
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -14,13 +13,14 @@ from rich import filesize
 from gen_plugins.catalog.collect import Catalog, read_catalog
 from gen_plugins.catalog.columns import MissingColumns
 from gen_plugins.catalog.options import IdType, Options
-from gen_plugins.errors import InputError, file_errors
+from gen_plugins.errors import InputError
 from gen_plugins.progress import Report, progress_bar
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import Trie, build_trie, item_count
 
 from .output import listed
+from .writing import changing, check_output, echo, print_summary
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
@@ -138,8 +138,12 @@ def build(
     )
     if (output := output or onto) is None:
         raise typer.BadParameter("name the trie file to write", param_hint="'--output' / '-o'")
-    _check_output(output, catalog)
-    with warnings.catch_warnings(record=True) as caught, progress_bar(shown=True) as report:
+    check_output(output, catalog, "the catalog")
+    with ExitStack() as stack:
+        if onto is not None:  # From before the old trie is read.
+            stack.enter_context(changing(output))
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        report = stack.enter_context(progress_bar(shown=True))
         old = None if onto is None else Trie.load(onto)
         rows = (
             read_catalog(catalog, tokenizer, options, report)
@@ -147,14 +151,16 @@ def build(
             else _read_for(old, catalog, tokenizer, options, report)
         )
         trie = new = build_trie(rows, report)
-        if old is not None:
+        if old is None:
+            stack.enter_context(changing(output))
+        else:
             report("Merging", None)
             trie = old.merge(new, tokenizer=rows.encoder)
         report("Writing", None)
         trie.save(output)
     account = rows.account
     for message in [*(warning.message for warning in caught), *filter(None, [account.doubt])]:
-        typer.echo(f"warning: {catalog}: {message}".encode(errors="backslashreplace"), err=True)
+        echo(f"warning: {catalog}: {message}", err=True)
     summary = {
         "first item": account.first,
         **({"header": account.header[:200]} if account.header else {}),
@@ -175,8 +181,7 @@ def build(
     if account.multiline:
         summary["line breaks"] = f"in {account.multiline:,} of the items; look for stray quotes"
     shown = [*summary.items(), *(("left out", line) for line in account.left_out)]
-    lines = [f"Wrote {output}", *(f"  {name:<14}{value}" for name, value in shown)]
-    typer.echo("\n".join(lines).encode(errors="backslashreplace"))
+    print_summary(f"Wrote {output}", shown)
 
 
 def _read_for(
@@ -203,17 +208,6 @@ def _read_for(
             "Name a column of ids with --id-column"
         )
     return rows
-
-
-def _check_output(output: Path, catalog: Path) -> None:
-    """Fail now, and not after the long work."""
-    with file_errors("write", output):
-        if output.exists():
-            if os.path.exists(catalog) and output.samefile(catalog):
-                raise InputError(f"the output {output} would overwrite the catalog")
-            if not output.is_file():
-                raise OSError("it is not a regular file")
-        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(output))).close()
 
 
 def _unescaped(text: str) -> str:
