@@ -13,6 +13,7 @@ from .build import build
 from .doctor import doctor
 from .eval import evaluate
 from .info import info
+from .remove import remove
 from .search import search
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (build, info, search, doctor):
+for command in (build, remove, info, search, doctor):
     app.command()(command)
 app.command("eval")(evaluate)
 
