@@ -16,6 +16,8 @@ from gen_plugins.trie import container
 from gen_plugins.trie.file import read_trie
 from gen_plugins.trie.trie import Trie, from_contents
 
+_VERSION = re.compile("[0-9a-f]{32}")
+
 
 class Snapshot:
     """One version of a trie. Other processes can open it for as long as this object lives."""
@@ -37,7 +39,9 @@ class Snapshot:
             ):
                 source.save(Path(at, "installed.trie"))
                 return Snapshot.take(Path(at, "installed.trie"))
-        version = container.verify(source)
+        version = version_of(source)
+        if not _VERSION.fullmatch(version) or (shared_files.folder() / _name(version)).exists():
+            version = container.verify(source)  # No copy will be made whose check finds damage.
 
         def copy(draft: Path) -> None:
             shutil.copyfile(source, draft)
@@ -59,6 +63,6 @@ def version_of(path: Path) -> str:
 
 
 def _name(version: str) -> str:
-    if not re.fullmatch("[0-9a-f]{32}", version):
+    if not _VERSION.fullmatch(version):
         raise InputError(f"{version!r:.60} is not the version of a trie")
     return f"{version}.trie"
