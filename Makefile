@@ -17,7 +17,7 @@ CORE := $(shell find gen_plugins -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 CORE_TESTS := tests/trie tests/catalog tests/beam tests/patterns tests/text tests/cli tests/test_fuzz.py
 
 .PHONY: demo test quick lint test-main test-transformers test-tokenizers test-vllm test-gpu
-.PHONY: bench bench-gpu fuzz
+.PHONY: bench bench-gpu gpu-wheels gpu-ready fuzz
 
 demo: $(NEWEST)/.ready
 	$(NEWEST)/bin/python examples/demo.py
@@ -46,12 +46,28 @@ test-tokenizers: $(BARE)/.ready
 test-vllm: $(OTHER)/.ready
 	$(OTHER)/bin/pytest -q -n 2 tests/vllm
 
-# These two use $(PYTHON) as it is, with its own torch, Triton and transformers. Nothing is fetched.
-test-gpu:
-	GEN_PLUGINS_TEST_GPU=1 $(PYTHON) -m unittest -v tests.gpu.test_cuda
+# For a GPU machine with no network: see docs/gpu.md. The last two use $(PYTHON) with its own torch
+# and Triton, and fetch nothing. DEVICE=cpu rehearses them in miniature, in Triton's interpreter.
+DEVICE ?= cuda
+GPU_PYTHON ?= 3.12
+WHEELS ?= .gpu-wheels
+SITE ?= build/gpu-site
+ON_cuda := GEN_PLUGINS_TEST_GPU=1 TRITON_INTERPRET=0
+ON_cpu := GEN_PLUGINS_TEST_GPU= TRITON_INTERPRET=1 GEN_PLUGINS_ENABLE=triton
+ON_DEVICE = $(or $(ON_$(DEVICE)),$(error DEVICE must be cuda or cpu)) PYTHONUNBUFFERED=1 \
+	PYTHONPATH=$(abspath $(SITE))$(if $(PYTHONPATH),:$(PYTHONPATH)) $(PYTHON)
 
-bench-gpu:
-	$(PYTHON) -m benchmarks.gpu
+gpu-wheels: | $(UV)
+	.venv-tools/bin/python tests/gpu/prepare.py gather $(WHEELS) $(GPU_PYTHON)
+
+gpu-ready:
+	$(ON_DEVICE) tests/gpu/prepare.py install $(WHEELS) $(SITE)
+
+test-gpu: gpu-ready
+	$(ON_DEVICE) -m unittest -v $(sort $(wildcard tests/gpu/check_*.py))
+
+bench-gpu: gpu-ready
+	$(ON_DEVICE) -m benchmarks.gpu $(PAGE)
 
 bench: $(MAIN)/.ready $(BARE)/.ready
 	$(UV) pip install -q -p $(MAIN) --group bench

@@ -1,6 +1,6 @@
 """The "triton" backend: launches the CUDA kernels. Nothing here copies from the host or waits."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -24,7 +24,6 @@ class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
-    options: Mapping[str, int] = {}  # The compiler's, such as `num_warps`.
 
 
 def apply_bitmask(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> None:
@@ -81,5 +80,5 @@ def _shared_arguments(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> t
 
 def run_launches(device: torch.device, launches: Iterable[Launch]) -> None:
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        for kernel, grid, arguments, options in launches:
-            kernel[grid](*arguments, **options)
+        for kernel, grid, arguments in launches:
+            kernel[grid](*arguments)

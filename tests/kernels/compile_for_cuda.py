@@ -5,6 +5,8 @@ A script of its own, because a process runs Triton either compiled or interprete
 
 import json
 import re
+import subprocess
+import tempfile
 
 import numpy as np
 import torch
@@ -33,28 +35,40 @@ def launches(batch, step, items, dtype, indexed):
     yield from bitmask_launches(logits, torch.empty(batch, COLUMNS // 32, dtype=torch.int32), rows)
 
 
-def attention_launches():
-    """The usual model in vLLM, one with every option, and the largest heads."""
-    for variant in (
-        Variant(CPU, torch.bfloat16, 4, 128, 128, paged=True),
-        Variant(CPU, torch.float16, 3, 80, 64, False, True, True, True),
-        Variant(CPU, torch.bfloat16, 1, 256, 256),
-        Variant(CPU, torch.float32, 1, 64, 64),
-    ):
-        yield from triton_launch.launches(*sample(variant))
+def attention_cases(arch):
+    """The usual heads in vLLM's blocks. To save time, the rarer cases get one architecture."""
+    for group, size in (3, 64), (2, 128), (4, 256):
+        yield f"head of {size}", Variant(CPU, torch.bfloat16, group, size, size, paged=True)
+    if arch == 80:  # It has the least shared memory.
+        yield "every option", Variant(CPU, torch.float16, 3, 80, 64, False, True, True, True)
+        yield "float32", Variant(CPU, torch.float32, 1, 64, 64)
+        yield "latent", Variant(CPU, torch.bfloat16, 16, 576, 512, paged=True)
+    if arch == 90:
+        fp8 = {"cache_dtype": torch.float8_e4m3fn, "scaled": True}
+        yield "FP8", Variant(CPU, torch.bfloat16, 2, 128, 128, paged=True, **fp8)
 
 
 def attention_variants(target):
-    """Passes of other sizes and depths, after prompts of other lengths."""
+    """Flat and nested batches of other sizes and depths, after prompts of other lengths."""
     queries, layer, _, out = sample(Variant(CPU, torch.bfloat16, 4, 64, 64, paged=True))
     hashes = set()
-    for rows, depth, window in (1, 1, None), (16, 16, 16), (37, 3, 1):
-        prompts, paths = np.zeros(rows, int), np.zeros((rows, depth), int)
+    for rows, depth, limit in (1, 1, None), (16, 16, 16), (37, 3, 1), (4096, 2, 8192):
+        prompts, paths = np.zeros(rows, int), np.arange(rows)[:, None] + np.arange(depth)
         tree = Tree.of(prompts, np.array([[0, depth]]), paths, prompts + 1, CPU)
-        own = layer._replace(window=window, table=layer.table[:, :depth].contiguous())
-        (launch,) = triton_launch.launches(queries[:rows], own, tree, out[:rows])
-        hashes.add(source(launch, target).hash())
+        own = layer._replace(window=limit, chunk=limit, table=layer.table[:, :depth].contiguous())
+        for each in own, own._replace(new_keys=None, new_values=None):
+            for launch in triton_launch.launches(queries, each, tree, out):
+                hashes.add(source(launch, target).hash())
     return len(hashes)
+
+
+def spilled_bytes(kernel):
+    """The size of a thread's stack, which holds nothing but the registers that did not fit."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def source(launch, target):
@@ -85,16 +99,22 @@ def main():
                         "half": dtype != torch.float32,
                     }
                 )
-        for launch in attention_launches():
-            kernel = triton.compile(
-                source(launch, target), target=target, options=dict(launch.options)
-            )
+        for case, variant in attention_cases(arch):
+            (launch,) = triton_launch.launches(*sample(variant))
+            kernel = triton.compile(source(launch, target), target=target)
+            ptx = kernel.asm["ptx"]
             compiled.append(
                 {
                     "kernel": launch.kernel.__name__,
                     "arch": arch,
+                    "case": case,
                     "is_cubin": kernel.asm["cubin"].startswith(b"\x7fELF"),
                     "shared": kernel.metadata.shared,
+                    "spilled": spilled_bytes(kernel),
+                    "narrow_loads": len(re.findall(r"ld\.global\.b16", ptx)),
+                    "ordering": re.findall(
+                        r"st\.global|ld\.global(?:\.cg)?|bar\.sync|atom\.\S+", ptx
+                    ),
                 }
             )
     shapes = [(1, 0, 1), (2, 1, 2), (16, 16, 16), (17, 3, 33), (128, 4, 64)]

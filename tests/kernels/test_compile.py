@@ -39,6 +39,26 @@ def test_attention_fits_the_shared_memory_of_the_smallest_gpu_of_each_architectu
     assert [entry for entry in entries if not 0 < entry["shared"] <= most[entry["arch"]]] == []
 
 
+def usual_heads(facts):
+    entries = [entry for entry in facts["compiled"] if entry.get("case", "").startswith("head of")]
+    assert len(entries) == 9  # 64, 128 and 256, on each architecture.
+    return entries
+
+
+def test_the_usual_heads_spill_no_registers_and_are_read_in_vectors(facts):
+    for entry in usual_heads(facts):
+        assert (entry["spilled"], entry["narrow_loads"]) == (0, 0), (entry["case"], entry["arch"])
+
+
+def test_splits_meet_at_one_atomic_between_barriers_and_are_read_past_the_cache(facts):
+    for entry in usual_heads(facts):
+        steps = entry["ordering"]
+        (at,) = (n for n, step in enumerate(steps) if step.startswith("atom"))
+        assert {"gpu", "acq_rel"} <= set(steps[at].split("."))
+        assert steps[at - 1] == steps[at + 1] == "bar.sync"
+        assert {step for step in steps[at:] if step.startswith("ld")} == {"ld.global.cg"}
+
+
 def test_a_new_batch_size_step_or_trie_compiles_nothing_new(facts):
     # One per kernel. With row indices, the trie's bitmask is laid out by entry: one more.
     assert facts["variants"] == [2, 3, 1]

@@ -6,8 +6,9 @@ split also takes the rows' paths, and stores their new keys and values.
 
 No program waits for another, and their order does not matter:
 
-- A launch that stores reads each node's own key from `new_keys`, and only ancestors from slots.
-  It is given no batch in which a node is another's ancestor, so no slot is both written and read.
+- A program stores its own rows, and reads them back after a barrier. A launch that both stores and
+  attends is given no batch in which a node is another's ancestor, so no program reads a slot that
+  only another writes. Parts that share a row both store it, with the same bytes.
 - Each split writes its sums to `partials`, and then counts itself in. Whichever arrives last joins
   them all, in a fixed order, and sets the counter back to zero. See `_arrives_last`.
 """
@@ -181,12 +182,13 @@ def attend_tree(
     splits = tl.maximum(tl.cdiv(end - first_seen, share), 1)  # A short prompt needs fewer.
     if (first_number >= end_number) | (split >= splits):
         return
-    is_last_split, end_row = split == splits - 1, tl.cdiv(end_number, GROUP)
+    is_last_split = split == splits - 1
+    first_row, end_row = first_number // GROUP, tl.cdiv(end_number, GROUP)
     node_keys, node_values = node_keys + head * node_key_head, node_values + head * node_value_head
     new_keys, new_values = new_keys + head * new_key_head, new_values + head * new_value_head
 
-    if is_last_split & (stores != 0):  # A row is stored by the part that has its first query.
-        for first_stored in range(tl.cdiv(first_number, GROUP), end_row, KEYS):
+    if is_last_split & (stores != 0):
+        for first_stored in range(first_row, end_row, KEYS):
             stored = (first_stored + tl.arange(0, KEYS)).to(tl.int64)
             is_stored = stored < end_row
             own_slots = tl.load(paths + stored * depth + depth - 1, is_stored, 0).to(tl.int64)
@@ -201,6 +203,7 @@ def attend_tree(
             _store(node_values + own_slots * node_value_slot, is_stored, new_value, VALUE_SIZE)
     if attends == 0:
         return
+    tl.debug_barrier()  # A thread may read a slot that another has just written.
 
     numbers = first_number + tl.arange(0, QUERIES)
     real, rows, heads = numbers < end_number, numbers // GROUP, head * GROUP + numbers % GROUP
@@ -246,25 +249,17 @@ def attend_tree(
     # The rows' paths, end to end, are more keys, of which a query sees only its own row's. Matrix
     # products waste most of their work here, but need far fewer registers than a key a query.
     end_entry = tl.where(is_last_split, end_row * depth, 0)
-    for start in range(first_number // GROUP * depth, end_entry, KEYS):
+    for start in range(first_row * depth, end_entry, KEYS):
         entries = start + tl.arange(0, KEYS)
         owners, levels, listed = entries // depth, entries % depth, entries < end_entry
         back = tl.load(depths + owners, listed, 0) - 1 - levels
         slots = tl.load(paths + entries, listed, 0).to(tl.int64)
-        on_path, is_new = back >= 0, (back == 0) & (stores != 0)
-        node_key_at = tl.where(
-            is_new, new_keys + owners.to(tl.int64) * new_key_row, node_keys + slots * node_key_slot
-        )
+        on_path, node_key_at = back >= 0, node_keys + slots * node_key_slot
         scores = _products(query, tail, node_key_at, on_path, KEY_SIZE) * scale
         distances = tl.broadcast_to(back[None, :], QUERIES, KEYS)
         seen = (rows[:, None] == owners[None, :]) & on_path[None, :] & (distances < own_window)
         scores = _adjusted(scores, distances, seen, softcap, own_bias, distance_count, CAPPED)
-        node_value_at = tl.where(
-            is_new,
-            new_values + owners.to(tl.int64) * new_value_row,
-            node_values + slots * node_value_slot,
-        )
-        node_value = _load(node_value_at, on_path, VALUE_SIZE, VALUE_LANES)
+        node_value = _load(node_values + slots * node_value_slot, on_path, VALUE_SIZE, VALUE_LANES)
         top, total, mixed = _accumulated(top, total, mixed, scores, node_value)
 
     out_at = out + rows.to(tl.int64) * out_row + numbers % GROUP * out_head

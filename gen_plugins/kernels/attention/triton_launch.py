@@ -32,8 +32,8 @@ class Blocking(NamedTuple):
 
 
 @cache
-def blocking(key_size: int, value_size: int, itemsize: int) -> tuple[Blocking, dict[str, int]]:
-    """The sizes and the compiler's options with which a program fits its registers."""
+def blocking(key_size: int, value_size: int, itemsize: int) -> Blocking:
+    """The largest sizes with which a program fits its registers, on each architecture."""
 
     def lanes(size: int) -> int:
         return max(1 << (size - 1).bit_length(), 16)
@@ -42,9 +42,9 @@ def blocking(key_size: int, value_size: int, itemsize: int) -> tuple[Blocking, d
     if key_lanes > 32 and key_size <= key_lanes * 3 // 4:
         key_lanes, tail_lanes = key_lanes // 2, lanes(key_size - key_lanes // 2)
     row_bytes = max(key_lanes, lanes(value_size)) * itemsize
-    queries, keys = (64, 64) if row_bytes <= 256 else (32, 32) if row_bytes <= 512 else (16, 16)
-    options = {"num_warps": 4, "num_stages": 3}
-    return Blocking(key_lanes, tail_lanes, lanes(value_size), queries, keys), options
+    queries = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
+    keys = 64 if row_bytes <= 128 else 32 if row_bytes <= 512 else 16
+    return Blocking(key_lanes, tail_lanes, lanes(value_size), queries, keys)
 
 
 def attend(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> None:
@@ -60,7 +60,7 @@ def launches(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> list[Lau
     _, key_heads, block_size, key_size = layer.keys.shape
     heads, value_size = queries.shape[1], layer.values.shape[3]
     group = heads // key_heads
-    sizes, options = blocking(key_size, value_size, queries.element_size())
+    sizes = blocking(key_size, value_size, queries.element_size())
     parts = -(-min(rows, TILE_ROWS) * group // sizes.queries)
     splits = 1
     if tiles * parts * key_heads <= COUNTERS:
@@ -93,10 +93,10 @@ def launches(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> list[Lau
     grid = tiles * parts, key_heads, splits
     if stores and is_nested:
         return [
-            Launch(attend_tree, (*grid[:2], 1), (1, 0, *arguments), options),
-            Launch(attend_tree, grid, (0, 1, *arguments), options),
+            Launch(attend_tree, (*grid[:2], 1), (1, 0, *arguments)),
+            Launch(attend_tree, grid, (0, 1, *arguments)),
         ]
-    return [Launch(attend_tree, grid, (int(stores), 1, *arguments), options)]
+    return [Launch(attend_tree, grid, (int(stores), 1, *arguments))]
 
 
 def _by_head(scale: Tensor | None) -> tuple[Tensor | None, int]:
