@@ -27,8 +27,25 @@ def apply_bitmask(
 ) -> None:
     """Set to -inf, in place, each logit whose bit is 0 or lies past the mask.
 
-    logits: [batch, vocabulary]. bitmask: int32 [batch, words], low bit first, 1 = allowed.
-    rows: the rows to mask, each by the same row of the bitmask. Default: all.
+    Args:
+        logits: [batch, vocabulary], or one row. float32, float16 or bfloat16.
+        bitmask: int32 [batch, words], as xgrammar makes it: low bit first, and 1 means allowed.
+        rows: The rows to mask, each by the same row of the bitmask. By default, all.
+        backend: "auto", "cpu", "triton" or "torch".
+
+    Returns:
+        None. `logits` is changed.
+
+    Raises:
+        GenPluginsError: An argument has the wrong type, shape, device or value, or the backend
+            cannot run on the device. It is also a TypeError, ValueError or ImportError.
+
+    Example:
+        >>> import torch
+        >>> logits = torch.zeros(1, 4)
+        >>> apply_bitmask(logits, torch.tensor([[0b0101]], dtype=torch.int32))
+        >>> logits.tolist()
+        [[0.0, -inf, 0.0, -inf]]
     """
     logits = _checked_logits(logits)
     bitmask = _checked("bitmask", _as_batch(bitmask), logits, 2, (torch.int32,))
@@ -36,7 +53,7 @@ def apply_bitmask(
         raise InputError(f"bitmask has {len(bitmask)} rows, and logits has {len(logits)}")
     if rows is not None:
         logits = logits[: len(bitmask)]
-        rows = _indices("rows", rows, logits, 1, below=len(logits)).long().contiguous()
+        rows = _integers_on_device("rows", rows, logits, 1, below=len(logits)).long().contiguous()
     kernels = _choose(backend, "bitmask", logits, rows)
     if logits.numel() and (rows is None or len(rows)):
         with writable(logits) as packed:
@@ -54,12 +71,36 @@ def mask_logits(
 ) -> None:
     """Set to -inf, in place, each logit that the trie does not allow next.
 
-    logits: [batch, vocabulary]. Row `i` has generated `tokens[i, :lengths[i]]`.
-    A finished or off-trie row allows only EOS. If all that a row allows is -inf, it becomes 0.
+    A row that is finished or off the trie allows only EOS. If every logit that a row allows is
+    already -inf, they become 0, so that the row can still be sampled.
+
+    Args:
+        logits: [batch, vocabulary], or one row. float32, float16 or bfloat16.
+        trie: The items to keep to.
+        tokens: [batch, positions], what each row has generated, without its prompt.
+        lengths: [batch]. Row `i` has generated `tokens[i, :lengths[i]]`.
+        eos_token_ids: The tokens that may follow a whole item.
+        backend: "auto", "cpu", "triton" or "torch".
+
+    Returns:
+        None. `logits` is changed.
+
+    Raises:
+        GenPluginsError: An argument has the wrong type, shape, device or value, the trie has
+            tokens outside the vocabulary, or the backend cannot run on the device. It is also a
+            TypeError, ValueError or ImportError.
+
+    Example:
+        >>> import torch
+        >>> from gen_plugins import Trie
+        >>> logits = torch.zeros(1, 4)
+        >>> mask_logits(logits, Trie.from_sequences([[1, 2], [1, 3]]), [[1]], [1], 0)
+        >>> logits.tolist()
+        [[-inf, -inf, 0.0, 0.0]]
     """
     logits = _checked_logits(logits)
-    tokens = _indices("tokens", tokens, logits, 2)
-    lengths = _indices("lengths", lengths, logits, 1, below=tokens.shape[1] + 1)
+    tokens = _integers_on_device("tokens", tokens, logits, 2)
+    lengths = _integers_on_device("lengths", lengths, logits, 1, below=tokens.shape[1] + 1)
     if not len(logits) == len(tokens) == len(lengths):
         raise InputError(
             f"logits, tokens and lengths have {len(logits)}, {len(tokens)} and {len(lengths)} "
@@ -77,13 +118,31 @@ def token_logprobs(
 ) -> Tensor:
     """The log-probability of each token, among those that the trie allows after the ones before.
 
-    logits: [rows, positions, vocabulary], where `logits[i, t]` predicts `tokens[i, t]`.
-    Returns [rows, positions], with gradients, and 0 from `lengths[i]` on. A token that the trie
-    does not allow is an error, or -inf if `tokens` is on a device, where checking would wait.
+    Args:
+        logits: [rows, positions, vocabulary], where `logits[i, t]` predicts `tokens[i, t]`.
+        trie: The items that the tokens were kept to.
+        tokens: [rows, positions], from the first token of each item.
+        lengths: [rows], how many of each row's tokens count. The rest are padding.
+        eos_token_ids: The tokens that may follow a whole item.
+
+    Returns:
+        [rows, positions], with gradients, and 0 from `lengths[i]` on. If `tokens` is on a device,
+        where a check would have to wait, a token that the trie does not allow gets -inf.
+
+    Raises:
+        GenPluginsError: An argument has the wrong type, shape, device or value, or `tokens` is on
+            the host and leaves the trie. It is also a TypeError or ValueError.
+
+    Example:
+        >>> import torch
+        >>> from gen_plugins import Trie
+        >>> trie = Trie.from_sequences([[1, 2], [1, 3]])
+        >>> token_logprobs(torch.zeros(1, 2, 4), trie, [[1, 3]], [2], 0).exp().tolist()
+        [[1.0, 0.5]]
     """
     logits = _checked("logits", logits, logits, 3, (*MINUS_INFINITY, torch.float64))
-    tokens = _wherever("tokens", tokens, logits, 2)
-    lengths = _wherever("lengths", lengths, logits, 1, below=tokens.shape[1] + 1)
+    tokens = _integers("tokens", tokens, logits, 2)
+    lengths = _integers("lengths", lengths, logits, 1, below=tokens.shape[1] + 1)
     if tokens.device != lengths.device:
         tokens, lengths = (each.to(logits.device, non_blocking=True) for each in (tokens, lengths))
     if tokens.shape != logits.shape[:2] or len(lengths) != len(tokens):
@@ -109,8 +168,9 @@ def mask_rows(
 ) -> int:
     """`mask_logits` for the adapters, whose tensors are known to fit.
 
-    rows: int64, the distinct row of `logits` for each row of `tokens`, or -1 to pass it over.
-    Returns how many rows had nothing left; on a device, where counting would wait, 0.
+    rows: int64, the distinct row of `logits` for each row of `tokens`, or -1 to skip it.
+    Returns how many rows had only -inf among their allowed logits. On a device, counting them
+    would mean a wait, so it returns 0.
     """
     check_model(trie, eos_token_ids, logits.shape[1])
     kernels = _choose(backend, "trie", logits, rows)
@@ -161,15 +221,20 @@ def _checked(
     return tensor
 
 
-def _indices(name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None) -> Tensor:
-    """A list, or a tensor beside the logits."""
+def _integers_on_device(
+    name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None
+) -> Tensor:
+    """Check a list of integers, or a tensor on the logits' device, and return it on that device."""
     if isinstance(given, Tensor) and given.device != logits.device:
         _checked(name, given, logits, ndim, _INDEX_TYPES)  # Raises.
-    return _wherever(name, given, logits, ndim, below).to(logits.device)
+    return _integers(name, given, logits, ndim, below).to(logits.device)
 
 
-def _wherever(name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None) -> Tensor:
-    """Values on the host are checked here. Those on a device are guarded by the kernels."""
+def _integers(name: str, given: Any, logits: Tensor, ndim: int, below: int | None = None) -> Tensor:
+    """Check integers, and leave them where they are: on the host, or on the logits' device.
+
+    Their range is checked only on the host. The kernels guard against bad values on a device.
+    """
     if not isinstance(given, Tensor):
         try:
             given = torch.tensor(given, device="cpu")

@@ -35,7 +35,7 @@ class Shape(NamedTuple):
 
     operation: str = "trie"  # Or "bitmask".
     dtype: torch.dtype = torch.float32
-    columns: int = 0  # Only whether 16 divides it matters, so it is 0 or 1, as is the stride.
+    columns: int = 0  # 0 if 16 divides the count, and otherwise 1. The stride is kept likewise.
     stride: int = 0
     by_index: bool = False
 
@@ -90,7 +90,7 @@ def triton_passes(device: torch.device, shape: Shape) -> bool:
 
 
 def _sample(kernels: Backend, device: torch.device, shape: Shape) -> Tensor:
-    """A wide root, an end with children, a leaf, a filtered item, and a row with nothing left."""
+    """Mask five rows: at a wide root, an end with children, a leaf, a filtered item and -inf."""
     sequences = [[token, 9000] for token in range(1, 1500, 2)] + [[3]]
     nodes = contents_of(Trie.from_sequences(sequences).filter(exclude=[2])).nodes
     tokens = torch.tensor([[0, 0], [3, 0], [1499, 9000], [5, 0], [1, 0]], device=device)

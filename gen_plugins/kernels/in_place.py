@@ -16,7 +16,7 @@ from gen_plugins.errors import InputError
 
 @contextmanager
 def writable(logits: Tensor) -> Iterator[Tensor]:
-    """The logits with adjacent columns, as the kernels need them."""
+    """Yield logits that a kernel may change, with adjacent columns. A copy is written back."""
     if not logits.requires_grad and logits.stride(1) == 1:
         yield logits
         torch.autograd.graph.increment_version(logits)  # They may be a detached alias.
@@ -30,7 +30,7 @@ def writable(logits: Tensor) -> Iterator[Tensor]:
     if owner.is_leaf:
         logits.detach().copy_(masked)
         return
-    _spare_the_result(owner.grad_fn)
+    _copy_saved_result(owner.grad_fn)
     try:
         logits.copy_(torch.where(masked.isneginf() | logits.isneginf(), masked, logits))
     except RuntimeError:  # Autograd cannot follow a change to a view from `unbind` or `split`.
@@ -38,7 +38,7 @@ def writable(logits: Tensor) -> Iterator[Tensor]:
         logits.data.copy_(masked)
 
 
-def _spare_the_result(node: Any) -> None:
+def _copy_saved_result(node: Any) -> None:
     """If the operation that made the logits keeps them, give it a copy of its own."""
     if hasattr(node, "_raw_saved_result"):
         try:
@@ -50,7 +50,7 @@ def _spare_the_result(node: Any) -> None:
 
 
 def _refuse_backward(node: Any) -> None:
-    """Not at once: most who mask never ask for a gradient."""
+    """Make the backward pass raise. Raising now would stop callers who never want a gradient."""
 
     def refuse(_: Any) -> None:
         raise InputError(

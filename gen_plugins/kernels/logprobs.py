@@ -11,19 +11,22 @@ from gen_plugins.trie.nodes import Nodes
 
 
 def log_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    """[count]: the log-sum-exp of the values of each group."""
+    """The log-sum-exp of each group's values, [count]. values and groups: [entries]."""
     largest, _, rest = _shifted(values, groups, count)
     return largest + rest
 
 
 def log_softmax(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    """Each value's, within its group."""
+    """The log-softmax of each value within its group. values and groups: [entries]."""
     _, shifted, rest = _shifted(values, groups, count)
     return shifted - rest[groups]
 
 
 def _shifted(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each group's largest value, the values less that, and each group's log-sum-exp of those."""
+    """Shift each group's values so that the largest is 0, and no exponential can overflow.
+
+    Returns the largest values [count], the shifted values [entries] and their log-sum-exps [count].
+    """
     largest = values.new_full((count,), -torch.inf)
     largest.scatter_reduce_(0, groups, values.detach(), "amax")
     shifted = values - largest.nan_to_num(neginf=0)[groups]
@@ -35,7 +38,7 @@ def _shifted(values: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor
 def over_allowed(
     logits: Tensor, nodes: Nodes, tokens: Tensor, lengths: Tensor, eos_token_ids: tuple[int, ...]
 ) -> Tensor:
-    """`token_logprobs`, for arguments that fit. The trie is walked where `tokens` is."""
+    """`token_logprobs`, for checked arguments. The trie is walked on the device of `tokens`."""
     count, width, columns = logits.shape
     wanted, allowed, positions = _choices(nodes, tokens, eos_token_ids)
     allowed &= positions < lengths[:, None]
@@ -43,19 +46,19 @@ def over_allowed(
     cells = torch.arange(count, device=tokens.device)[:, None] * width + positions
     is_found = torch.zeros(count * width, dtype=torch.long, device=tokens.device)
     is_found = is_found.index_add_(0, cells.flatten(), picked.flatten().long()).view(count, width)
-    counts = torch.arange(width, device=tokens.device) < lengths[:, None]
+    is_counted = torch.arange(width, device=tokens.device) < lengths[:, None]
     if tokens.is_cpu:
-        _check_on_trie(tokens, counts & (is_found == 0))
+        _check_on_trie(tokens, is_counted & (is_found == 0))
         entries = [each[allowed] for each in (cells, wanted, allowed, picked)]
     else:
-        # Leaving out the blanks would wait for the device. They are spread over the row, since
-        # the backward pass adds to one place serially.
+        # Dropping the choices that are not allowed would wait for the device, so they stay. Each
+        # points at another column, since the backward pass is slow when many add to the same one.
         wanted = torch.where(
             allowed, wanted, torch.arange(len(positions), device=tokens.device) % columns
         )
         entries = [each.flatten() for each in (cells, wanted, allowed, picked)]
-    cells, wanted, allowed, picked, is_found, counts = (
-        each.to(logits.device, non_blocking=True) for each in (*entries, is_found, counts)
+    cells, wanted, allowed, picked, is_found, is_counted = (
+        each.to(logits.device, non_blocking=True) for each in (*entries, is_found, is_counted)
     )
     # The only read of the logits, so the backward pass makes one tensor of their size.
     values = logits[cells // width, cells % width, wanted]
@@ -64,13 +67,17 @@ def over_allowed(
     )
     own = torch.where(picked, log_softmax(values, cells, count * width), 0)
     logprobs = values.new_zeros(count * width).index_add(0, cells, own).view(count, width)
-    return torch.where(counts, torch.where(is_found > 0, logprobs, -torch.inf), 0)
+    return torch.where(is_counted, torch.where(is_found > 0, logprobs, -torch.inf), 0)
 
 
 def _choices(
     nodes: Nodes, tokens: Tensor, eos_token_ids: tuple[int, ...]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens and whether each is allowed, both [rows, choices], and each choice's position."""
+    """List the tokens that could stand at each position of each row, all positions side by side.
+
+    Returns the tokens and whether each is allowed, both [rows, choices], and the position of each
+    choice, [choices].
+    """
     device, arrays = tokens.device, on_device(nodes, tokens.device)
     eos, at = arrays.eos(eos_token_ids), torch.zeros(len(tokens), dtype=torch.long, device=device)
     parts = []

@@ -32,21 +32,25 @@ def mask_rows(
     _, wanted, chosen = candidates(arrays, at, max(nodes.fan_outs), arrays.eos(eos_token_ids))
     allowed = _flags(wanted, chosen & (wanted < logits.shape[1]), logits.shape[1])
     banned = ~allowed
-    if rows is not None:  # Spread the entries over their rows. The other rows take a blank.
+    if rows is not None:  # Give each listed row its own mask, and the others an empty one.
         targets = torch.where((rows >= 0) & (rows < len(logits)), rows, len(logits))
         entries = torch.full((len(logits) + 1,), len(rows), device=device)
         entries.scatter_(0, targets, torch.arange(len(rows), device=device))
         allowed, banned = (pad(flags, (0, 0, 0, 1))[entries[:-1]] for flags in (allowed, banned))
     logits.masked_fill_(banned, -torch.inf)
-    stuck = logits.amax(1, keepdim=True) == -torch.inf
-    logits.masked_fill_(allowed & stuck, 0)
-    return int(stuck.sum()) if logits.is_cpu else 0
+    is_stuck = logits.amax(1, keepdim=True) == -torch.inf
+    logits.masked_fill_(allowed & is_stuck, 0)
+    return int(is_stuck.sum()) if logits.is_cpu else 0
 
 
 def candidates(
     arrays: DeviceNodes, at: Tensor, fan_out: int, eos: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`fan_out` children for each node. Then their tokens and `eos`, and which are allowed."""
+    """List what may follow each node of `at`, padded to `fan_out` children.
+
+    Returns the children [nodes, fan_out], their tokens followed by `eos` [nodes, fan_out + eos],
+    and whether each of those tokens is allowed.
+    """
     first, counts = arrays.children(at)
     places = torch.arange(fan_out, device=at.device)
     children = (first[:, None] + places).clip(max=len(arrays.tokens) - 1)

@@ -1,4 +1,4 @@
-"""The "triton" backend: launches the CUDA kernels. Nothing here copies from the host or waits."""
+"""The "triton" backend: launches the mask kernels. Nothing here copies from the host or waits."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -79,6 +79,7 @@ def _shared_arguments(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> t
 
 
 def run_launches(device: torch.device, launches: Iterable[Launch]) -> None:
+    """Every launch of ours, attention's too, goes through here, so that a test can record them."""
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         for kernel, grid, arguments in launches:
             kernel[grid](*arguments)

@@ -1,4 +1,4 @@
-"""The two CUDA kernels. Logits arrive as integers, with -inf as `minus_infinity`.
+"""The two CUDA kernels that mask. Logits arrive as integers, with -inf as `minus_infinity`.
 
 Whatever changes with the batch, the step or the trie is listed under `do_not_specialize`, so that
 it never causes a new compilation. The logits and their stride stay specialised: Triton widens the
@@ -56,21 +56,21 @@ def _children(offsets: tl.tensor, inner: tl.tensor, node: tl.tensor) -> tl.tuple
 @triton.jit
 def _reach(
     reach: tl.tensor,
-    reaches: tl.tensor,
+    reach_count: tl.tensor,
     changed: tl.tensor,
     changed_reach: tl.tensor,
-    changes: tl.tensor,
+    changed_count: tl.tensor,
     nodes: tl.tensor,
 ) -> tl.tensor:
     """The reach of each node, with any filter applied. Off the trie and at a leaf, it is 0."""
     at = nodes * 0
-    left = changes
+    left = changed_count
     while left > 0:
         half = (left + 1) // 2
         at += tl.where(tl.load(changed + at + half - 1) < nodes, half, 0)
         left -= half
-    is_changed = tl.load(changed + at, mask=at < changes, other=-2) == nodes
-    stored = tl.load(reach + nodes, mask=(nodes >= 0) & (nodes < reaches), other=0).to(tl.int64)
+    is_changed = tl.load(changed + at, mask=at < changed_count, other=-2) == nodes
+    stored = tl.load(reach + nodes, mask=(nodes >= 0) & (nodes < reach_count), other=0).to(tl.int64)
     return tl.where(
         is_changed, tl.load(changed_reach + at, mask=is_changed, other=0), stored & 0xFFFF
     )
@@ -85,7 +85,10 @@ def _allow(
     minus_infinity: tl.tensor,
     lift: tl.tensor,
 ) -> tl.tensor:
-    """Set the chosen tokens' bits, or with `lift` their logits to 0. Whether any is above -inf."""
+    """Set the chosen tokens' bits, or with `lift` set their logits to 0.
+
+    Returns 1 if any of their logits is above -inf.
+    """
     if lift:
         tl.store(values + tokens, 0, mask=chosen)
     else:
@@ -97,7 +100,7 @@ def _allow(
 
 _VARYING = (
     "row_count minus_infinity rows bitmask words tokens token_stride token_columns lengths "
-    "labels offsets inner reach reaches changed changed_reach changes eos eos_count"
+    "labels offsets inner reach reach_count changed changed_reach changed_count eos eos_count"
 )
 
 
@@ -117,12 +120,12 @@ def fill_bitmask(
     lengths: tl.tensor,  # [entries]
     labels: tl.tensor,  # From here on, the trie's arrays.
     offsets: tl.tensor,
-    inner: tl.tensor,
+    inner: tl.tensor,  # How many nodes have children.
     reach: tl.tensor,
-    reaches: tl.tensor,
+    reach_count: tl.tensor,
     changed: tl.tensor,
     changed_reach: tl.tensor,
-    changes: tl.tensor,
+    changed_count: tl.tensor,
     eos: tl.tensor,
     eos_count: tl.tensor,
     LANES: tl.constexpr,
@@ -153,7 +156,7 @@ def fill_bitmask(
             node = tl.max(tl.where(matches, low + lane, -1))
             depth += 1
 
-        left = _reach(reach, reaches, changed, changed_reach, changes, node)
+        left = _reach(reach, reach_count, changed, changed_reach, changed_count, node)
         ends = (left == 0) | (left == CLOSED)
         first, last = _children(offsets, inner, node)
         values = logits + row * logit_stride
@@ -168,7 +171,8 @@ def fill_bitmask(
                 chosen = at + lane < last
                 label = tl.load(labels + at + lane, mask=chosen, other=0)
                 chosen &= (
-                    _reach(reach, reaches, changed, changed_reach, changes, at + lane) != CLOSED
+                    _reach(reach, reach_count, changed, changed_reach, changed_count, at + lane)
+                    != CLOSED
                 )
                 chosen &= label < columns
                 alive |= _allow(values, bits, label, chosen, minus_infinity, passes == 1)
