@@ -33,7 +33,7 @@ class Blocking(NamedTuple):
 
 @cache
 def blocking(key_size: int, value_size: int, itemsize: int) -> Blocking:
-    """The largest sizes with which a program fits its registers, on each architecture."""
+    """Sizes with which a program fits its registers. Steps of 64 keys spill some on sm_80."""
 
     def lanes(size: int) -> int:
         return max(1 << (size - 1).bit_length(), 16)
@@ -43,7 +43,7 @@ def blocking(key_size: int, value_size: int, itemsize: int) -> Blocking:
         key_lanes, tail_lanes = key_lanes // 2, lanes(key_size - key_lanes // 2)
     row_bytes = max(key_lanes, lanes(value_size)) * itemsize
     queries = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-    keys = 64 if row_bytes <= 128 else 32 if row_bytes <= 512 else 16
+    keys = 32 if row_bytes <= 512 else 16
     return Blocking(key_lanes, tail_lanes, lanes(value_size), queries, keys)
 
 
