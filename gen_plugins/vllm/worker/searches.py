@@ -63,15 +63,18 @@ def _ready(runner: Any) -> list[tuple[Prompt, wire.Search]]:
     for place, row in enumerate(batch.idx_mapping_np.tolist()):
         if isinstance(search := messages.get(row), wire.Search):
             length = int(batch.prefill_len_np[place])
-            if batch.num_computed_tokens_np[place] + batch.num_scheduled_tokens[place] == length:
-                ready.append((place, row, length, search))
+            left = length - batch.num_computed_tokens_np[place]
+            if 0 < left <= batch.num_scheduled_tokens[place]:  # Blank drafts may follow its end.
+                ready.append(
+                    (batch.query_start_loc_np[place] + left - 1, place, row, length, search)
+                )
     if not ready:
         return []
-    last = batch.query_start_loc_np[[place + 1 for place, *_ in ready]].astype(np.int64) - 1
+    last = np.array([end for end, *_ in ready], np.int64)
     hidden = state.hidden_states[send(last, runner.device)]  # A copy, as graphs reuse theirs.
     return [
         (Prompt(batch.req_ids[place], row, length, own), search)
-        for (place, row, length, search), own in zip(ready, hidden.split(1), strict=True)
+        for (_, place, row, length, search), own in zip(ready, hidden.split(1), strict=True)
     ]
 
 
