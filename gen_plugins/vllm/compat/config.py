@@ -22,9 +22,12 @@ def has_v2_runner(config: Any) -> bool:
 def why_no_search(config: Any) -> str | None:
     """What this engine has that rules out constrained beams altogether."""
     with _strictly():
+        drafts = config.speculative_config
         return _first(
             {
-                "speculative decoding": config.speculative_config is not None,
+                # Only the device knows which rows of the logits are whose.
+                "speculative decoding with adaptive verification": drafts is not None
+                and drafts.enable_adaptive_verification,
                 "batch-sharded sampling": config.parallel_config.enable_batch_sharded_sampling,
                 "vLLM's V1 model runner": not has_v2_runner(config),
                 "--return-sampling-mask": config.model_config.return_sampling_mask,
@@ -41,16 +44,19 @@ def why_not_in_worker(config: Any) -> str | None:
 
 
 def _limits_of_the_worker(config: Any) -> dict[str, Any]:
-    model, parallel = config.model_config, config.parallel_config
+    model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     contexts = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
     fusions = [getattr(config.compilation_config.pass_config, name) for name in _FUSIONS]
     return {
         "an encoder-decoder model": model.is_encoder_decoder,
-        "a multimodal model": model.is_multimodal_model | model.uses_mrope,
-        "a hybrid or attention-free model": model.is_hybrid | model.is_attention_free,
-        "multi-head latent attention": model.use_mla,
+        "an attention-free model": model.is_attention_free,
+        "speculative decoding on a hybrid model": model.is_hybrid
+        and config.speculative_config is not None,
+        "--use-replayssm": cache.use_replayssm,
+        "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+        "a window that always holds the prompt": model.rswa_window is not None,
+        "LoRA on latent attention": model.use_mla and config.lora_config is not None,
         "--enable-prompt-embeds": model.enable_prompt_embeds,
-        "a quantized cache": config.cache_config.cache_dtype not in ("auto", "float16", "bfloat16"),
         "a cache connector": config.kv_transfer_config is not None,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism": max(contexts) > 1,

@@ -7,8 +7,22 @@ _BASE = "vllm.v1.worker.worker_base"
 _GPU = "vllm.v1.worker.gpu"
 _RUNNER = f"{_GPU}.model_runner"
 _PROCESSORS = f"{_GPU}.sample.logits_processor"
+_DRAFTS = f"{_GPU}.spec_decode.rejection_sampler"
 _LAYERS = "vllm.model_executor.layers.attention"
 _OUTPUT = "vllm.v1.core.sched.output"
+_MAMBA = "vllm.model_executor.layers.mamba"
+_DELTA = f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
+
+# The kind of each class of layer that the worker's search can run.
+LAYER_KINDS = {
+    f"{_LAYERS}.attention.Attention": "attention",
+    f"{_LAYERS}.chunked_local_attention.ChunkedLocalAttention": "attention",
+    f"{_LAYERS}.mla_attention.MLAAttention": "latent attention",
+    f"{_MAMBA}.short_conv.ShortConv": "short convolution",
+    f"{_DELTA}.QwenGatedDeltaNetAttention": "gated delta rule",
+    f"{_MAMBA}.gdn.olmo_gdn_linear_attn.OlmoHybridGatedDeltaNetAttention": "gated delta rule",
+    f"{_MAMBA}.mamba_mixer2.MambaMixer2": "Mamba2",
+}
 
 AT_LOAD = (Wraps(_BASE, "WorkerBase.__init__", by="worker.startup:start_worker"),)
 
@@ -28,9 +42,13 @@ WITH_TRIES = (
             ("__call__", "logits input_batch", "sample"),
         )
     ),
-    Reads(f"{_GPU}.input_batch", "InputBatch", "idx_mapping_np"),
+    Wraps(_DRAFTS, "RejectionSampler.__call__", "logits input_batch", by="worker.sampler:sample"),
+    Reads(_DRAFTS, "RejectionSampler", "sampler"),
+    Reads(f"{_GPU}.input_batch", "InputBatch", "cu_num_logits_np idx_mapping_np"),
     Reads(f"{_GPU}.sample.output", "SamplerOutput", "logprobs_tensors"),
-    Reads("vllm.v1.outputs", "LogprobsTensors", "logprob_token_ids logprobs"),
+    Reads(
+        "vllm.v1.outputs", "LogprobsTensors", "cu_num_generated_tokens logprob_token_ids logprobs"
+    ),
     # The device route
     Calls(_PROCESSORS, "LogitsProcessor.apply", "logits ctx"),
     Reads(
@@ -52,8 +70,7 @@ LIFE_CYCLE = (
 SEARCH = (
     *imports("vllm.config", "CUDAGraphMode"),
     *imports("vllm.distributed", "get_tp_group graph_capture"),
-    *imports("vllm.forward_context", "BatchDescriptor set_forward_context"),
-    *imports(_LAYERS, "Attention"),
+    *imports("vllm.forward_context", "BatchDescriptor get_forward_context set_forward_context"),
     *imports("vllm.model_executor.layers.attention_layer_base", "AttentionLayerBase"),
     *imports(_OUTPUT, "NewRequestData SchedulerOutput"),
     *imports("vllm.v1.request", "Request"),
@@ -61,6 +78,7 @@ SEARCH = (
     *imports(f"{_GPU}.attn_utils", "build_slot_mappings_by_layer"),
     *imports(f"{_GPU}.lora_utils", "get_num_active_loras_for_dispatch"),
     Wraps(_LAYERS, "Attention.__init__", by="worker.layers:note_arguments"),
+    Wraps(_LAYERS, "MLAAttention.__init__", by="worker.layers:note_arguments"),
     Wraps(
         "vllm.lora.ops.triton_ops.lora_kernel_metadata",
         "LoRAKernelMeta.prepare_tensors",
@@ -73,9 +91,13 @@ SEARCH = (
         _RUNNER,
         "GPUModelRunner",
         "block_tables compilation_config cudagraph_manager device execute_model_state "
-        "input_buffers kv_cache_config lora_config lora_state max_num_reqs max_num_tokens model "
-        "req_states sampler vllm_config",
+        "input_buffers kernel_block_sizes kv_cache_config lora_config lora_state max_num_reqs "
+        "max_num_tokens model model_state req_states sampler speculator supports_mm_inputs "
+        "kv_block_zeroer use_aux_hidden_state_outputs vllm_config",
     ),
+    Reads(f"{_GPU}.model_states.default", "DefaultModelState", "dummy_inputs_embeds rope_state"),
+    Reads(f"{_GPU}.mm.rope", "RopeState", "positions prefill_delta"),
+    Reads(f"{_GPU}.spec_decode.speculator", "DraftModelSpeculator", "draft_attn_layer_names"),
     Reads(_RUNNER, "ExecuteModelState", "hidden_states input_batch"),
     Calls(_RUNNER, "GPUModelRunner._set_active_loras", "prompt_lora_mapping token_lora_mapping"),
     Reads(
@@ -104,6 +126,31 @@ SEARCH = (
         "attn_backend head_size head_size_v impl kv_cache kv_cache_dtype "
         "kv_sharing_target_layer_name num_heads num_kv_heads sliding_window",
     ),
+    Reads(f"{_LAYERS}.chunked_local_attention", "ChunkedLocalAttention", "attention_chunk_size"),
+    Calls(_LAYERS, "MLAAttention.forward_impl", "q k_c_normed k_pe kv_cache attn_metadata output"),
+    Reads(_LAYERS, "MLAAttention", "attn_backend head_size kv_cache kv_cache_dtype scale"),
+    # The recurrent layers. One that cannot be imported is in no model.
+    Calls(_DELTA, "QwenGatedDeltaNetAttention._forward_core", "mixed_qkv b a core_attn_out", True),
+    Reads(
+        _DELTA,
+        "QwenGatedDeltaNetAttention",
+        "A_log conv1d dt_bias head_k_dim head_v_dim num_k_heads num_v_heads prefix tp_size",
+        True,
+    ),
+    Calls(
+        f"{_MAMBA}.mamba_mixer2", "MambaMixer2.conv_ssm_forward", "projected_states output", True
+    ),
+    Reads(
+        f"{_MAMBA}.mamba_mixer2",
+        "MambaMixer2",
+        "A D conv1d dt_bias head_dim n_groups num_heads prefix ssm_state_size tp_size",
+        True,
+    ),
+    *(
+        Calls(f"{_MAMBA}.short_conv", f"ShortConv.{method}", "hidden_states output", True)
+        for method in ("forward_cuda", "forward_native")
+    ),
+    Reads(f"{_MAMBA}.short_conv", "ShortConv", "conv in_proj out_proj prefix", True),
     Reads("vllm.lora.worker_manager", "WorkerLoRAManager", "_adapter_manager"),
     Reads("vllm.lora.model_manager", "LoRAModelManager", "lora_index_to_id"),
     # The result
@@ -112,6 +159,7 @@ SEARCH = (
     # The self-check at start
     Calls(_OUTPUT, "NewRequestData.from_request", "request block_ids prefill_token_ids"),
     Calls(_OUTPUT, "SchedulerOutput.make_empty"),
+    Reads(_OUTPUT, "SchedulerOutput", "new_block_ids_to_zero num_spec_tokens_to_schedule"),
     Calls("vllm.v1.request", "Request.__init__", "request_id prompt_token_ids sampling_params"),
     Calls("vllm.v1.worker.extensible_kv_cache", "ExtensibleKVCache.commit", optional=True),
 )

@@ -1,49 +1,47 @@
-"""Makes vLLM's attention layers attend over a tree when they are handed one.
+"""Makes vLLM's attention layers attend over a tree."""
 
-A layer looks its implementation up at each call, so this works in compiled models too. The nodes'
-keys and values go into slots of our own: vLLM's cache is only read.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gen_plugins.kernels.attention.choice import Attend, Variant
-from gen_plugins.kernels.attention.inputs import Layer, Tree
+from gen_plugins.kernels.attention.choice import Variant
+from gen_plugins.kernels.attention.inputs import Layer
+from gen_plugins.runtime.self_check import Unsupported
 from gen_plugins.runtime.state.attention import NodeCache
+from gen_plugins.vllm.worker.layers import FP8_CACHES
+from gen_plugins.vllm.worker.tree_layer import TreeLayer, TreeMetadata
 
 
-@dataclass(eq=False)
-class TreeMetadata:
-    """Stands where a layer expects its backend's metadata."""
+class TreeAttention(TreeLayer):
+    """Stands in for the `forward` of an attention layer's implementation."""
 
-    tree: Tree
-    table: Tensor  # int32 [requests, blocks]: the blocks of every request.
-    attend: Attend
-    errors: list[Exception] = field(default_factory=list)
-
-
-class TreeAttention:
-    """Stands in for the `forward` of one layer's implementation, and holds its nodes."""
+    # The stand-in of the earlier layer whose keys and values this one reads, if it has none.
+    source: "TreeAttention | None" = None
 
     def __init__(self, layer: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self._layer = layer
-        self._like: dict[str, Any] = {"dtype": dtype, "device": device}
-        self._stock: Callable[..., Any] = layer.impl.forward
-        self.slot_bytes = 2 * layer.num_kv_heads * layer.head_size * dtype.itemsize
-        self.resize(0)
-        layer.impl.forward = self
+        super().__init__(layer, dtype, device)
+        self._fp8 = FP8_CACHES.get(layer.kv_cache_dtype)
+        self.chunk: int | None = getattr(layer, "attention_chunk_size", None)
+
+    def _seam(self) -> tuple[Any, str]:
+        return self._layer.impl, "forward"
+
+    @property
+    def slot_bytes(self) -> int:
+        numbers = 0 if self.source else 2 * self._layer.num_kv_heads * self._layer.head_size
+        return numbers * self._nodes.keys.itemsize
 
     def resize(self, slots: int) -> None:
-        """Hold memory for this many nodes, and forget those that it has."""
-        sizes = self._layer.head_size, self._layer.head_size
-        self._nodes = NodeCache.empty(self._layer.num_kv_heads, slots, sizes, **self._like)
+        heads, size = self._layer.num_kv_heads, self._layer.head_size
+        self._nodes = NodeCache.empty(
+            heads, 0 if self.source else slots, (size, size), **self._like
+        )
 
-    def uninstall(self) -> None:
-        self._layer.impl.forward = self._stock
+    def check_cache(self) -> None:
+        layer, cache = self._layer, self._layer.kv_cache
+        if cache.shape[1::2] != (layer.num_kv_heads, 2 * layer.head_size) or cache.stride(3) != 1:
+            raise Unsupported(f"its blocks have the shape {tuple(cache.shape[1:])}")
 
     def variant(self) -> Variant:
         """The variant of the Triton kernel that this layer needs, once vLLM has made its cache."""
@@ -64,27 +62,53 @@ class TreeAttention:
         """query: [tokens, heads, head size]. key, value: [tokens, key heads, head size]."""
         if type(attn_metadata) is not TreeMetadata:
             return self._stock(layer, query, key, value, kv_cache, attn_metadata, *args, **kwargs)
-        output, tree = args[0] if args else kwargs["output"], attn_metadata.tree
-        rows = tree.shape.rows
-        try:
-            inputs = self._inputs(
-                kv_cache, table=attn_metadata.table, new_keys=key, new_values=value
-            )
-            attn_metadata.attend(query, inputs, tree, output)
-        except Exception as error:  # The pass must go on, or the other ranks would wait for ever.
-            attn_metadata.errors.append(error)
-            rows = 0
-        if rows < len(output):
-            output[rows:] = 0  # The padding of one of vLLM's graphs.
-        return output
+        output = args[0] if args else kwargs["output"]
+        return attn_metadata.fill(
+            output, lambda: self._attend(query, key, value, kv_cache, attn_metadata, output)
+        )
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        of: TreeMetadata,
+        out: Tensor,
+    ) -> None:
+        layer, new = self._layer, {}
+        if self.source is None:
+            new["new_keys"] = self._as_cached(key, layer._k_scale)
+            new["new_values"] = self._as_cached(value, layer._v_scale)
+        if query.itemsize == 1:  # Some backends are handed their queries in FP8.
+            grouped = query.float().unflatten(1, (layer.num_kv_heads, -1))
+            query = (grouped * layer._q_scale.view(-1, 1, 1)).flatten(1, 2).to(out.dtype)
+        of.attend(query, self._inputs(cache, table=of.table, **new), of.tree, out)
+
+    def _as_cached(self, vectors: Tensor, scale: Tensor) -> Tensor:
+        """Round keys or values as an FP8 cache would, so that a node scores as a request does."""
+        if self._fp8 is None:
+            return vectors
+        scale, most = scale.view(-1, 1), torch.finfo(self._fp8).max
+        return ((vectors / scale).clip(-most, most).to(self._fp8).float() * scale).to(vectors.dtype)
 
     def _inputs(self, cache: Tensor, **options: Any) -> Layer:
         """cache: [blocks, key heads, block size, keys beside values]."""
-        layer = self._layer
+        layer, impl = self._layer, self._layer.impl
+        if self._fp8 is not None:
+            cache = cache.view(self._fp8)
+            options |= {"key_scale": layer._k_scale, "value_scale": layer._v_scale}
         if layer.attn_backend.get_name() == "CPU_ATTN":  # Each block has its keys, then its values.
             keys, values = cache.view(*cache.shape[:2], -1, layer.head_size).chunk(2, 2)
         else:
             keys, values = cache.split(layer.head_size, 3)
-        return self._nodes.beside(
-            keys, values, layer.impl.scale, window=layer.sliding_window, **options
+        return (self.source or self)._nodes.beside(
+            keys,
+            values,
+            impl.scale,
+            window=layer.sliding_window,
+            chunk=self.chunk,
+            softcap=impl.logits_soft_cap or None,
+            sinks=impl.sinks,
+            **options,
         )

@@ -24,7 +24,9 @@ class NarrowHead:
     """Each rank has some of the tokens' rows. It puts zeros for the others, and all are summed."""
 
     def __init__(self, runner: Any, columns: Columns) -> None:
-        head, self._processor = runner.model.lm_head, runner.model.logits_processor
+        model = runner.model
+        model = model if hasattr(model, "lm_head") else model.get_language_model()
+        head, self._processor = model.lm_head, model.logits_processor
         head, self.width = getattr(head, "base_layer", head), len(columns)
         shard, tokens = head.shard_indices, columns.on(runner.device)
         first, end = shard.org_vocab_start_index, shard.org_vocab_end_index

@@ -53,7 +53,10 @@ class WorkerRunner(TreeRunner):
         rows, lengths = np.array([(prompt.row, prompt.length) for prompt in prompts]).T
         ranges = np.zeros((runner.max_num_reqs, 2), np.int64)
         ranges[rows, 1] = lengths
-        self.layout = PromptLayout(rows, ranges, lengths)
+        # Under M-RoPE, an image takes fewer positions than it has tokens.
+        rope = runner.model_state.rope_state
+        shifts = 0 if rope is None else rope.prefill_delta.np[rows]
+        self.layout = PromptLayout(rows, ranges, lengths + shifts)
         self._adapters = Adapters(runner, [prompt.request_id for prompt in prompts], rows)
         self.can_narrow = model.can_narrow and not self._adapters.ids.any()
 

@@ -47,11 +47,17 @@ def sample(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    known = MESSAGES.get(sampler) or {}
+    """Wraps the sampler, and the one that checks drafts, which holds the first."""
+    known = MESSAGES.get(getattr(sampler, "sampler", sampler)) or {}
     messages = enumerate(map(known.get, input_batch.idx_mapping_np.tolist())) if known else ()
     asked = {row: step for row, step in messages if isinstance(step, wire.BeamStep)}
     if not asked:
         return original(sampler, logits, input_batch, *args, **kwargs)
+    # With drafts, a request has several rows of logits. Its first follows its own last token.
+    requests = len(input_batch.idx_mapping_np)
+    firsts = input_batch.cu_num_logits_np.tolist() if len(logits) > requests else None
+    if firsts is not None:
+        asked = {firsts[place]: step for place, step in asked.items()}
     rows = send(np.array(list(asked)), logits.device)
     steps = asked.values()
     candidates = [Candidates(np.frombuffer(s.tokens, np.int32), s.sure, s.keep) for s in steps]
@@ -61,7 +67,7 @@ def sample(
     tables = output.logprobs_tensors
     if tables is None:
         ranks = torch.ones(len(logits), dtype=torch.int32, device=logits.device)
-        tables = LogprobsTensors(ranks[:, None], ranks[:, None].float(), ranks)
+        tables = LogprobsTensors(ranks[:, None], ranks[:, None].float(), ranks, firsts)
     # Other requests read only as many columns as they asked for. The first is the sampled token's.
     width = 1 + places.shape[1]
     ids, values = (pad(table, (0, max(width - table.shape[1], 0))) for table in tables[:2])

@@ -1,4 +1,4 @@
-"""Proves the worker's search at start: a small tree must give the logits of vLLM's own attention.
+"""Proves the worker's search at start: a small tree must give the logits of vLLM's own layers.
 
 The prompts go through the worker as vLLM's own warm-up requests do, in blocks that no request has
 been given yet.
@@ -28,6 +28,7 @@ from gen_plugins.vllm.compat import (
 )
 from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.worker import layers, ranks
+from gen_plugins.vllm.worker.attention import TreeAttention
 from gen_plugins.vllm.worker.device_tries import RECIPES
 from gen_plugins.vllm.worker.head import WholeHead
 from gen_plugins.vllm.worker.runner import Prompt
@@ -35,6 +36,7 @@ from gen_plugins.vllm.worker.searches import Searches
 
 _REQUEST = "_gen_plugins_self_check_"
 _MOST_ROWS_IN_A_GRAPH = 2048
+_SHORT = 64  # The length of the prompt, if none can reach into a second block.
 
 
 class SelfCheck:
@@ -81,6 +83,7 @@ class SelfCheck:
             model.uses_piecewise_graphs = self._passes("vLLM's graphs", self._check_tree)
         self._for_graphs.release()
         can_capture = self._wants_graphs() and self._attention == "Triton"
+        can_capture &= max(layers.splits(self._runner)) == 1  # Or each pass makes its own table.
         if can_capture and not self._passes("a graph of a whole pass", self._capture_graphs):
             model.graphs = None
         logger.info(
@@ -94,6 +97,8 @@ class SelfCheck:
     def _check_cache(self) -> None:
         if reason := layers.unsupported_cache(self._runner):
             raise Unsupported(reason)
+        for layer in self._model.layers:
+            layer.check_cache()
         if self._searches.slots < self._probe.nodes:
             raise Unsupported("search_memory or search_tokens leaves no room")
 
@@ -101,8 +106,11 @@ class SelfCheck:
         """Run the prompt with each node's tokens after it, as a request of its own."""
         size = self._config.model_config.get_vocab_size()
         longest = min(self._runner.max_num_tokens, self._config.model_config.max_model_len - 1)
-        into_a_second_block = max(layers.block_sizes(self._runner)) + 3
-        length = min(into_a_second_block, longest - self._probe.depth)
+        longest -= self._probe.depth
+        # The prompt reaches into a second block, or the tree into a second chunk, where that fits.
+        lengths = [block + 3 for block in layers.block_sizes(self._runner)]
+        lengths += [each.chunk - 1 for each in self._attentions() if each.chunk]
+        length = max((each for each in lengths if each <= longest), default=min(longest, _SHORT))
         self._prompt = np.random.default_rng(0).integers(size // 4, size // 2, length).tolist()
         rows = []
         for tokens in self._probe.prefixes:
@@ -113,10 +121,13 @@ class SelfCheck:
     def _check_attention(self) -> None:
         model = self._model
         model.attend = choice.triton_attend() if self._attention == "Triton" else torch_twin.attend
-        variants = {layer.variant() for layer in model.layers if self._attention == "Triton"}
+        variants = {layer.variant() for layer in self._attentions() if self._attention == "Triton"}
         if any(choice.checked(variant) is not model.attend for variant in variants):
             raise Unsupported("it differs from the torch twin")
         self._check_tree()
+
+    def _attentions(self) -> list[TreeAttention]:
+        return [layer for layer in self._model.layers if isinstance(layer, TreeAttention)]
 
     def _check_tree(self) -> None:
         """In one pass and a level at a time, which between them compile all that a search needs."""
@@ -131,13 +142,17 @@ class SelfCheck:
             self._probe.check_narrowed(self._searches.runner_for([prompt]), self._expected)
 
     def _wants_graphs(self) -> bool:
-        """A graph would not see adapters change, nor our memory move during sleep."""
+        """A graph would not see adapters change, nor our memory move during sleep.
+
+        Only attention reads all of a tree from the device. The other kinds read it on the host.
+        """
         model = self._config.model_config
         has_moving_parts = self._runner.lora_config or model.enable_sleep_mode
         return (
             graphs.are_wanted(self._runner.device)
             and not model.enforce_eager
             and not has_moving_parts
+            and self._attentions() == self._model.layers
         )
 
     def _graph_shapes(self) -> list[Any]:
@@ -190,9 +205,11 @@ class SelfCheck:
     def _prefilled(self, tokens: list[int]) -> Iterator[Prompt]:
         """Run a prompt as vLLM's scheduler would, and keep it in the cache for the block."""
         runner, step, first = self._runner, SchedulerOutput.make_empty(), 1
-        blocks = []
+        blocks, drafts = [], self._config.num_speculative_tokens
+        # A drafter writes past the prompt's end.
+        room = min(len(tokens) + drafts + bool(drafts), self._config.model_config.max_model_len)
         for size in layers.block_sizes(runner):  # In reverse, so that their order matters.
-            count = -(-len(tokens) // size)
+            count = -(-room // size)
             blocks.append(list(reversed(range(first, first := first + count))))
         if first > runner.kv_cache_config.num_blocks:
             raise Unsupported("the cache is too small")
@@ -205,6 +222,9 @@ class SelfCheck:
         step.num_scheduled_tokens = {_REQUEST: len(tokens)}
         step.total_num_scheduled_tokens = len(tokens)
         step.num_common_prefix_blocks = [0] * len(blocks)
+        step.num_spec_tokens_to_schedule = drafts
+        if runner.kv_block_zeroer is not None:  # A hybrid's old states may read as NaN in a key.
+            step.new_block_ids_to_zero = list(range(1, first))
         try:
             ranks.agree(0)
             self._execute(step)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gen_plugins.kernels.attention import torch_twin
 from gen_plugins.kernels.attention.choice import Attend
+from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.runtime.graphs import Graphs
 from gen_plugins.runtime.tree import Inputs, MicroBatch
 from gen_plugins.vllm.compat import (
@@ -15,12 +16,23 @@ from gen_plugins.vllm.compat import (
     build_slot_mappings_by_layer,
     set_forward_context,
 )
-from gen_plugins.vllm.worker.attention import TreeAttention, TreeMetadata
-from gen_plugins.vllm.worker.layers import layers_of
+from gen_plugins.vllm.worker import layers
+from gen_plugins.vllm.worker.attention import TreeAttention
+from gen_plugins.vllm.worker.latent import TreeLatentAttention
+from gen_plugins.vllm.worker.recurrent import TreeGatedDelta, TreeMamba2, TreeShortConvolution
+from gen_plugins.vllm.worker.tree_layer import TreeLayer, TreeMetadata
+
+_STAND_INS: dict[str | None, type[TreeLayer]] = {
+    "attention": TreeAttention,
+    "latent attention": TreeLatentAttention,
+    "short convolution": TreeShortConvolution,
+    "gated delta rule": TreeGatedDelta,
+    "Mamba2": TreeMamba2,
+}
 
 
 class TreeModel:
-    """One worker's model, with our attention installed. The self-check turns its fast paths on.
+    """One worker's model, with our stand-ins installed. The self-check turns its fast paths on.
 
     Args:
         runner: vLLM's model runner.
@@ -28,9 +40,12 @@ class TreeModel:
 
     def __init__(self, runner: Any) -> None:
         self.runner, self.dtype = runner, runner.vllm_config.model_config.dtype
-        self.layers = [
-            TreeAttention(layer, self.dtype, runner.device) for layer in layers_of(runner).values()
-        ]
+        ours: dict[str, Any] = {}
+        for name, layer in layers.layers_of(runner).items():
+            ours[name] = _STAND_INS[layers.kind_of(layer)](layer, self.dtype, runner.device)
+            if target := getattr(layer, "kv_sharing_target_layer_name", None):
+                ours[name].source = ours[target].source or ours[target]
+        self.layers: list[TreeLayer] = list(ours.values())
         self.attend: Attend = torch_twin.attend
         self.can_narrow = False
         self.graphs: Graphs | None = None  # Ours, each of which holds a whole call.
@@ -53,22 +68,14 @@ class TreeModel:
         """Run the model: with `padded`, through vLLM's piecewise graph of that many tokens."""
         runner, rows = self.runner, len(inputs.tokens)
         buffers, size = runner.input_buffers, padded or rows
-        # vLLM's graphs read these very buffers.
-        buffers.input_ids[:rows], buffers.positions[:rows] = inputs.tokens, inputs.positions
+        arguments = self._arguments(inputs, size)
         torch.eq(inputs.tree.depths, 0, out=buffers.is_padding[:rows])
         if size > rows:
             buffers.is_padding[rows:size] = True
         errors: list[Exception] = []
-        metadata: dict[str, TreeMetadata] = {}
-        groups = runner.kv_cache_config.kv_cache_groups
-        for table, group in zip(runner.block_tables.block_tables, groups, strict=True):
-            own = TreeMetadata(inputs.tree, table.gpu, self.attend, errors)
-            metadata |= dict.fromkeys(group.layer_names, own)
         no_slots = runner.block_tables.get_dummy_slot_mappings(size)  # So vLLM writes to no cache.
-        arguments = {"input_ids": buffers.input_ids[:size], "positions": buffers.positions[:size]}
-        arguments |= {"inputs_embeds": None, "intermediate_tensors": None}
         with set_forward_context(
-            metadata,
+            self._metadata(inputs.tree, errors),
             runner.vllm_config,
             num_tokens=size,
             cudagraph_runtime_mode=CUDAGraphMode.PIECEWISE if padded else CUDAGraphMode.NONE,
@@ -82,4 +89,41 @@ class TreeModel:
                 hidden = runner.model(**arguments)
         if errors:
             raise errors[0]
-        return hidden[:rows]
+        # For some drafters, the model also returns the hidden states of its inner layers.
+        return (hidden[0] if runner.use_aux_hidden_state_outputs else hidden)[:rows]
+
+    def _arguments(self, inputs: Inputs, size: int) -> dict[str, Any]:
+        """The model's arguments, in the very buffers that vLLM's graphs read."""
+        runner, rows, embeddings = self.runner, len(inputs.tokens), None
+        tokens, positions = runner.input_buffers.input_ids[:size], runner.input_buffers.positions
+        if (rope := runner.model_state.rope_state) is not None:
+            positions = rope.positions  # [3, tokens] for M-RoPE. Text has the same in each.
+        tokens[:rows], positions[..., :rows] = inputs.tokens, inputs.positions
+        if runner.supports_mm_inputs:
+            embeddings = runner.model_state.dummy_inputs_embeds(size)
+            embeddings[:rows] = runner.model.embed_input_ids(tokens[:rows])
+            if not getattr(runner.model, "requires_raw_input_tokens", False):
+                tokens = None
+        arguments = {"input_ids": tokens, "positions": positions[..., :size]}
+        return arguments | {"inputs_embeds": embeddings, "intermediate_tensors": None}
+
+    def _metadata(self, tree: Tree, errors: list[Exception]) -> dict[str, TreeMetadata]:
+        runner = self.runner
+        metadata: dict[str, TreeMetadata] = {}
+        groups, tables = runner.kv_cache_config.kv_cache_groups, runner.block_tables.block_tables
+        sizes, splits = runner.kernel_block_sizes, layers.splits(runner)
+        for group, table, size, split in zip(groups, tables, sizes, splits, strict=True):
+            blocks = table.gpu if split == 1 else _split_blocks(table.gpu, split, size, tree)
+            own = TreeMetadata(tree, blocks, size, self.attend, errors)
+            metadata |= dict.fromkeys(group.layer_names, own)
+        return metadata
+
+
+def _split_blocks(table: Tensor, split: int, size: int, tree: Tree) -> Tensor:
+    """The table with each block as `split` blocks of `size` tokens, up to the longest prompt.
+
+    Its width is a multiple of 16, since Triton compiles anew for a stride that is not.
+    """
+    width = -(-max(span.end for span in tree.spans) // (16 * size)) * 16
+    columns = torch.arange(width, dtype=table.dtype, device=table.device)
+    return table[:, (columns // split).clip(max=table.shape[1] - 1)] * split + columns % split

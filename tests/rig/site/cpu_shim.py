@@ -1,17 +1,17 @@
 """A vLLM plugin that supplies, in PyTorch, the CPU kernels that the CUDA wheel leaves out.
 
-It stands in for the KV cache's writes and for causal attention. The rest of vLLM is real, and
-schedules asynchronously, as on a GPU. With RIG_LIKE_A_GPU set, the model is also compiled
-piecewise, and attention is vLLM's own Triton kernel, in the interpreter.
+`cpu_kernels.py` has the stand-ins. The rest of vLLM is real, and schedules asynchronously, as on a
+GPU. With RIG_LIKE_A_GPU set, the model is also compiled piecewise, and attention is vLLM's own
+Triton kernel, in the interpreter.
 """
 
 import os
 from contextlib import ExitStack
 
+import cpu_kernels
 import faults
 import tape
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 # Triton's interpreter pays for each tile, and these kernels cut the vocabulary into many.
 TILED_KERNELS = frozenset(
@@ -31,13 +31,19 @@ _STANDING_IN = ExitStack()  # For the life of the process.
 
 def register():
     kernels = torch.ops._C
-    kernels.cpu_attn_reshape_and_cache = store
-    kernels.cpu_attention_with_kv_cache = attend
-    kernels.get_scheduler_metadata = lambda *_: None
+    cpu_kernels.install()
     kernels.init_cpu_memory_env = prepare_worker  # Each worker calls it once, and nobody else.
     kernels.gelu_new = None  # GPT-2 needs the name to exist, but never calls it.
     undo_cpu_settings()
+    inspect_models_here()
     faults.install()
+
+
+def inspect_models_here():
+    """vLLM starts a process to look at each new architecture, to keep CUDA out of this one."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
 
 
 def undo_cpu_settings():
@@ -82,7 +88,13 @@ def stand_in_for_graphs():
 
         def replay(model, inputs):
             count = get_forward_context().batch_descriptor.num_tokens
-            held = {"input_ids": buffers.input_ids[:count], "positions": buffers.positions[:count]}
+            state, held = runner.model_state, {"positions": buffers.positions[:count]}
+            if state.rope_state is not None:
+                held["positions"] = state.rope_state.get_positions(count)
+            if inputs["inputs_embeds"] is None:
+                held["input_ids"] = buffers.input_ids[:count]
+            else:
+                held["inputs_embeds"] = state.encoder_runner.inputs_embeds[:count]
             return model(**inputs | held)
 
         manager.dispatch, manager.run_pw_graph = dispatch, replay
@@ -91,40 +103,12 @@ def stand_in_for_graphs():
     warmup._warmup_kernels = lambda *_, **__: None  # Minutes, in the interpreter.
 
 
-def store(keys, values, key_cache, value_cache, slots, *_):
-    """Write [token, head, dim] into caches of [block, head, place, dim]. Padding has slot -1."""
-    slots = slots[: len(keys)]
-    real = slots >= 0
-    blocks, places = slots[real] // key_cache.size(2), slots[real] % key_cache.size(2)
-    for cache, fresh in ((key_cache, keys), (value_cache, values)):
-        cache[blocks, :, places] = fresh[: len(slots)][real]
-
-
-def attend(queries, key_cache, value_cache, output, bounds, lengths, scale, *options):
-    causal, alibi, window, block_table, softcap, _, sinks = options[:7]
-    if not causal or softcap or alibi is not None or sinks is not None:
-        raise NotImplementedError("the rig only has causal attention, with or without a window")
-    for request, length in enumerate(lengths.tolist()):
-        rows = slice(*bounds[request : request + 2].tolist())
-        if rows.start == rows.stop:
-            continue
-        history = torch.arange(length)
-        blocks = block_table[request, history // key_cache.size(2)].long()
-        places = history % key_cache.size(2)
-        keys, values = key_cache[blocks, :, places], value_cache[blocks, :, places]
-        visible = history <= history[rows.start - rows.stop :, None]
-        if window != -1:
-            visible &= history > history[rows.start - rows.stop :, None] - window
-        by_head = (part.transpose(0, 1)[None] for part in (queries[rows], keys, values))
-        mixed = scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
-        output[rows] = mixed[0].transpose(0, 1)
-
-
 def prepare_worker(*_):
     from triton.runtime.interpreter import GridExecutor
     from vllm.v1.sample.ops import topk_topp_sampler
 
     topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
+    cpu_kernels.install_in_worker()
     if os.environ.get("RIG_LIKE_A_GPU"):
         stand_in_for_graphs()
         _STANDING_IN.enter_context(tape.in_place_of_cuda_graphs())

@@ -60,6 +60,7 @@ def test_every_wrapper_passes_an_unknown_keyword_on(world, tmp_path):
     targets = {each for part in LEDGER.values() for each in part if isinstance(each, Wraps)}
     # These serve other CPUs than the rig's, or only a GPU.
     absent = "CPUSampler", "GPUModelRunner.capture_model", "LoRAKernelMeta"
+    absent += "MLAAttention", "RejectionSampler"  # Their wrappers also wrap what is reached here.
     reachable = {
         str(each) for each in targets if each.exists() and not each.path.startswith(absent)
     }

@@ -603,10 +603,8 @@ def test_the_self_check_waits_for_the_device_before_each_step(llm, monkeypatch):
         ({"chunk_lookback": -1, "logits_soft_cap": 0, "attn_type": "decoder"}, None),
         ({"chunk_lookback": 1}, "a layer uses the setting chunk_lookback"),
         ({"alibi_slopes": [1.0, 2.0]}, "a layer uses the setting alibi_slopes"),
-        (
-            {"mm_prefix_clamp_sliding_window": True},
-            "a layer uses the setting mm_prefix_clamp_sliding_window",
-        ),
+        ({"logits_soft_cap": 5.0, "mm_prefix_clamp_sliding_window": True}, None),
+        ({"use_alibi_sqrt": True}, "a layer uses the setting use_alibi_sqrt"),
     ],
 )
 def test_an_attention_setting_off_its_default_rules_the_worker_out(

@@ -1,11 +1,10 @@
 """Both routes under speculative decoding, on a real server."""
 
-import openai
 import pytest
 
 from tests.rig import serve
 from tests.vllm.trie.patterns import assert_patterns_hold
-from tests.vllm.trie.world import CITIES, complete, metric
+from tests.vllm.trie.world import CITIES, complete, metric, wait_until_idle
 
 pytestmark = pytest.mark.engine
 
@@ -48,6 +47,8 @@ def test_patterns_hold_while_drafts_are_rolled_back(server, world):
     )
 
 
-def test_beams_are_refused(server):
-    with pytest.raises(openai.BadRequestError, match="speculative decoding"):
-        complete(server, use_beam_search=True, n=2)
+def test_beams_run_in_the_worker(server, world):
+    before = wait_until_idle(server)
+    found = complete(server, use_beam_search=True, n=6, vllm_xargs={"trie": "million"})
+    assert [choice.text for choice in found] == world.texts("million", num_beams=6)
+    assert wait_until_idle(server) == before + 1
