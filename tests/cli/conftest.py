@@ -18,11 +18,11 @@ class Shop:
         from tests.rig import tiny_llama
 
         (folder / "tokenizer.json").write_text(tokenizer_json())
-        tokenizer = TokenizersBackend(
+        self.tokenizer = TokenizersBackend(
             tokenizer_file=str(folder / "tokenizer.json"), eos_token="<eos>"
         )
         self.folder, self.path = folder, folder / "shop.trie"
-        self.model = tiny_llama(folder / "model", tokenizer)
+        self.model = tiny_llama(folder / "model", self.tokenizer)
         self.twin = AutoModelForCausalLM.from_pretrained(self.model)
         rows = list(product(range(10, 16), range(20, 24), range(30, 33)))
         ids = [*range(len(rows)), "twin", 1]
