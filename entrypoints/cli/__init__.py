@@ -9,6 +9,7 @@ import typer
 
 from gen_plugins import GenPluginsError
 
+from .bench import bench
 from .build import build
 from .doctor import doctor
 from .eval import evaluate
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (build, remove, info, search, doctor):
+for command in (build, remove, info, search, bench, doctor):
     app.command()(command)
 app.command("eval")(evaluate)
 

@@ -13,7 +13,7 @@ from gen_plugins.beam.options import MAX_BEAMS, SearchOptions, check_count
 from gen_plugins.errors import InputError
 
 from . import flags
-from .engines import Transformers
+from .engines import choose_engine
 from .evaluation import EXACT, Case, Evaluation
 from .jobs import Checkpoint, Jobs
 from .lines import Lines, each_good, run_together
@@ -50,6 +50,8 @@ def evaluate(
     score_eos: flags.ScoreEos = True,
     where: flags.Where = None,
     boost: flags.Boost = None,
+    engine_name: flags.Engine = flags.EngineName.transformers,
+    engine_args: flags.EngineArgs = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     revision: flags.Revision = None,
@@ -71,9 +73,10 @@ def evaluate(
         searches[EXACT] = replace(shared, exact=True, max_nodes=max_nodes)
     elif max_nodes is not None:
         raise InputError("--max-nodes limits the exact search, which --no-exact leaves out")
+    start_engine = choose_engine(engine_name, engine_args, device, dtype, searches.values())
     lines = Lines(source)
     jobs = Jobs(Checkpoint(model, revision), trie, where, boost, chat=chat)
-    engine = Transformers(jobs.model, device, dtype and dtype.value)
+    engine = start_engine(jobs)
     evaluation = Evaluation(engine, searches, cutoffs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "max_nodes ended")  # One warning at the end covers all.

@@ -10,7 +10,7 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.rows.ids import as_ids
 
-from .engines import Transformers
+from .engines import Engine
 from .jobs import Job, Jobs
 from .metrics import Tally, ranking_of
 
@@ -46,7 +46,7 @@ class Evaluation:
     """
 
     def __init__(
-        self, engine: Transformers, searches: dict[str, SearchOptions], cutoffs: list[int]
+        self, engine: Engine, searches: dict[str, SearchOptions], cutoffs: list[int]
     ) -> None:
         self._engine, self._searches = engine, searches
         self._tallies = {name: {k: Tally(k) for k in cutoffs} for name in searches}
@@ -62,6 +62,7 @@ class Evaluation:
         for name, options in self._searches.items():
             if not self.counts:  # An engine's first search checks the model and compiles kernels.
                 self._engine.search(jobs[:1], options)
+            self._engine.forget_prompts()
             start = time.perf_counter()
             found[name] = self._search(jobs, options)
             seconds[name] = time.perf_counter() - start

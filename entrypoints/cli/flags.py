@@ -33,6 +33,13 @@ class Precision(StrEnum):
     float16 = "float16"
 
 
+class EngineName(StrEnum):
+    """What runs the model."""
+
+    transformers = "transformers"
+    vllm = "vllm"
+
+
 Model = Annotated[str, typer.Argument(help="A model's Hub name or folder.")]
 TrieFile = Annotated[Path, typer.Argument(help="A trie file.")]
 Chat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn.")]
@@ -48,9 +55,16 @@ Where = Annotated[str | None, typer.Option(help="A filter on attributes.", metav
 Boost = Annotated[
     str | None, typer.Option(help="Bonuses by item id, or an attribute.", metavar="JSON|NAME")
 ]
-Device = Annotated[str | None, typer.Option(help="Default: cuda if there is one.")]
+Engine = Annotated[EngineName, typer.Option("--engine", help="What runs the model.")]
+EngineArgs = Annotated[
+    str | None, typer.Option(help="For vLLM: more arguments of its LLM class.", metavar="JSON")
+]
+Device = Annotated[
+    str | None, typer.Option(help="For transformers. Default: cuda if there is one.")
+]
 Dtype = Annotated[
-    Precision | None, typer.Option(help="Default: the model's own, but float32 on a CPU.")
+    Precision | None,
+    typer.Option(help="Default: the model's own, but float32 for transformers on a CPU."),
 ]
 Revision = Annotated[str | None, typer.Option(help="The model's revision on the Hub.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

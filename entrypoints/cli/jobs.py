@@ -17,8 +17,9 @@ class Job(NamedTuple):
     """One prompt, with the items that it may get and their bonuses."""
 
     token_ids: list[int]
-    trie: Trie
     boost: Any
+    trie: Trie  # After the filters.
+    filters: dict[str, Any]  # `include`, `exclude` and `where`, for an engine with its own trie.
 
 
 class Checkpoint(NamedTuple):
@@ -47,8 +48,9 @@ class Jobs:
     def __init__(
         self, model: Checkpoint, path: Path, where: str | None, boost: str | None, *, chat: bool
     ) -> None:
-        self.model, self.catalog, self._chat = model, Trie.load(path), chat
-        self._matching = self.catalog.filter(where=None if where is None else from_json(where))
+        self.model, self.path, self.catalog, self._chat = model, path, Trie.load(path), chat
+        self._where = None if where is None else from_json(where)
+        self._matching = self.catalog.filter(where=self._where)
         self._boost = as_boost(boost)
         bonuses_of(self._matching, self._boost, None)  # Cheap checks come before the slow import.
         self.tokenizer = model.load("AutoTokenizer")
@@ -61,7 +63,12 @@ class Jobs:
             messages = [{"role": "user", "content": prompt}]
         token_ids = self._encode(prompt) if messages is None else self._encode_chat(messages)
         trie = self._matching.filter(**{key: given[key] for key in FILTERS if key in given})
-        return Job(token_ids, trie, given.get("boost", self._boost))
+        filters = {key: given.get(key) for key in ("include", "exclude", "where")}
+        if own := filters["where"]:
+            filters["where"] = {"$and": [self._where, own]} if self._where else own
+        else:
+            filters["where"] = self._where
+        return Job(token_ids, given.get("boost", self._boost), trie, filters)
 
     def _encode(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

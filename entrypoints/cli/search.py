@@ -13,7 +13,7 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError, file_errors
 
 from . import flags
-from .engines import Transformers
+from .engines import choose_engine
 from .jobs import Checkpoint, Job, Jobs
 from .lines import SEARCH_FIELDS, Lines, each_good, run_together
 from .output import print_table
@@ -54,6 +54,8 @@ def search(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="For --input. Default: standard output.")
     ] = None,
+    engine_name: flags.Engine = flags.EngineName.transformers,
+    engine_args: flags.EngineArgs = None,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
     revision: flags.Revision = None,
@@ -76,10 +78,11 @@ def search(
     )
     if (prompt is None) == (source is None) or (output and not source):
         raise typer.BadParameter("give either a prompt, or --input with an optional --output")
+    start_engine = choose_engine(engine_name, engine_args, device, dtype, [options])
     lines = None if source is None else _opened(source, output)
     jobs = Jobs(Checkpoint(model, revision), trie, where, boost, chat=chat)
     alone = [] if lines else [jobs.of({"prompt": prompt})]
-    engine = Transformers(jobs.model, device, dtype and dtype.value)
+    engine = start_engine(jobs)
 
     def find(some: list[Job]) -> list[list[dict[str, Any]]]:
         return [
