@@ -555,3 +555,26 @@ def test_counts_appear_with_vllm_s_metrics(server):
     complete(server, max_tokens=1, vllm_xargs={"trie": "long"})
     call(server, "/v1/completions", {"prompt": PROMPT, "stop": "a"})
     assert counts() == (before[0] + 1, before[1] + 1)
+
+
+def test_bench_loads_the_search_route_and_counts_its_errors(server):
+    from gen_plugins.entrypoints.cli import app
+    from typer.testing import CliRunner
+
+    def bench(*flags):
+        lines = [{"prompt": PROMPT, "user": 1}, {"messages": CHAT}, {"prompt": "a", "include": [9]}]
+        arguments = ["bench", f"{server.url}/v1", "--input", "-", "--trie", "long", *flags]
+        return CliRunner().invoke(app, arguments, input="\n".join(map(json.dumps, lines)))
+
+    def searches():
+        return metric(server, "gen_plugins_trie_requests_total", trie="long", route="beam")
+
+    before = searches()
+    result = bench("--api-key", "none", "--requests", "7", "--concurrency", "3", "--json")
+    figures = json.loads(result.stdout)
+    assert (figures["requests"], figures["failed"], searches() - before) == (7, 2, 5)
+    assert "no item" in figures["errors"]["HTTP 400"]["first"] and result.exit_code == 1
+    assert 0 < figures["latency_seconds"]["p50"] <= figures["seconds"]
+    result = bench("--api-key", "none", "--requests", "1", "-n", "2", "--body", '{"exact": true}')
+    assert "latency, p99" in result.stdout and result.exit_code == 0
+    assert "--api-key" in str(bench("--api-key", "wrong").exception)
