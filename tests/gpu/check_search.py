@@ -159,6 +159,35 @@ class TinyModels(SearchCheck):
             expected = on_the_cpu_path(model := subject(name).model, scored)
             torch.testing.assert_close(scored(model), expected, atol=1e-2, rtol=1e-3)
 
+    def test_a_hybrid_s_search_equals_the_plain_path_s(self):
+        torch.manual_seed(0)
+        config = transformers.Qwen3_5TextConfig(
+            vocab_size=300,
+            hidden_size=64,
+            intermediate_size=64,
+            num_hidden_layers=2,
+            layer_types=["linear_attention", "full_attention"],
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=32,
+            linear_num_key_heads=1,
+            linear_num_value_heads=2,
+            initializer_range=0.2,
+            eos_token_id=2,
+            pad_token_id=0,
+        )
+        model = transformers.Qwen3_5ForCausalLM(config).eval()
+        model.model.layers[0].linear_attn.A_log.data.fill_(-2)  # So that its state lasts.
+
+        def searched(model):
+            return search(model, Trie.from_sequences(MIXED), [PROMPT * 5, [20]], num_beams=3)
+
+        with without("tree"):
+            expected = on_the_cpu_path(model, searched)
+        with self.assertLogs("gen_plugins.hf", "INFO") as log:
+            self.assert_same_hits(searched(model), expected)
+        self.assertIn("takes the tree path, and looks ahead", log.output[-1])
+
     def test_the_processor_never_waits(self):
         ids, scores = on_device([torch.tensor([[9, 50, 61]]), torch.zeros(1, 300)])
         processor = TrieLogitsProcessor(Trie.from_sequences(MIXED), (2, 3))
