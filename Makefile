@@ -15,6 +15,8 @@ BARE := .venv-tokenizers1
 OTHER := .venv-vllm-$(VLLM)
 CORE := $(shell find gen_plugins -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 CORE_TESTS := tests/trie tests/catalog tests/beam tests/patterns tests/text tests/cli tests/test_fuzz.py
+QUICK_CORE := tests/beam tests/runtime tests/trie tests/serving tests/kernels/test_ranking.py
+QUICK_HF := $(addprefix tests/hf/test_,runners.py search.py beam_search.py processor.py)
 
 .PHONY: demo test quick lint test-main test-transformers test-tokenizers test-vllm test-gpu
 .PHONY: bench bench-gpu gpu-wheels gpu-ready fuzz
@@ -24,8 +26,10 @@ demo: $(NEWEST)/.ready
 
 test: test-tokenizers test-transformers test-main
 
-quick: $(MAIN)/.ready
-	$(MAIN)/bin/pytest -q -m 'not engine' -n 2 --ignore tests/gpu
+# With no vLLM: the core, and transformers on tiny models.
+quick: $(NEWEST)/.ready
+	$(NEWEST)/bin/pytest -q -n 2 -m 'not engine' $(QUICK_CORE)
+	$(NEWEST)/bin/pytest -q -n 2 -k 'not (smollm or distilgpt2 or t5 or tuning or LoRA)' $(QUICK_HF)
 
 lint: $(MAIN)/.ready
 	$(MAIN)/bin/ruff check

@@ -2,13 +2,15 @@
 
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
 import triton
 
 from gen_plugins.kernels import triton_backend
+from gen_plugins.runtime.graphs import Graphs
+from tests.rig.site import tape
 
 ON_GPU = bool(os.environ.get("GEN_PLUGINS_TEST_GPU"))
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
@@ -66,3 +68,25 @@ def replayed(function):
 def without(fast_path):
     """A context, or a decorator, in which GEN_PLUGINS_DISABLE names `fast_path`."""
     return patch.dict(os.environ, GEN_PLUGINS_DISABLE=fast_path)
+
+
+@contextmanager
+def with_graphs():
+    """A context, or a decorator, in which a pass is one graph. A CPU records it on a tape instead.
+
+    It gives a list, which gets the shape of each graph that is replayed.
+    """
+    replays, run = [], Graphs.run
+
+    def counted(graphs, shape, batch):
+        hidden = run(graphs, shape, batch)
+        replays.append(shape)
+        return hidden
+
+    with (
+        patch.dict(os.environ, GEN_PLUGINS_ENABLE="graphs,triton"),
+        patch.object(Graphs, "run", counted),
+        nullcontext() if ON_GPU else tape.in_place_of_cuda_graphs(),
+        nullcontext() if ON_GPU else patch("gen_plugins.runtime.graphs.MOST_PROMPTS", 2),
+    ):
+        yield replays

@@ -17,7 +17,16 @@ import torch
 from transformers import AutoModelForCausalLM, BartConfig, BartForConditionalGeneration, Qwen3Config
 
 from benchmarks import report
-from benchmarks.device import DEVICE, HALF, ON_GPU, kernel_names, launches_made, replayed, without
+from benchmarks.device import (
+    DEVICE,
+    HALF,
+    ON_GPU,
+    kernel_names,
+    launches_made,
+    replayed,
+    with_graphs,
+    without,
+)
 from benchmarks.search import contenders
 from benchmarks.timing import Table, Target, duration, race, show
 from benchmarks.workloads import EOS, LEVELS, WIDE_VOCABULARY, prompt, semantic_ids
@@ -47,6 +56,7 @@ SMALL_BART = {"d_model": 16, "vocab_size": 4000} | {
     for part in ("layers", "ffn_dim", "attention_heads")
 }
 ONE_PASS, TREE, PLAIN = "One pass over as many tokens", "`search`", "`search` on the plain path"
+GRAPHS = "`search` with graphs"
 
 
 def timed(ways, calls=1):
@@ -100,6 +110,15 @@ def search_ways(trie, levels, prompt_tokens, beams):
     return {ONE_PASS: partial(logits, ids, nodes + 1), TREE: ours}
 
 
+def timed_with_graphs(ours):
+    """The same search with each pass as one graph. Its best score must be the same."""
+    expected = ours()[0][0].score
+    with with_graphs() as replays:
+        found = ours()[0][0].score  # Captures the graphs, and checks them.
+        assert replays and abs(found - expected) < 50 * torch.finfo(HALF).eps, (found, expected)
+        return timed({GRAPHS: ours})
+
+
 def published_workload():
     codes = np.random.default_rng(0).integers(0, SID_CODES, (ITEMS, SID_LEVELS), dtype=np.int32)
     codes += VOCABULARY - SID_CODES * np.arange(SID_LEVELS, 0, -1, dtype=np.int32)
@@ -108,9 +127,10 @@ def published_workload():
         ways = search_ways(trie, SID_LEVELS, prompt_tokens, beams)
         ways['`renormalize="catalog"`'] = partial(ways[TREE], renormalize="catalog")
         times, case = timed(ways), f"{prompt_tokens:,} tokens, {beams:,} beams"
+        times |= timed_with_graphs(ways[TREE])
         rows.append([case, *map(duration, times.values()), f"{published} ms"])
         name = f"GPU search, {case}, against NVIDIA's figure"
-        targets.append(Target(name, times[TREE] * 1e3, published, True, " ms"))
+        targets.append(Target(name, min(times[TREE], times[GRAPHS]) * 1e3, published, True, " ms"))
     return Table(
         "NVIDIA's workload for SID-GR",
         f"A random bfloat16 model of Qwen3-1.7B's shape, and {ITEMS:,} IDs of 3 × 8,192 codes. "
