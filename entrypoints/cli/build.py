@@ -19,6 +19,7 @@ from gen_plugins.rows.encoder import Encoder
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import Trie, build_trie, item_count
 
+from .flags import integers
 from .output import listed
 from .writing import changing, check_output, echo, print_summary
 
@@ -129,12 +130,12 @@ def build(
         revision=revision,
         padding=padding,
         template=template or (),
-        offsets=_integers(offsets, "--offsets"),
+        offsets=integers(offsets, "--offsets"),
         prefix=_unescaped(prefix or ""),
         suffix=_unescaped(suffix or ""),
         mid_text=mid_text,
-        prefix_ids=_integers(prefix_ids, "--prefix-ids"),
-        suffix_ids=_integers(suffix_ids, "--suffix-ids"),
+        prefix_ids=integers(prefix_ids, "--prefix-ids"),
+        suffix_ids=integers(suffix_ids, "--suffix-ids"),
     )
     if (output := output or onto) is None:
         raise typer.BadParameter("name the trie file to write", param_hint="'--output' / '-o'")
@@ -212,10 +213,3 @@ def _read_for(
 
 def _unescaped(text: str) -> str:
     return re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text)
-
-
-def _integers(text: str | None, flag: str) -> list[int]:
-    try:
-        return [int(part) for part in (text or "").replace(",", " ").split()]
-    except ValueError:
-        raise InputError(f"{flag} takes integers such as 100,356, not {text!r:.60}") from None

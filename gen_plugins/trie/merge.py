@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gen_plugins.errors import InputError
+from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows._rows import mark_tokens
 from gen_plugins.rows.arrays import Array, Ragged, distinct, distinct_tokens
 from gen_plugins.rows.attributes import Attribute, Words, check_names, common_kind
@@ -144,8 +144,14 @@ def _attributes(old: Items, new: Items, splice: Splice) -> dict[str, Attribute]:
             side.attributes[name] if name in side.attributes else Attribute.of_nulls(len(side))
             for side in (old, new)
         ]
-        kind = common_kind(name, {side.kind for side in sides})
-        columns[name] = _column(sides[0].widened(kind), sides[1].widened(kind), splice)
+        try:
+            kind = common_kind(name, {side.kind for side in sides})
+        except InputTypeError:
+            if len(splice.removed) < len(old):
+                raise
+            columns[name] = sides[1]  # No old value stays, so nothing is mixed.
+        else:
+            columns[name] = _column(sides[0].widened(kind), sides[1].widened(kind), splice)
     return columns
 
 

@@ -179,8 +179,8 @@ def test_a_merge_that_replaces_every_item_keeps_the_attributes_and_their_types(t
     }
     nulls = dict.fromkeys(["kind", "tags", "stock"])
     assert list(merged.filter(where=nulls | {"price": 4}).items()) == [("b", [2])]
-    with refused("mixes numbers and strings", TypeError):
-        old.merge(shop(price=["3", "4"]))
+    retyped = old.merge(shop(price=["3", "4"]))
+    assert list(retyped.filter(where={"price": "4"}).items()) == [("b", [2])]
 
 
 def assert_compares_exactly(trie, meant, asked):
