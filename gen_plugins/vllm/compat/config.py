@@ -47,11 +47,10 @@ def _limits_of_the_worker(config: Any) -> dict[str, Any]:
     model, parallel, cache = config.model_config, config.parallel_config, config.cache_config
     contexts = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
     fusions = [getattr(config.compilation_config.pass_config, name) for name in _FUSIONS]
+    is_recurrent = model.is_hybrid or model.is_attention_free
     return {
         "an encoder-decoder model": model.is_encoder_decoder,
-        "an attention-free model": model.is_attention_free,
-        "speculative decoding on a hybrid model": model.is_hybrid
-        and config.speculative_config is not None,
+        "speculative decoding on a recurrent model": is_recurrent and config.speculative_config,
         "--use-replayssm": cache.use_replayssm,
         "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
         "a window that always holds the prompt": model.rswa_window is not None,

@@ -1,7 +1,7 @@
 """Tiny random models of many families, and an engine for one at a time."""
 
 import gc
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -12,9 +12,11 @@ from PIL import Image
 from tokenizers import Tokenizer, models
 from vllm import LLM
 
+from benchmarks.waits import noting_waits
 from gen_plugins import Trie, hf
 from gen_plugins.vllm import search, wire
 from gen_plugins.vllm.worker.startup import SEARCHES
+from gen_plugins.vllm.worker.tree_layer import TreeMetadata
 from tests.oracles import assert_hits
 from tests.rig import llm_options
 
@@ -97,8 +99,12 @@ class Engine:
     llm: LLM
 
     @property
+    def worker(self):
+        return self.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
+
+    @property
     def runner(self):
-        return self.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+        return self.worker.model_runner
 
     @property
     def model(self):
@@ -121,12 +127,27 @@ class Engine:
         """Each search is one request, runs few tokens, and finds `expected(trie, **options)`."""
         for name, options in ("ids", {}), ("few", {}), ("ids", {"renormalize": "catalog"}):
             options |= {"score_eos": name == "few"}
-            found, sent, passes = self.search(name, prompts, **options)
+            with never_waiting() if name == "few" else nullcontext():
+                found, sent, passes = self.search(name, prompts, **options)
             assert_same(found, expected(TRIES[name], num_beams=WIDTH, **options), tolerance)
             assert sent == [wire.Search] * len(prompts)
             nodes = {tuple(hit.token_ids[:n]) for hit in found[0] for n in range(1, 9)}
             least = len(nodes) if name == "few" else 3 * WIDTH
             assert 0 < sum(passes) <= 1.1 * least * len(prompts)
+
+
+@contextmanager
+def never_waiting():
+    """No stand-in of a layer may do what would wait for a GPU."""
+    waits, fill = [], TreeMetadata.fill
+
+    def watched(*args):
+        with noting_waits(waits.append):
+            return fill(*args)
+
+    with patch.object(TreeMetadata, "fill", watched):
+        yield
+    assert not waits
 
 
 def assert_same(found, expected, tolerance=1e-3):

@@ -13,7 +13,9 @@ from vllm.v1.attention.backends import cpu_attn
 from gen_plugins import hf
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend.front_end import front_end_of
-from gen_plugins.vllm.worker import layers
+from gen_plugins.vllm.worker import layers, recurrent
+from gen_plugins.vllm.worker.self_check import SelfCheck
+from gen_plugins.vllm.worker.startup import SEARCHES
 from tests.vllm.trie.families import (
     BOTH,
     DELTA,
@@ -69,6 +71,17 @@ FAMILIES = {
         | {"mamba_d_head": 32, "shared_intermediate_size": 64, "mamba_n_groups": 1},
         UNCACHED,
     ),
+    "Mamba2 alone": (
+        "mamba2",
+        {
+            "num_heads": 4,
+            "n_groups": 2,
+            "state_size": 8,
+            "chunk_size": 16,
+            "intermediate_size": 128,
+        },
+        UNCACHED,
+    ),
     "convolutions, cached": ("lfm2", CONVOLUTIONS, CACHED),
     "convolutions, uncached": ("lfm2", CONVOLUTIONS, UNCACHED),
     "latents": (
@@ -93,6 +106,19 @@ def test_a_family_shares_its_prompts(name, tmp_path):
             twin(torch.tensor([PROMPTS[-1] + tokens])).logits[0, -4:-1].argmax(1).tolist() == tokens
         )
         assert bool(answer.num_cached_tokens) == options.get("enable_prefix_caching", True)
+        if name.endswith("uncached"):
+            assert_the_self_check_needs_the_prompt_s_state(engine)
+
+
+def assert_the_self_check_needs_the_prompt_s_state(engine):
+    """It must miss the matrix alone, or for a convolution that has none, the last inputs."""
+    owner, name = recurrent._Recurrent, "_matrix"
+    if not any(isinstance(layer, owner) for layer in engine.model.layers):
+        owner, name = recurrent, "_state"
+    read = getattr(owner, name)
+    with patch.object(owner, name, lambda *args: 0 * read(*args)):
+        check = SelfCheck(engine.worker, SEARCHES.get(engine.runner))
+        assert "gave other logits" in check.check_attention()
 
 
 @pytest.mark.parametrize(
