@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from gen_plugins import Trie
 from gen_plugins.hf import TrieBeamSearch, score, search
-from gen_plugins.hf.runners import capabilities
+from gen_plugins.hf.runners import capabilities, choice
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.slots import Slots
 from tests import oracles
@@ -140,6 +140,16 @@ def test_positions_that_stretch_with_the_batch_keep_each_prompt_apart(log):
     _, short = search(it.model, TRIE, [PROMPT * 4, PROMPT], num_beams=3)
     assert_hits(short, oracles.beam_search(ITEMS, it.logprobs(), it.eos, 3), 2e-4)
     assert "depend on the length past 12 tokens" in log.text
+
+
+@pytest.mark.parametrize(("floor_scale", "is_split"), [(11, True), (8192, False)])
+def test_llama_4_is_padded_until_its_temperature_would_count_that(floor_scale, is_split, log):
+    kind, settings, _ = KINDS["chunks"]
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **SMALL | settings | {"floor_scale": floor_scale})
+    with patch.object(choice, "_Split", wraps=choice._Split) as split:
+        check_search(Subject(AutoModelForCausalLM.from_config(config).eval(), [2], None))
+    assert AHEAD in log.text and split.called == is_split
 
 
 def test_threads_share_a_model_and_leave_transformers_as_it_was():

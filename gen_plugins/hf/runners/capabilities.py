@@ -11,7 +11,6 @@ from gen_plugins.hf.inputs.prompts import Prompts
 from gen_plugins.hf.runners.checkpointing import why_checkpoints_miss_the_tree
 from gen_plugins.hf.runners.graphs import why_no_graphs
 from gen_plugins.hf.runners.plain import PlainRunner
-from gen_plugins.hf.runners.temperature import has_temperature
 from gen_plugins.hf.runners.tree import (
     TreeModelRunner,
     why_inputs_miss_the_tree,
@@ -108,8 +107,6 @@ def _why_no_padding(model: Any, prompts: Prompts) -> str | None:
         return "its learned prompt would stand before the padding"
     if not any("position_ids" in name for name in prompts.per_token):
         return "it takes no positions, so it may count the padding"
-    if has_temperature(model) and prompts.can_split:
-        return "its attention's temperature counts the padding"
     return None
 
 

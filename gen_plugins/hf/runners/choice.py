@@ -21,6 +21,7 @@ from gen_plugins.hf.runners.base import ModelRunner
 from gen_plugins.hf.runners.capabilities import SWITCHED_OFF, Capabilities
 from gen_plugins.hf.runners.forced import ForcedRunner
 from gen_plugins.hf.runners.plain import PlainRunner
+from gen_plugins.hf.runners.temperature import changes_temperature
 from gen_plugins.hf.runners.tree import TreeModelRunner, why_inputs_miss_the_tree
 from gen_plugins.rows.arrays import Array
 from gen_plugins.runtime.runner import in_order
@@ -36,6 +37,8 @@ def runner_for(
     needed = prompts.mask.shape[1] + max(q.limit(search.eos_token_ids) for q in search.queries)
     if reason := why_length_matters(model, needed):
         lacks = lacks._replace(tree=reason, padding=reason)
+    if prompts.can_split and changes_temperature(model, needed):
+        lacks = lacks._replace(padding="its attention's temperature counts the padding")
     lacks = lacks._replace(tree=lacks.tree or why_inputs_miss_the_tree(prompts))
     if search.is_exact.any() and lacks.look_ahead and not lacks.tree:
         lacks = lacks._replace(tree=f"an exact search mixes depths, and {lacks.look_ahead}")

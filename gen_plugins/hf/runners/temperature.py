@@ -13,6 +13,12 @@ def has_temperature(model: Any) -> bool:
     return bool(getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", 0))
 
 
+def changes_temperature(model: Any, positions: int) -> bool:
+    """Whether the scale changes within so many positions, padding included."""
+    config = model.config.get_text_config(decoder=True)
+    return has_temperature(model) and positions >= config.floor_scale
+
+
 def tempered(module: Any, queries: Tensor, depths: Tensor, length: int, seen: int) -> Tensor:
     """Give each node the scale of its own position, where the model gave all that of `seen`.
 
