@@ -1,9 +1,12 @@
 """Arguments that are either one for all prompts, or a list with one for each."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from gen_plugins.errors import InputError
+from gen_plugins.rows.ids import Ids, as_ids
+
+Result = TypeVar("Result")
 
 
 def one_for_each(what: str, given: Any, prompts: int) -> Sequence[Any]:
@@ -31,6 +34,24 @@ def named_lists(name: str, given: Any, prompts: int) -> list[tuple[str, Any]]:
             each = one_for_each(f"lists of {name}", list(given), prompts)
             return [(f"{name}[{number}]", own) for number, own in enumerate(each)]
     return [(name, given)] * prompts
+
+
+def items_of_each(items: Any, prompts: int) -> list[tuple[str, Ids | None]]:
+    """`named_lists` for the `items` of a score, with the ids checked. None stands for every id."""
+
+    def checked(name: str, ids: Any) -> tuple[str, Ids | None]:
+        if isinstance(ids, list | tuple):  # It may hold tensors of one number each.
+            ids = [each.tolist() if hasattr(each, "tolist") else each for each in ids]
+        return name, None if ids is None else as_ids(ids, name)
+
+    return each_once(checked, named_lists("items", items, prompts))
+
+
+def each_once(make: Callable[[str, Any], Result], named: Sequence[tuple[str, Any]]) -> list[Result]:
+    """`make(name, value)` for each pair, called once for a value that several pairs hold."""
+    distinct = {id(value): (name, value) for name, value in named}
+    made = {key: make(*pair) for key, pair in distinct.items()}
+    return [made[id(value)] for _, value in named]
 
 
 def _is_list(value: Any) -> bool:

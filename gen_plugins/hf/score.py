@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from gen_plugins.beam.options import MAX_BEAMS, Renormalize, SearchOptions
+from gen_plugins.beam.per_prompt import items_of_each
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.hf.inputs.arguments import as_tries, per_prompt
 from gen_plugins.hf.inputs.prompts import Prompts
 from gen_plugins.hf.runners.capabilities import Capabilities, why_training_misses_the_tree
@@ -19,7 +20,7 @@ from gen_plugins.hf.runners.choice import runner_for, running
 from gen_plugins.hf.runners.footprint import Footprint
 from gen_plugins.hf.runners.waves import Waves
 from gen_plugins.rows.arrays import Ragged
-from gen_plugins.rows.ids import ItemId, as_ids
+from gen_plugins.rows.ids import ItemId
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.score import run_scores
 from gen_plugins.trie.trie import Trie, view_of
@@ -43,13 +44,14 @@ def score(
     The prompt and each prefix that items share run once. Gradients flow unless they are turned off.
 
     Args:
-        items: Item ids, or equally long lists of them, one for each prompt. By default every id,
+        items: Item ids, or a list of them for each prompt, of any lengths. By default every id,
             in catalog order. An id with several sequences gets the sum of their probabilities.
         model, trie, input_ids, attention_mask, score_eos, renormalize, batch_size, progress,
         **model_inputs: As for `search`.
 
     Returns:
-        float32 [prompts, items]: what `search` gives as each item's `logprob`.
+        float32 [prompts, items]: what `search` gives as each item's `logprob`. A shorter list's
+        row is filled with -inf.
 
     Raises:
         GenPluginsError: For an id that the trie lacks, and whatever `search` refuses.
@@ -68,10 +70,10 @@ def score(
     chosen = _chosen(
         per_prompt(as_tries(trie), len(waves.inputs)), items, narrow=not options.over_allowed
     )
-    if not chosen or not len(chosen[0][1]):
+    if not any(len(ends) for _, ends in chosen):
         return torch.empty(len(chosen), 0, device=model.device)
     queries = [
-        Query(own, replace(options, num_beams=min(len(ends.values), MAX_BEAMS)))
+        Query(own, replace(options, num_beams=min(len(ends.values) or 1, MAX_BEAMS)))
         for own, ends in chosen
     ]
     waves.check(queries)
@@ -82,12 +84,12 @@ def score(
 
     def run(model: Any, prompts: Prompts, wave: list[int]) -> Iterable[Tensor]:
         own, ends = [queries[n] for n in wave], [chosen[n][1] for n in wave]
-        return _score_wave(model, prompts, own, ends, lacks).unbind()
+        return _score_wave(model, prompts, own, ends, lacks).split(list(map(len, ends)))
 
     rows = waves.run(
         run, queries, lacks, "Scoring" if progress else None, gradients=torch.is_grad_enabled()
     )
-    return torch.stack(rows)
+    return pad_sequence(rows, batch_first=True, padding_value=-torch.inf)
 
 
 def _chosen(tries: list[Trie], items: Any, *, narrow: bool) -> list[tuple[Trie, Ragged]]:
@@ -97,34 +99,14 @@ def _chosen(tries: list[Trie], items: Any, *, narrow: bool) -> list[tuple[Trie, 
     """
     made: dict[tuple[int, int], tuple[Trie, Ragged]] = {}
     chosen = []
-    for trie, ids in zip(tries, _lists(items, len(tries)), strict=True):
+    for trie, (_, ids) in zip(tries, items_of_each(items, len(tries)), strict=True):
         if (key := (id(trie), id(ids))) not in made:
             if ids is not None:
                 view_of(trie).check_known(ids, "items")
             own = trie.filter(include=ids) if narrow and ids else trie
             made[key] = own, view_of(own).ends(ids)
         chosen.append(made[key])
-    if len(counts := sorted({len(ends) for _, ends in chosen})) > 1:
-        raise InputError(
-            f"each prompt needs as many items, but one has {counts[0]:,} and another {counts[-1]:,}"
-        )
     return chosen
-
-
-def _lists(items: Any, prompts: int) -> list[Any]:
-    """The ids of each prompt."""
-    if items is None:
-        return [None] * prompts
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
-        raise InputTypeError(
-            f"items must be a list of ids, or one for each prompt, not {items!r:.60}"
-        )
-    listed = [each.tolist() if hasattr(each, "tolist") else each for each in items]
-    if not listed or isinstance(listed[0], str) or not isinstance(listed[0], Iterable):
-        return [as_ids(listed, "items")] * prompts
-    if len(listed) != prompts:
-        raise InputError(f"there are {len(listed)} lists of items for {prompts} prompts")
-    return [as_ids(own, f"items[{number}]") for number, own in enumerate(listed)]
 
 
 def _score_wave(
@@ -138,4 +120,4 @@ def _score_wave(
         each = max(footprint.of_a_beam(prompts.mask.shape[1], query) for query in queries)
         most_leaves = max(budget.wave_bytes(model.device) // each, 1)
     with running(runner):
-        return run_scores(search, ends, runner, most_leaves).view(len(queries), -1)
+        return run_scores(search, ends, runner, most_leaves)

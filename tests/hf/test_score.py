@@ -121,6 +121,16 @@ def test_gradient_checkpointing(name, adapter, reentrant, caplog):
     assert_same(it.model, found, teacher(it, PROMPTS[:2]))
 
 
+@pytest.mark.parametrize("name", ["rotary", "ALiBi"])
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_lists_of_different_lengths_are_filled_with_minus_infinity(name, batch_size):
+    it, lists = architecture(name), [[4], [], [2, 0, 5]]
+    found, whole = score(it.model, TRIE, PROMPTS, items=lists, batch_size=batch_size), teacher(it)
+    assert (found == -torch.inf).tolist() == [[False, True, True], [True] * 3, [False] * 3]
+    expected = torch.cat([row[own] for row, own in zip(whole, lists, strict=True)])
+    assert_same(it.model, found[found.isfinite()], expected)
+
+
 def test_checkpointing_keeps_less_for_the_backward_pass():
     def kept(model):
         sizes = []
@@ -275,7 +285,6 @@ def test_gradients_reach_whisper_s_encoder():
         ({"items": [0, 99]}, "items: the trie has no item 99", ValueError),
         ({"items": [[0], [1], [6]]}, "items: the trie has no item 6", ValueError),
         ({"items": [[0], [1]]}, "2 lists of items for 3 prompts", ValueError),
-        ({"items": [[0], [1, 2], [3]]}, "one has 1 and another 2", ValueError),
         ({"items": "0"}, "items must be a list", TypeError),
         ({"items": [0.5]}, "an int or a string", TypeError),
         ({"items": [[0], 1, [2]]}, r"items\[1\] must be a list", TypeError),
