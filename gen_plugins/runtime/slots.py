@@ -20,12 +20,17 @@ class Slots:
         # The nodes that may be parents in the next batch: their sorted keys, and their paths.
         self._keys: Array = np.empty(0, np.int64)
         self._paths: Array = np.empty((0, 0), np.int32)
+        self._held: Array = self._keys
+
+    def hold(self, keys: Array) -> None:
+        """Let the nodes with these keys, of the last batch or the next, be parents at any time."""
+        self._held = np.union1d(self._held, keys) if len(keys) else self._held
 
     def assign(self, nodes: NodeBatch) -> Array:
         """int32 [nodes, greatest depth]: the slots from the root's child down to each node.
 
         A shorter path repeats the node's own slot. Each node's parent must be the root, be in this
-        batch or the one before, or belong to a prompt that keeps its slots.
+        batch or the one before, be held, or belong to a prompt that keeps its slots.
         """
         keys, parent_keys, depths = nodes.keys(), nodes.parent_keys(), nodes.depths
         parents = keys.searchsorted(parent_keys).clip(max=nodes.size - 1)
@@ -35,6 +40,8 @@ class Slots:
         kept = (
             continuing[:0] if self._keeps is None else np.flatnonzero(self._keeps[self._keys >> 32])
         )
+        if len(self._held):
+            kept = np.union1d(kept, np.flatnonzero(np.isin(self._keys, self._held)))
 
         in_use = np.zeros(self.count + nodes.size, bool)
         in_use[inherited] = in_use[self._paths[kept]] = True

@@ -40,10 +40,15 @@ def _refuse_sharded(model: Any) -> None:
         )
 
 
+def torch_seed() -> int:
+    """A seed from torch's own generator, so that `set_seed` holds."""
+    return int(torch.randint(2**62, ()))
+
+
 def with_torch_seeds(queries: Sequence[Query]) -> list[Query]:
-    """Where there is no seed, one comes from torch, so that `set_seed` holds."""
+    """Give each query that samples without a seed a `torch_seed`."""
     return [
-        query._replace(options=replace(query.options, seed=int(torch.randint(2**62, ()))))
+        query._replace(options=replace(query.options, seed=torch_seed()))
         if query.options.do_sample and query.options.seed is None
         else query
         for query in queries

@@ -5,6 +5,7 @@ from typing import Any
 
 from gen_plugins.beam.options import check_count
 from gen_plugins.beam.query import Query
+from gen_plugins.beam.thinking import Think
 from gen_plugins.hf.inputs.arguments import check_generates
 from gen_plugins.hf.inputs.in_generate import Result, in_generate
 from gen_plugins.hf.inputs.model_inputs import ModelInputs
@@ -31,11 +32,12 @@ class Waves:
         check_generates(model)
         driver.check_searchable(model)
         self._model, self._size = model, batch_size
+        self.think: Think | None = None  # A search sets it, so that its thoughts get room.
         self.inputs = ModelInputs(caller, model, input_ids, attention_mask, others)
 
     def check(self, queries: list[Query]) -> None:
         for number, query in enumerate(queries):
-            self.inputs.check(number, query.limit((0,)))
+            self.inputs.check(number, query.limit((0,)) + (self.think.longest if self.think else 0))
 
     def capabilities(self) -> Capabilities:
         inputs = self.inputs
@@ -80,17 +82,21 @@ class Waves:
         pads = not lacks.padding
         if model.config.is_encoder_decoder:
             pads = model.main_input_name == "input_ids"
+
+        def size_of(prompt_tokens: int, query: Query) -> int:
+            if self.think is None:
+                return footprint.of(prompt_tokens, query)
+            return self.think.n * footprint.of(prompt_tokens + self.think.longest, query)
+
         wave: list[int] = []
         for number in sorted(range(len(inputs)), key=lambda n: -lengths[n]):
             longest = lengths[wave[0] if wave else number]
-            is_full = (
-                len(wave) == size if size else used + footprint.of(longest, queries[number]) > room
-            )
+            is_full = len(wave) == size if size else used + size_of(longest, queries[number]) > room
             # Past twice its length, a prompt's padding costs more than another wave does.
             is_too_short = lengths[number] < (longest // 2 - 32 if pads else longest)
             if wave and (is_full or is_too_short):
                 yield wave
                 wave, used, longest = [], 0, lengths[number]
             wave.append(number)
-            used += footprint.of(longest, queries[number])
+            used += size_of(longest, queries[number])
         yield wave
