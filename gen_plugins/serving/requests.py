@@ -3,11 +3,11 @@
 import difflib
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gen_plugins.beam.per_prompt import named_lists, one_for_each
+from gen_plugins.beam.per_prompt import each_once, named_lists, one_for_each
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
 from gen_plugins.patterns.schemas import KEYWORD, LARGE_ENUM, as_text
@@ -94,7 +94,7 @@ class TrieRequest:
                     f"unknown argument {key!r:.60}: did you mean {meant}? "
                     f"There are {', '.join(ARGUMENTS)}"
                 )
-        name = _checked_name(arguments.get("trie"))
+        name = checked_name(arguments.get("trie"))
         include, exclude = (id_list(key, arguments.get(key)) for key in ARGUMENTS[1:3])
         return TrieRequest(
             name,
@@ -113,15 +113,15 @@ def requests_of_each(name: Any, rules: Mapping[str, Any], prompts: int) -> list[
         rules: It has `strict`, and `include`, `exclude` and `where`, each of which is one for all
             prompts or a list with one for each.
     """
-    name, where = _checked_name(name), rules["where"]
+    name, where = checked_name(name), rules["where"]
     filters = [
         (f"where[{number}]" if own is not where else "where", own)
         for number, own in enumerate(one_for_each("filters in where", where, prompts))
     ]
     columns = [
-        _each_once(id_list, named_lists("include", rules["include"], prompts)),
-        _each_once(id_list, named_lists("exclude", rules["exclude"], prompts)),
-        _each_once(where_text, filters),
+        each_once(id_list, named_lists("include", rules["include"], prompts)),
+        each_once(id_list, named_lists("exclude", rules["exclude"], prompts)),
+        each_once(where_text, filters),
     ]
     made: dict[tuple[int, int, str], TrieRequest] = {}
     return [
@@ -133,14 +133,7 @@ def requests_of_each(name: Any, rules: Mapping[str, Any], prompts: int) -> list[
     ]
 
 
-def _each_once(convert: Callable[[str, Any], Any], named: list[tuple[str, Any]]) -> list[Any]:
-    """`convert(name, value)` for each pair, called once for a value that several pairs hold."""
-    distinct = {id(value): (name, value) for name, value in named}
-    converted = {key: convert(*pair) for key, pair in distinct.items()}
-    return [converted[id(value)] for _, value in named]
-
-
-def _checked_name(name: Any) -> str | None:
+def checked_name(name: Any) -> str | None:
     if not isinstance(name, str | None):
         raise InputTypeError(f"trie must be the name of a trie, not {name!r:.60}")
     return name

@@ -120,6 +120,10 @@ class Resolver:
             self._ready(made[id(request)], request)
         return [made[id(request)] for request in requests]
 
+    def narrowed(self, served: Constraint, ids: Ids) -> Constraint:
+        """A served trie with these items alone, on the same version."""
+        return self._served(served.name, TrieRequest(include=ids), served.snapshot)
+
     def _listed(self, strings: list[str]) -> Constraint | None:
         return self._choice(choices.digest(strings), strings).result()
 

@@ -30,6 +30,13 @@ class Engine(NamedTuple):
     search_tokens: int  # The most that one search may run in the worker.
     most_requests: int | None  # The most that it will queue.
 
+    def check_steps(self, what: str, reason: str) -> None:
+        """Raise if nothing may run as steps. `reason` is why the worker cannot run `what`."""
+        if self.refuses_steps:
+            raise InputError(
+                f'this {what} cannot run in the worker, as beams="worker" asks: {reason}'
+            )
+
 
 def check_widths(options: SearchOptions) -> None:
     check_count("the beam width", max(options.num_beams, *options.widths), high=MAX_BEAMS)
@@ -70,10 +77,7 @@ class ServedSearch:
         """Go on as steps, or raise if that is ruled out. `reason` is why the worker cannot."""
         engine, (trie, options, _) = self.engine, self.query
         width = min(max(options.widths), len(trie))
-        if engine.refuses_steps:
-            raise InputError(
-                f'this search cannot run in the worker, as beams="worker" asks: {reason}'
-            )
+        engine.check_steps("search", reason)
         if width > MAX_STEPPED_BEAMS:
             raise InputError(
                 f"more than {MAX_STEPPED_BEAMS:,} beams must run in the worker, but {reason}"
@@ -84,8 +88,15 @@ class ServedSearch:
                 f"{width:,} beams would be as many requests, and --max-num-queued-reqs is "
                 f"{engine.most_requests:,}"
             )
+        self.start_steps()
+
+    def start_steps(self) -> None:
+        engine = self.engine
         self.steps = Steps(self.query, engine.eos_token_ids, engine.vocab_size, engine.rounding)
         self.cost = 0
+
+    def results(self) -> list[Found]:
+        return [] if self.found is None else [self.found]
 
     def hits(self) -> list[Hit]:
         return [] if self.found is None else self.found.hits(self.query.trie)
@@ -98,6 +109,7 @@ _RENAMED = {
     "exclude": "trie_exclude",
     "where": "trie_where",
     "strict": "the search route",
+    "think": "the search route",
 }
 SEARCH_ARGUMENTS = (*SearchOptions.__dataclass_fields__, "boost", *list(_RENAMED)[1:])
 

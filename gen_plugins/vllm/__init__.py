@@ -1,5 +1,6 @@
 """The vLLM adapter. Importing it does not import vLLM."""
 
-from gen_plugins.vllm.search import search
+from gen_plugins.vllm.score import score
+from gen_plugins.vllm.search import search, search_async
 
-__all__ = ["search"]
+__all__ = ["score", "search", "search_async"]

@@ -1,10 +1,10 @@
-"""`search`: prompts in, ranked catalog items out."""
+"""`search` and `search_async`: prompts in, ranked catalog items out."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gen_plugins.beam.hits import Hit
-from gen_plugins.beam.options import Renormalize, check_count
+from gen_plugins.beam.options import Renormalize
 from gen_plugins.errors import require
 from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie.bonuses import Boost
@@ -36,6 +36,7 @@ def search(
     beam_widths: Sequence[int] | None = None,
     exact: bool = False,
     max_nodes: int | None = None,
+    think: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
 ) -> list[list[Hit]]:
     """Find the catalog's best items after each prompt, with an offline vLLM engine.
@@ -52,6 +53,7 @@ def search(
             three may also be a list with one entry for each prompt, and None where it has no rule.
         strict: Refuse an id that the trie lacks, which is otherwise passed over.
         lora_request: One adapter, or a list with one for each prompt.
+        think: As for `gen_plugins.hf.search`, but `until` and `then` may also be text.
         batch_size: The most prompts that the engine is given at once.
         num_beams, max_new_tokens, length_penalty, renormalize, score_eos, do_sample, temperature,
         seed, boost, max_per_prefix, beam_widths, exact, max_nodes: As for `gen_plugins.hf.search`.
@@ -72,6 +74,62 @@ def search(
     require("vllm", "vllm")
     from gen_plugins.vllm.frontend import offline
 
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
     return offline.search(llm, given)
+
+
+async def search_async(
+    engine: Any,
+    trie: str,
+    prompt: Any,
+    *,
+    include: Ids | None = None,
+    exclude: Ids | None = None,
+    where: Where | None = None,
+    strict: bool = False,
+    lora_request: Any = None,
+    priority: int = 0,
+    num_beams: int = 10,
+    max_new_tokens: int | None = None,
+    length_penalty: float = 1.0,
+    renormalize: Renormalize = False,
+    score_eos: bool = True,
+    do_sample: bool = False,
+    temperature: float = 1.0,
+    seed: int | None = None,
+    boost: Boost | None = None,
+    max_per_prefix: tuple[int, int] | None = None,
+    beam_widths: Sequence[int] | None = None,
+    exact: bool = False,
+    max_nodes: int | None = None,
+    think: Mapping[str, Any] | None = None,
+) -> list[Hit]:
+    """Find the catalog's best items after one prompt, with an `AsyncLLM`.
+
+    Calls that run at the same time share the model's passes. Cancelling one aborts its requests.
+    It needs no worker extension, so a trainer may set its own.
+
+    Args:
+        engine: An `AsyncLLM` whose `additional_config` names its tries.
+        prompt: One prompt or chat, as for `search`.
+        priority: As for `AsyncLLM.generate`.
+        trie, include, exclude, where, strict, lora_request, num_beams, max_new_tokens,
+        length_penalty, renormalize, score_eos, do_sample, temperature, seed, boost, max_per_prefix,
+        beam_widths, exact, max_nodes, think: As for `search`.
+
+    Returns:
+        Up to `num_beams` distinct `Hit`s, best first.
+
+    Raises:
+        GenPluginsError: As for `search`.
+
+    Example:
+        >>> config = {"gen_plugins": {"tries": {"shop": "catalog.trie"}}}
+        >>> arguments = vllm.AsyncEngineArgs(MODEL, additional_config=config)  # doctest: +SKIP
+        >>> engine = vllm.AsyncLLMEngine.from_engine_args(arguments)  # doctest: +SKIP
+        >>> hits = await search_async(engine, "shop", "Next:", num_beams=64)  # doctest: +SKIP
+    """
+    given = dict(locals())
+    require("vllm", "vllm")
+    from gen_plugins.vllm.frontend import online
+
+    return await online.search(engine, given)

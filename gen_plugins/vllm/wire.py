@@ -10,6 +10,7 @@ No client can send an object or bytes, and the input processor refuses any other
 """
 
 from argparse import Namespace
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
@@ -18,10 +19,10 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from gen_plugins.beam.hits import Found
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.plan import Plan
+from gen_plugins.rows.arrays import Array
 from gen_plugins.serving.boosts import Packed
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.recipes import Recipe
@@ -129,6 +130,14 @@ class Search(msgspec.Struct, frozen=True, tag=True, array_like=True):
     bonuses: Packed | None = None
 
 
+class Score(Search, frozen=True, tag=True, array_like=True):
+    """Score these sequences in the worker, right after the prompt. It travels as a search does."""
+
+    ends: bytes = b""  # int32: the node where each ends.
+    nodes: int = 0  # How many nodes must be run for them,
+    depth: int = 0  # and how deep the deepest is.
+
+
 class BeamStep(msgspec.Struct, frozen=True, tag=True, array_like=True):
     """Score one beam's candidates. The fields are those of `serving.steps.Question`."""
 
@@ -138,7 +147,7 @@ class BeamStep(msgspec.Struct, frozen=True, tag=True, array_like=True):
     catalog: bytes
 
 
-Message = Mask | Search | BeamStep
+Message = Mask | Search | Score | BeamStep
 
 
 def attached(params: Any) -> Constrained | Deferred | Search | BeamStep | None:
@@ -203,13 +212,12 @@ class SearchResult(msgspec.Struct, array_like=True):
     failed: str = ""
 
     @staticmethod
-    def with_found(found: Found) -> "SearchResult":
-        return SearchResult([(array.dtype.str, array.shape, array.tobytes()) for array in found])
+    def with_arrays(arrays: Iterable[Array]) -> "SearchResult":
+        """The fields of a search's `Found`, or a score's one array of log-probabilities."""
+        return SearchResult([(array.dtype.str, array.shape, array.tobytes()) for array in arrays])
 
-    def found(self) -> Found:
-        return Found(
-            *(np.frombuffer(data, kind).reshape(shape) for kind, shape, data in self.arrays)
-        )
+    def unpacked(self) -> list[Array]:
+        return [np.frombuffer(data, kind).reshape(shape) for kind, shape, data in self.arrays]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -51,7 +51,7 @@ def test_whatever_is_imported_from_vllm_is_in_the_ledger_and_nothing_else_is():
             taken.update(re.findall(r"[ (]compat\.(\w+)", text))
     assert taken - set(compat._OURS) == set(ledger.IMPORTS)
     with pytest.raises(ImportError):
-        from gen_plugins.vllm.compat import LLM  # noqa: F401
+        from gen_plugins.vllm.compat import PoolingParams  # noqa: F401
 
 
 def test_only_a_deep_check_scans_bytecode(monkeypatch):

@@ -38,7 +38,7 @@ _REQUESTS = (
 )
 
 WITH_TRIES = (
-    *imports("vllm", "CompletionOutput RequestOutput SamplingParams __version__"),
+    *imports("vllm", "CompletionOutput LLM RequestOutput SamplingParams __version__"),
     *imports(f"{_BEAMS}.utils", "BeamSearchOutput BeamSearchSequence"),
     *imports("vllm.exceptions", "VLLMValidationError"),
     *imports("vllm.logprobs", "Logprob"),
@@ -85,6 +85,10 @@ WITH_TRIES = (
     Calls("vllm", "LLM._preprocess_chat", "conversations"),
     Calls("vllm", "LLM._render_and_run_requests", "prompts params output_type"),
     Calls("vllm.v1.engine.llm_engine", "LLMEngine.abort_request", "request_ids internal"),
+    # An `AsyncLLM`'s
+    Calls("vllm.renderers", "BaseRenderer.render_cmpl_async", "prompts"),
+    Calls("vllm.renderers", "BaseRenderer.render_chat_async", "conversations"),
+    Reads("vllm.v1.engine.async_llm", "AsyncLLM", "input_processor model_config renderer"),
     # Schemas
     Calls(
         "vllm.v1.structured_output.backend_xgrammar",

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from gen_plugins.beam.hits import Hit
 from gen_plugins.vllm import compat
 from gen_plugins.vllm.compat import Logprob
 from gen_plugins.vllm.text.detokenizers import detokenizer_for
@@ -31,7 +30,9 @@ def token_texts(tokenizer: Any, tokens: list[int]) -> list[str]:
     ]
 
 
-def logprobs_of(tokenizer: Any, hit: Hit, tokens: list[int]) -> list[dict[int, Logprob]]:
-    """A hit's log-probabilities in vLLM's form. Each position lists the chosen token alone."""
-    positions = zip(tokens, hit.token_logprobs or (), token_texts(tokenizer, tokens), strict=True)
+def logprobs_of(
+    tokenizer: Any, tokens: list[int], logprobs: list[float]
+) -> list[dict[int, Logprob]]:
+    """A beam's log-probabilities in vLLM's form. Each position lists the chosen token alone."""
+    positions = zip(tokens, logprobs, token_texts(tokenizer, tokens), strict=True)
     return [{token: Logprob(value, None, text)} for token, value, text in positions]

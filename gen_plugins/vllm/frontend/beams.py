@@ -1,37 +1,30 @@
-"""One prompt's beam search as vLLM's requests and outputs, online and offline alike."""
+"""One prompt's beam search as vLLM's requests and outputs."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
-from gen_plugins.beam.hits import Hit
+from gen_plugins.beam.hits import Found, Hit
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.sampling import mixed_with_prompt, seeded
-from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.beam.thinking import Think
+from gen_plugins.errors import InputError
+from gen_plugins.rows.arrays import Array
 from gen_plugins.serving.boosts import checked_boosts
 from gen_plugins.serving.searches import ServedSearch, check_widths, with_arguments
+from gen_plugins.serving.steps import Answer
 from gen_plugins.vllm import wire
-from gen_plugins.vllm.compat import BeamSearchSequence, RequestOutputKind, SamplingParams
 from gen_plugins.vllm.frontend import metrics
-from gen_plugins.vllm.frontend.beam_text import text_after
 from gen_plugins.vllm.frontend.front_end import FrontEnd
-from gen_plugins.vllm.log import logger
+from gen_plugins.vllm.frontend.job import Interrupted, TreeJob
 
 
-class Interrupted(GenPluginsError, RuntimeError):
-    """The engine did not finish a search."""
-
-    def __init__(self, finish_reason: str, cause: str = "") -> None:
-        super().__init__(cause or finish_reason)
-        self.finish_reason = finish_reason
-
-
-class Beams(ServedSearch):
-    """Run its `requests()`, and give `advance` their outputs, until it is `done`.
+class Beams(ServedSearch, TreeJob):
+    """The job of searching after a prompt. When it is done, `hits()` has the result.
 
     Args:
-        prompt: As vLLM's renderer gives it.
+        think: Given if the search will only be run `after` a thought.
     """
 
     def __init__(
@@ -41,108 +34,64 @@ class Beams(ServedSearch):
         prompt: Any,
         options: SearchOptions,
         boost: Any = None,
+        think: Think | None = None,
     ) -> None:
         check_searchable(front_end, options)
-        if prompt["type"] == "embeds":
-            raise InputError("beam search cannot take prompt embeddings")
-        self._front_end = front_end
-        self.prompt, self.decoder_prompt = prompt, prompt.get("decoder_prompt", prompt)
-        self.prompt_ids = list(self.decoder_prompt["prompt_token_ids"])
-        if front_end.reasoning.open_block(self.prompt_ids, constrained.chat_template_kwargs):
+        TreeJob.__init__(self, front_end, prompt)
+        before = self.prompt_ids + (think.closed([], ()) if think else [])
+        if front_end.reasoning.open_block(before, constrained.chat_template_kwargs):
             raise InputError(
-                "beam search cannot be constrained inside an open reasoning block. "
-                "Turn thinking off, or close the block in the prompt"
+                "beam search cannot be constrained inside an open reasoning block. Turn thinking "
+                "off, close the block in the prompt, or give a search a think that closes it"
             )
-        forced = front_end.generation_config.get("forced_bos_token_id")
-        if prompt["type"] == "enc_dec" and len(self.prompt_ids) == 1 and forced is not None:
-            self.prompt_ids.append(forced)
-        super().__init__(front_end.engine, constrained.constraint, self._fitted(options), boost)
+        options = self._fitted(options)
+        ServedSearch.__init__(self, front_end.engine, constrained.constraint, options, boost)
         metrics.REQUESTS.labels(self.constraint.name, "beam").inc()
 
     def _fitted(self, options: SearchOptions) -> SearchOptions:
         """With a limit that fits the model, and a seed of this prompt's own."""
-        left = self._front_end.config.model_config.max_model_len - len(self.prompt_ids)
-        if left < 1:
+        if (left := self.room) < 1:
             raise InputError("the prompt leaves no room for an item within max_model_len")
         options = replace(options, max_new_tokens=min(options.max_new_tokens or left, left))
-        source = self.prompt.get("encoder_prompt", self.prompt)
-        media = [repr(hashes).encode()] if (hashes := source.get("mm_hashes")) else []
         # A missing seed is drawn here, so that all ranks have the same.
-        return seeded(mixed_with_prompt(options, source.get("prompt_token_ids", []), media))
+        return seeded(mixed_with_prompt(options, *self.identity()))
 
-    def take_steps(self, reason: str) -> None:
-        super().take_steps(reason)
-        metrics.STEPPED.inc()
-
-    def requests(self) -> list[tuple[Any, SamplingParams]]:
+    def after(self, thought: list[int]) -> "Beams":
+        """The same search, which must not have begun, after the prompt and these tokens."""
+        beams = copy.copy(self)
+        beams.prompt_ids = self.prompt_ids + thought
+        beams.query = self.query._replace(options=mixed_with_prompt(self.query.options, thought))
         if self.steps is not None:
-            return [
-                self._request(tail, wire.BeamStep(*own)) for tail, own in self.steps.questions()
-            ]
+            beams.start_steps()
+        return beams
+
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.steps is not None
+
+    @property
+    def written(self) -> int:
+        return sum(int(found.lengths.sum()) for found in self.results())
+
+    def message(self) -> wire.Search:
         recipe, eos = self.constraint.recipe, self.engine.eos_token_ids
-        return [
-            self._request([], wire.Search(recipe, eos, self.query.options, self.packed_bonuses))
-        ]
+        return wire.Search(recipe, eos, self.query.options, self.packed_bonuses)
 
-    def _request(
-        self, tail: list[int], ours: wire.Search | wire.BeamStep
-    ) -> tuple[Any, SamplingParams]:
-        params = SamplingParams(
-            max_tokens=1,
-            temperature=0.0,
-            detokenize=False,
-            flat_logprobs=True,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-            skip_clone=True,
-        )
-        wire.attach(params, ours)
-        # vLLM's class carries the cache salt, media and the encoder's input over.
-        return BeamSearchSequence(self.prompt, self.prompt_ids + tail, []).get_prompt(), params
+    def take_arrays(self, arrays: list[Array]) -> None:
+        self.found, self.done = Found(*arrays), True
 
-    def advance(self, outputs: Sequence[Any]) -> None:
-        """Take the `RequestOutput` of each request, in order."""
-        for output in outputs:
-            if (reason := output.outputs[0].finish_reason) in ("abort", "error"):
-                raise Interrupted(reason)
-        if self.steps is None:
-            self._take_result(wire.SearchResult.of(outputs[0]))
-            return
-        tables, search = [output.outputs[0].logprobs for output in outputs], self.steps.search
-        if not all(table and table.token_ids[0] == wire.ANSWERED for table in tables):
-            raise Interrupted("error", "this model's sampler cannot score a trie's beams")
-        self.steps.take([(table.token_ids[1:], table.logprobs[1:]) for table in tables])
-        if failure := search.failure(0):
+    def take_answers(self, answers: Sequence[Answer]) -> None:
+        assert self.steps is not None
+        self.steps.take(answers)
+        if failure := (search := self.steps.search).failure(0):
             raise Interrupted("error", failure)
         if search.done:
             self.found, self.done = search.found(0), True
-
-    def _take_result(self, result: wire.SearchResult | None) -> None:
-        """Whatever one worker answers, the next search is offered to the workers again."""
-        if result is None:
-            _warn_once(
-                "A search came back without a result, so it runs as steps. See the worker's log"
-            )
-            self.take_steps("the worker does not run searches")
-        elif result.declined:
-            self.take_steps(result.declined)
-        elif result.failed:
-            raise Interrupted("error", result.failed)
-        else:
-            self.found, self.done = result.found(), True
 
     def generated(self) -> list[tuple[Hit, list[int]]]:
         """Each hit, with its tokens and any EOS."""
         tokens = [] if self.found is None else self.found.rows(self.found.tokens)
         return list(zip(self.hits(), tokens, strict=True))
-
-    def text(self, hit: Hit, *, skip_special_tokens: bool) -> str:
-        tokenizer = self._front_end.tokenizer
-        return text_after(tokenizer, self.prompt_ids, hit.token_ids, skip=skip_special_tokens)
-
-
-@lru_cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
 
 
 def rules_of(params: Any, constrained: wire.Constrained) -> tuple[SearchOptions, Any]:

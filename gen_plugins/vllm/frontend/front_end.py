@@ -83,6 +83,16 @@ def front_end_of(engine: Any) -> FrontEnd | None:
     return FRONT_END.get(getattr(engine, "input_processor", None))
 
 
+def required_front_end(engine: Any) -> FrontEnd:
+    """`front_end_of`, for a caller in Python who needs one."""
+    if (front_end := front_end_of(engine)) is None:
+        raise InputError(
+            'this engine has no tries. Give it additional_config={"gen_plugins": {"tries": '
+            '{"default": "catalog.trie"}}}, and leave the gen_plugins_trie plugin on'
+        )
+    return front_end
+
+
 def _grammars(config: Any) -> Grammars:
     settings = config.structured_outputs_config
     style = (

@@ -8,7 +8,7 @@ from gen_plugins.vllm import log
 REQUESTS = Counter(
     "gen_plugins_trie_requests", "Prompts that a trie constrained.", ["trie", "route"]
 )
-STEPPED = Counter("gen_plugins_trie_stepped_searches", "Beam searches that ran as steps.")
+STEPPED = Counter("gen_plugins_trie_stepped_searches", "Searches and scores that ran as steps.")
 ERRORS = Counter(
     "gen_plugins_trie_errors", "Requests refused, and answers that were not items.", ["kind"]
 )

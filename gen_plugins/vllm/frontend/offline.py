@@ -1,18 +1,16 @@
-"""The methods of `LLM`: generate, chat and beam search."""
+"""The methods of `LLM`: generate, chat and beam search. Also `search` and `score`."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from gen_plugins.beam.hits import Hit, warn_if_out_of_nodes
-from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.options import check_count
 from gen_plugins.beam.query import warn_if_nothing_fits
-from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.errors import InputError
-from gen_plugins.serving.boosts import checked_boosts
-from gen_plugins.serving.requests import check_options, requests_of_each
+from gen_plugins.serving.requests import check_options
 from gen_plugins.serving.searches import search_arguments
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import (
@@ -21,12 +19,15 @@ from gen_plugins.vllm.compat import (
     RequestOutput,
     SamplingParams,
 )
-from gen_plugins.vllm.frontend import arguments, prompts, tools
+from gen_plugins.vllm.frontend import arguments, batches, prompts, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beam_text import logprobs_of
 from gen_plugins.vllm.frontend.beams import Beams, refuse_other_constraints, rules_of
-from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of, required_front_end
+from gen_plugins.vllm.frontend.job import Job
 from gen_plugins.vllm.frontend.refusals import refusals
+
+Kind = TypeVar("Kind", bound=Job)
 
 _KNOWN = {"self", "prompts", "params", "lora_request", "use_tqdm", "concurrency_limit", "priority"}
 
@@ -79,7 +80,9 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
         searches = [Beams(front_end, constrained, prompt, *rules) for prompt in rendered]
     loras = _per_prompt("LoRA requests", given.get("lora_request"), len(rendered))
     priorities = _per_prompt("priorities", given.get("priority") or 0, len(rendered))
+    warn_if_nothing_fits([beams.query for beams in searches])
     _run(llm, searches, loras, priorities, given.get("concurrency_limit"))
+    warn_if_out_of_nodes([found for beams in searches for found in beams.results()])
     skip = getattr(params, "skip_special_tokens", True)
     return [
         BeamSearchOutput(
@@ -87,7 +90,7 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
                 BeamSearchSequence(
                     beams.prompt,
                     tokens := beams.prompt_ids + generated,
-                    logprobs_of(front_end.tokenizer, hit, generated),
+                    logprobs_of(front_end.tokenizer, generated, hit.token_logprobs or []),
                     lora_request=lora,
                     cum_logprob=hit.logprob,
                     text=front_end.tokenizer.decode(tokens, skip_special_tokens=skip),
@@ -102,25 +105,30 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
 
 def search(llm: Any, given: dict[str, Any]) -> list[list[Hit]]:
     """`gen_plugins.vllm.search`, once vLLM is known to be there. `given` has its arguments."""
-    if (front_end := front_end_of(getattr(llm, "llm_engine", None))) is None:
-        raise InputError(
-            'this LLM has no tries. Give it additional_config={"gen_plugins": {"tries": '
-            '{"default": "catalog.trie"}}}, and leave the gen_plugins_trie plugin on'
-        )
-    listed = prompts.listed(given["prompts"])
-    options = with_seeds(SearchOptions.among(given), given["seed"], len(listed))
-    loras = _per_prompt("LoRA requests", given["lora_request"], len(listed))
-    constraints = front_end.resolver.resolve_each(
-        requests_of_each(given["trie"], given, len(listed))
-    )
-    boosts = checked_boosts(given["boost"], constraints, strict=given["strict"])
-    each = zip(prompts.render(llm, listed), constraints, options, boosts, strict=True)
-    searches = [
-        Beams(front_end, wire.Constrained(constraint, chat), prompt, *rules)
-        for (prompt, chat), constraint, *rules in each
-    ]
+    searches, loras = _jobs(llm, batches.searches, given)
+    warn_if_nothing_fits([each.query for each in searches])
     _run(llm, searches, loras, [0] * len(searches), given["batch_size"])
-    return [beams.hits() for beams in searches]
+    return batches.hits_of(searches)
+
+
+def score(llm: Any, given: dict[str, Any]) -> list[list[float]]:
+    """`gen_plugins.vllm.score`, once vLLM is known to be there. `given` has its arguments."""
+    scores, loras = _jobs(llm, batches.scores, given)
+    _run(llm, scores, loras, [0] * len(scores), given["batch_size"])
+    return [each.scores() for each in scores]
+
+
+def _jobs(
+    llm: Any, plan: Callable[..., list[Callable[[prompts.Rendered], Kind]]], given: dict[str, Any]
+) -> tuple[list[Kind], Sequence[Any]]:
+    """Each prompt's job, and its LoRA request."""
+    if given["batch_size"] is not None:
+        check_count("batch_size", given["batch_size"])
+    front_end = required_front_end(getattr(llm, "llm_engine", None))
+    listed = prompts.listed(given["prompts"])
+    loras = _per_prompt("LoRA requests", given["lora_request"], len(listed))
+    each = zip(plan(front_end, given, len(listed)), prompts.render(llm, listed), strict=True)
+    return [make(rendered) for make, rendered in each], loras
 
 
 def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
@@ -133,20 +141,19 @@ def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
 
 def _run(
     llm: Any,
-    searches: list[Beams],
+    jobs: Sequence[Job],
     loras: Sequence[Any],
     priorities: Sequence[int],
     batch_size: int | None,
 ) -> None:
-    """Search to the end, with up to `batch_size` prompts in the engine at once."""
+    """Run each prompt's job to its end, with up to `batch_size` prompts in the engine at once."""
     if llm.llm_engine.has_unfinished_requests():
-        raise InputError("a beam search cannot start while enqueued requests are unfinished")
-    warn_if_nothing_fits([beams.query for beams in searches])
-    waiting = (number for number, beams in enumerate(searches) if not beams.done)
+        raise InputError("a search or a score cannot start while enqueued requests are unfinished")
+    waiting = (number for number, job in enumerate(jobs) if _unfinished(job))
     live: list[int] = []
     while live := [*live, *islice(waiting, batch_size and batch_size - len(live))]:
-        requests = {number: searches[number].requests() for number in live}
-        flat = [(number, *request) for number in live for request in requests[number]]
+        asked = [(n, job, job.requests()) for n in live for job in _unfinished(jobs[n])]
+        flat = [(number, *request) for number, _, requests in asked for request in requests]
         with _aborting(llm.llm_engine):
             outputs = llm._render_and_run_requests(
                 (prompt for _, prompt, _ in flat),
@@ -157,10 +164,14 @@ def _run(
                 use_tqdm=False,
             )
         unread = iter(outputs)
-        for number in live:
-            searches[number].advance(list(islice(unread, len(requests[number]))))
-        live = [number for number in live if not searches[number].done]
-    warn_if_out_of_nodes([beams.found for beams in searches if beams.found is not None])
+        for _, job, requests in asked:
+            job.advance(list(islice(unread, len(requests))))
+        live = [number for number in live if _unfinished(jobs[number])]
+
+
+def _unfinished(job: Job) -> list[Job]:
+    """The job itself or, once it is done, those of its followers that are not."""
+    return [each for each in job.followers if not each.done] if job.done else [job]
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """The prompts of `search` and `score`: any that `LLM.generate` takes, and chats."""
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.vllm.compat import prompt_to_seq
+from gen_plugins.vllm.compat import LLM, prompt_to_seq
 
 # What a chat may hold besides `messages`. All but the last are arguments of `LLM.chat`.
 _CHAT_KEYS = (
@@ -38,9 +39,37 @@ def render(llm: Any, prompts: Sequence[Any]) -> list[Rendered]:
         if chat is None:
             rendered.append(Rendered(*llm._preprocess_cmpl([prompt])))
         else:
-            options = {key: chat[key] for key in _CHAT_KEYS[:-1] if key in chat}
-            rendered.append(_of_chat(chat, *llm._preprocess_chat([chat["messages"]], **options)))
+            (own,) = llm._preprocess_chat([chat["messages"]], **_options(chat))
+            rendered.append(_of_chat(chat, own))
     return rendered
+
+
+async def render_async(engine: Any, prompt: Any) -> Rendered:
+    """`render`, for one prompt and an `AsyncLLM`, which has no such methods of its own."""
+    llm = SimpleNamespace(
+        renderer=_Awaited(engine.renderer), model_config=engine.model_config, chat_template=None
+    )
+    if (chat := _as_chat(prompt)) is None:
+        return Rendered(*await LLM._preprocess_cmpl(llm, [prompt]))
+    _, (own,) = await LLM._preprocess_chat(llm, [chat["messages"]], **_options(chat))
+    return _of_chat(chat, own)
+
+
+class _Awaited:
+    """A renderer with which the methods of `LLM` return a coroutine, and do not block."""
+
+    def __init__(self, renderer: Any) -> None:
+        self._renderer, self.render_cmpl = renderer, renderer.render_cmpl_async
+
+    def render_chat(self, *args: Any, **kwargs: Any) -> tuple[None, Any]:
+        return None, self._renderer.render_chat_async(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._renderer, name)
+
+
+def _options(chat: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: chat[key] for key in _CHAT_KEYS[:-1] if key in chat}
 
 
 def _of_chat(chat: Mapping[str, Any], prompt: Any) -> Rendered:

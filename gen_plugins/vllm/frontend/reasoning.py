@@ -24,8 +24,7 @@ class Reasoning:
         """
         if not self._parser_name:
             return None
-        kind = ReasoningParserManager.get_reasoning_parser(self._parser_name)
-        parser = kind(tokenizer=self._tokenizer, chat_template_kwargs=chat_template_kwargs or {})
+        parser = self._parser(chat_template_kwargs)
         if parser.is_reasoning_end(prompt_ids):
             return None
         if chat_template_kwargs is None:
@@ -33,3 +32,13 @@ class Reasoning:
             if not parser.reasoning_start_str or parser.reasoning_start_str not in text:
                 return None
         return lambda tokens: parser.is_reasoning_end([*prompt_ids, *tokens])
+
+    def end_token(self, chat_template_kwargs: dict[str, Any]) -> int | None:
+        """The token that closes a reasoning block. None if it takes several, or is not known."""
+        text = self._parser(chat_template_kwargs).reasoning_end_str
+        tokens = self._tokenizer.encode(text, add_special_tokens=False) if text else []
+        return tokens[0] if len(tokens) == 1 else None
+
+    def _parser(self, chat_template_kwargs: dict[str, Any] | None) -> Any:
+        kind = ReasoningParserManager.get_reasoning_parser(self._parser_name)
+        return kind(tokenizer=self._tokenizer, chat_template_kwargs=chat_template_kwargs or {})

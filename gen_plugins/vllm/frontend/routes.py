@@ -1,81 +1,43 @@
-"""The search route and the list of tries. Both are under /v1, so that `--api-key` guards them."""
+"""The routes that search, score and list the tries. All are under /v1, which `--api-key` guards."""
 
+import math
 import sys
-import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
-from gen_plugins.beam.options import Renormalize, SearchOptions
-from gen_plugins.beam.sampling import with_seeds
+from gen_plugins.beam.hits import Hit
+from gen_plugins.beam.search import NOT_A_NUMBER
 from gen_plugins.errors import InputError
-from gen_plugins.serving.boosts import checked_boosts
 from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.limits import MAX_PROMPTS
-from gen_plugins.serving.line import all_or_none
+from gen_plugins.serving.limits import MAX_ALL_THOUGHTS, MAX_SCORES
 from gen_plugins.serving.names import DEFAULT
-from gen_plugins.serving.requests import requests_of_each
 from gen_plugins.serving.resolver import run_aside
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import item_count
-from gen_plugins.vllm import wire
-from gen_plugins.vllm.compat import ChatCompletionRequest, CompletionRequest, with_cancellation
-from gen_plugins.vllm.frontend.beams import Beams, Interrupted, check_searchable
+from gen_plugins.vllm.compat import with_cancellation
+from gen_plugins.vllm.frontend import batches, online
+from gen_plugins.vllm.frontend.beam_text import text_after
+from gen_plugins.vllm.frontend.bodies import (
+    Body,
+    Declined,
+    Prompts,
+    ScoreRequest,
+    SearchRequest,
+    validated,
+)
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
-from gen_plugins.vllm.frontend.online_beams import Searcher, refuse_if_nothing_fits
+from gen_plugins.vllm.frontend.job import Interrupted, Job
+from gen_plugins.vllm.frontend.online_beams import refuse_if_nothing_fits
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 
 router = APIRouter()
 
-Item = TypeVar("Item")
-List = Annotated[
-    list[Item], Field(fail_fast=True)
-]  # One error for a list, not one for each of its entries.
-Prompt = str | List[Annotated[StrictInt, Field(ge=0)]]
-_CHAT_FIELDS = {
-    "messages",
-    "chat_template_kwargs",
-    "add_generation_prompt",
-    "continue_final_message",
-}
-
-
-class SearchRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    prompt: Prompt | None = None
-    prompts: Annotated[List[Prompt], Field(min_length=1, max_length=MAX_PROMPTS)] | None = None
-    messages: List[dict[str, Any]] | None = None
-    trie: str = DEFAULT
-    # Their entries are checked off the event loop.
-    include: list[Any] | None = None
-    exclude: list[Any] | None = None
-    where: dict[str, Any] | List[dict[str, Any] | None] | None = None
-    strict: bool = False
-    boost: Any = None
-    max_per_prefix: tuple[StrictInt, StrictInt] | None = None
-    num_beams: int = 10
-    max_new_tokens: int | None = SearchOptions.max_new_tokens
-    length_penalty: float = SearchOptions.length_penalty
-    renormalize: Renormalize = SearchOptions.renormalize
-    score_eos: bool = SearchOptions.score_eos
-    do_sample: bool = SearchOptions.do_sample
-    temperature: float = SearchOptions.temperature
-    seed: int | List[int] | None = SearchOptions.seed
-    beam_widths: List[StrictInt] | None = None
-    exact: bool = SearchOptions.exact
-    max_nodes: StrictInt | None = None
-    logprobs: bool = False
-    model: str | None = None
-    priority: int = 0
-    cache_salt: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
+_LOWEST = -sys.float_info.max  # JSON has no -inf.
+_FEW_HITS = 1024  # A reply with more is written in a thread, so that other requests go on.
 
 
 def _error(message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> JSONResponse:
@@ -100,120 +62,106 @@ async def list_tries(raw_request: Request) -> JSONResponse:
     return JSONResponse({"object": "list", "data": tries})
 
 
-@router.post(
-    "/v1/trie/search",
-    openapi_extra={
-        "requestBody": {
-            "content": {"application/json": {"schema": SearchRequest.model_json_schema()}}
-        }
-    },
-)
+def _documented(body: type[Body]) -> dict[str, Any]:
+    return {"requestBody": {"content": {"application/json": {"schema": body.model_json_schema()}}}}
+
+
+@router.post("/v1/trie/search", openapi_extra=_documented(SearchRequest))
 async def search(raw_request: Request) -> JSONResponse:
-    """The body is validated here, as vLLM's own error would quote all of a long list."""
+    """The catalog's best items after each prompt."""
+    return await _respond(_search, SearchRequest, raw_request)
+
+
+@router.post("/v1/trie/score", openapi_extra=_documented(ScoreRequest))
+async def score(raw_request: Request) -> JSONResponse:
+    """The log-probability of chosen items or texts after each prompt."""
+    return await _respond(_score, ScoreRequest, raw_request)
+
+
+async def _respond(
+    handler: Callable[..., Awaitable[JSONResponse]], kind: type[Body], raw_request: Request
+) -> JSONResponse:
     if (front_end := front_end_of(raw_request.app.state.engine_client)) is None:
         return _error("start the server with --guided-decoding-backend trie")
     try:
         with refusals():
-            request = _validated(SearchRequest.model_validate_json, await raw_request.body())
-            return await with_cancellation(_search)(request, raw_request, front_end)
+            body = validated(kind.model_validate_json, await raw_request.body())
+            return await with_cancellation(handler)(body, raw_request, front_end)
     except Refusal as refusal:
         return _error(str(refusal))
+    except Declined as declined:
+        (response,) = declined.args
+        return JSONResponse(response.model_dump(), response.error.code)
     except Interrupted as error:
         return _error(f"the search was interrupted: {error}", HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-async def _search(
-    request: SearchRequest, raw_request: Request, front_end: FrontEnd
-) -> JSONResponse:
-    check_searchable(front_end, options := SearchOptions.among(vars(request)))
-    front_end.store.get(request.trie)  # Here "none" is no name, but an error.
-    serving, inner = _as_vllm_requests(request, raw_request.app.state)
-    each = with_seeds(options, request.seed, len(inner))
+async def _search(body: SearchRequest, raw_request: Request, front_end: FrontEnd) -> JSONResponse:
+    front_end.store.get(body.trie)  # Here "none" is no name, but an error.
+    state, given = raw_request.app.state, vars(body)
+    prompts, inline = Prompts(body, state), online.is_quick(given)
+    makers = await run_aside(batches.searches, front_end, given, len(prompts), inline=inline)
+    if (thoughts := len(prompts) * ((body.think or {}).get("n") or 1)) > MAX_ALL_THOUGHTS:
+        raise InputError(f"this would be {thoughts:,} thoughts; the limit is {MAX_ALL_THOUGHTS:,}")
+    jobs = []
+    for number, make in enumerate(makers):
+        jobs.append(await run_aside(make, await prompts.render(number), inline=inline))
+        refuse_if_nothing_fits(jobs[-1])
+    await online.run(state.engine_client, jobs, prompts.passed_on())
 
-    def rules() -> tuple[list[Constraint], Sequence[Any]]:
-        asked = requests_of_each(request.trie, vars(request), len(inner))
-        constraints = front_end.resolver.resolve_each(asked)
-        return constraints, checked_boosts(request.boost, constraints, strict=request.strict)
+    def reply() -> JSONResponse:
+        results = [{"hits": [_shown(hit, job, body) for hit in job.hits()]} for job in jobs]
+        return _reply(body, jobs, jobs[0].constraint, results)
 
-    # Working rules out can take long, and other requests must go on.
-    is_plain = request.boost is None
-    has_filter = any(each is not None for each in (request.include, request.exclude, request.where))
-    constraints, boosts = await run_aside(rules, inline=is_plain and not has_filter)
-    searches = []
-    for own, constraint, *own_rules in zip(inner, constraints, each, boosts, strict=True):
-        if request.messages is None:
-            rendered, chat = await serving.render_completion_request(own), None
-        else:
-            rendered = await serving.render_chat_request(own)
-            chat = serving._effective_chat_template_kwargs(own)
-        if hasattr(rendered, "error"):
-            return JSONResponse(rendered.model_dump(), rendered.error.code)
-        (prompt,) = rendered if request.messages is None else rendered[1]
-        constrained = wire.Constrained(constraint, chat)
-        searches.append(
-            await run_aside(Beams, front_end, constrained, prompt, *own_rules, inline=is_plain)
-        )
-        refuse_if_nothing_fits(searches[-1])
-    passed_on = {
-        "lora_request": serving._maybe_get_adapters(inner[0]),
-        "priority": inner[0].priority,
+    return await run_aside(reply, inline=len(jobs) * body.num_beams <= _FEW_HITS)
+
+
+def _shown(hit: Hit, job: Job, body: SearchRequest) -> dict[str, Any]:
+    tokenizer, thought = job.front_end.tokenizer, hit.thought_ids or []
+    shown = {
+        "items": hit.items,
+        "text": text_after(tokenizer, job.prompt_ids + thought, hit.token_ids, skip=False),
+        "token_ids": hit.token_ids,
+        "logprob": max(hit.logprob, _LOWEST),
+        "score": max(hit.score, _LOWEST),
+        "proven": hit.proven,
     }
-    searcher = Searcher(front_end, serving.engine_client, passed_on)
-    await all_or_none(searcher.run(beams, f"trie-{uuid.uuid4().hex}") for beams in searches)
-    results = [{"hits": _hits(beams, with_logprobs=request.logprobs)} for beams in searches]
-    reply = {"trie": request.trie, "version": constraints[0].recipe.version}
-    found = results[0] if request.prompts is None else {"results": results}
-    return JSONResponse(reply | found | {"usage": _usage(searches)})
+    if body.logprobs:
+        shown["token_logprobs"] = [max(each, _LOWEST) for each in hit.token_logprobs or ()]
+    if body.think is not None:
+        text = text_after(tokenizer, job.prompt_ids, thought, skip=False)
+        shown |= {"thought_ids": thought, "thought": text}
+    return shown
 
 
-def _hits(beams: Beams, *, with_logprobs: bool) -> list[dict[str, Any]]:
-    lowest, hits = -sys.float_info.max, []  # JSON has no -inf.
-    for hit in beams.hits():
-        hits.append(
-            {
-                "items": hit.items,
-                "text": beams.text(hit, skip_special_tokens=False),
-                "token_ids": hit.token_ids,
-                "logprob": max(hit.logprob, lowest),
-                "score": max(hit.score, lowest),
-                "proven": hit.proven,
-            }
-        )
-        if with_logprobs:
-            hits[-1]["token_logprobs"] = [max(each, lowest) for each in hit.token_logprobs or ()]
-    return hits
+async def _score(body: ScoreRequest, raw_request: Request, front_end: FrontEnd) -> JSONResponse:
+    state, given = raw_request.app.state, vars(body)
+    if body.choices is None:
+        front_end.store.get(name := DEFAULT if body.trie is None else body.trie)
+        given = given | {"trie": name}
+    prompts, jobs, count = Prompts(body, state), [], 0
+    makers = await run_aside(batches.scores, front_end, given, len(prompts), inline=False)
+    for number, make in enumerate(makers):
+        jobs.append(make(await prompts.render(number)))
+        if (count := count + len(jobs[-1].candidates.places)) > MAX_SCORES:
+            raise InputError(f"one request may have {MAX_SCORES:,} scores. Send fewer prompts")
+    await online.run(state.engine_client, jobs, prompts.passed_on())
+
+    def reply() -> JSONResponse:
+        rows = [[max(value, _LOWEST) for value in job.scores()] for job in jobs]
+        if any(math.isnan(value) for row in rows for value in row):
+            raise Interrupted("error", NOT_A_NUMBER)
+        return _reply(body, jobs, jobs[0].candidates.constraint, [{"scores": row} for row in rows])
+
+    return await run_aside(reply, inline=count <= _FEW_HITS)
 
 
-def _usage(searches: list[Beams]) -> dict[str, int]:
-    read = sum(len(beams.prompt_ids) for beams in searches)
-    written = sum(int(beams.found.lengths.sum()) for beams in searches if beams.found is not None)
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-
-
-def _as_vllm_requests(request: SearchRequest, state: Any) -> tuple[Any, list[Any]]:
-    """So that each prompt is rendered and checked exactly as vLLM's own routes do it."""
-    if [request.prompt, request.prompts, request.messages].count(None) != 2:
-        raise InputError("give either prompt or messages, or a batch as prompts")
-    shared = request.model_dump(include={"model", "priority", "cache_salt"}) | {"max_tokens": 1}
-    if request.messages is not None:
-        chat = request.model_dump(include=_CHAT_FIELDS, exclude_unset=True)
-        return state.openai_serving_chat, [
-            _validated(ChatCompletionRequest.model_validate, chat | shared)
-        ]
-    if given := sorted(
-        request.model_dump(include=_CHAT_FIELDS - {"chat_template_kwargs"}, exclude_defaults=True)
-    ):
-        raise InputError(f"{given[0]} is for messages, not for a prompt")
-    return state.openai_serving_completion, [
-        _validated(CompletionRequest.model_validate, shared | {"prompt": prompt})
-        for prompt in ([request.prompt] if request.prompts is None else request.prompts)
-    ]
-
-
-def _validated(validate: Any, given: Any) -> Any:
-    try:
-        return validate(given)
-    except ValidationError as error:
-        first = error.errors(include_input=False, include_url=False)[0]
-        place = ".".join(map(str, first["loc"][:2]))
-        raise InputError(f"{place or 'the body':.80}: {first['msg']:.300}") from None
+def _reply(
+    body: Body, jobs: Sequence[Job], constraint: Constraint, results: Sequence[dict[str, Any]]
+) -> JSONResponse:
+    recipe = constraint.recipe
+    served = {"trie": recipe.name, "version": recipe.version} if recipe.version else {}
+    read, written = sum(len(job.prompt_ids) for job in jobs), sum(job.written for job in jobs)
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    found = results[0] if body.prompts is None else {"results": results}
+    return JSONResponse(served | found | {"usage": usage})

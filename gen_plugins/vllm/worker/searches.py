@@ -1,4 +1,4 @@
-"""Runs whole beam searches in the worker, right after the step that ends their prompts.
+"""Runs whole searches and scores in the worker, right after the step that ends their prompts.
 
 No state outlives the step, so preemption, aborts and async scheduling need nothing from us. The
 price is that other requests wait.
@@ -17,8 +17,10 @@ import torch
 from gen_plugins.beam.bounds import rounding_of
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.kernels.device import UploadCache, send
+from gen_plugins.kernels.device import UploadCache, fetch, send
+from gen_plugins.rows.arrays import Ragged
 from gen_plugins.runtime import budget
+from gen_plugins.runtime.score import run_scores
 from gen_plugins.runtime.search import run_search
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.log import logger
@@ -39,6 +41,7 @@ class _Job(NamedTuple):
     query: Query
     eos_token_ids: tuple[int, ...]
     slots: int  # The most that it needs, without looking ahead.
+    score: wire.Score | None  # None for a search.
 
 
 def sample_tokens(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,18 +138,19 @@ class Searches:
         """The result of each, by request id. It raises nothing, as that would stop the engine."""
         prepared = [self._prepare(*each) for each in ready]
         results: dict[str, wire.SearchResult] = {}
-        jobs = []
+        # Any searches can share their passes. Scores can if they have the same options.
+        groups: dict[object, list[_Job]] = {}
         declined = ranks.highest([isinstance(job, str) for job in prepared])
         for (prompt, _), job, by_any_rank in zip(ready, prepared, declined, strict=True):
             if isinstance(job, str) or by_any_rank:
                 reason = job if isinstance(job, str) else "another rank cannot run it"
                 results[prompt.request_id] = wire.SearchResult(declined=reason)
             else:
-                jobs.append(job)
+                groups.setdefault(job.score and job.query.options, []).append(job)
         with self.working():
-            # The searches that fit the slots together share their passes.
-            for wave in budget.waves([job.slots for job in jobs], self.slots):
-                results |= self._run_safely([jobs[number] for number in wave])
+            for jobs in groups.values():
+                for wave in budget.waves([job.slots for job in jobs], self.slots):
+                    results |= self._run_safely([jobs[number] for number in wave])
         return results
 
     def _prepare(self, prompt: Prompt, search: wire.Search) -> _Job | str:
@@ -159,20 +163,21 @@ class Searches:
                 self._tries.upload_served(recipe)
             bonuses = search.bonuses and search.bonuses.unpacked(RECIPES, recipe, limit)
             query = Query(RECIPES.get(recipe), search.options, bonuses or None)
-            slots = query.most_nodes(search.eos_token_ids)
+            score = search if isinstance(search, wire.Score) else None
+            slots = score.nodes if score else query.most_nodes(search.eos_token_ids)
         except Exception as error:
             return f"the worker does not have its trie: {error}"
-        if slots > self.slots:
+        if (score.depth if score else slots) > self.slots:  # A score can run in several passes.
             return f"it may run {slots:,} tokens, and search_memory holds {self.slots:,}"
-        return _Job(prompt, query, search.eos_token_ids, slots)
+        return _Job(prompt, query, search.eos_token_ids, slots, score)
 
     def _run_safely(self, wave: list[_Job]) -> dict[str, wire.SearchResult]:
         """After a failure, each search runs again alone, so that only the culprit is lost."""
         try:
             with ranks.together():
-                return self._run(wave)
+                return self._score(wave) if wave[0].score else self._run(wave)
         except Exception as error:
-            logger.exception("A pass of %d beam searches failed", len(wave))
+            logger.exception("A pass of %d searches or scores failed", len(wave))
             failure = f"{type(error).__name__}: {error}"
         if len(wave) == 1:
             return {wave[0].prompt.request_id: wire.SearchResult(failed=failure)}
@@ -191,6 +196,23 @@ class Searches:
         return {
             job.prompt.request_id: wire.SearchResult(failed=failure)
             if (failure := search.failure(number))
-            else wire.SearchResult.with_found(search.found(number))
+            else wire.SearchResult.with_arrays(search.found(number))
             for number, job in enumerate(wave)
+        }
+
+    def _score(self, wave: list[_Job]) -> dict[str, wire.SearchResult]:
+        scores = [job.score for job in wave if job.score]
+        ends = [np.frombuffer(score.ends, np.int32).astype(np.int64) for score in scores]
+        rows = [Ragged(own, np.arange(len(own) + 1)) for own in ends]
+        # A score that has more nodes than there are slots is alone in its wave.
+        fits = wave[0].slots <= self.slots
+        most_leaves = sum(map(len, ends)) if fits else self.slots // scores[0].depth
+        search = BeamSearch([job.query for job in wave], wave[0].eos_token_ids)
+        runner = self.runner_for([job.prompt for job in wave])
+        logprobs = run_scores(search, rows, runner, most_leaves)
+        with runner.waiting():
+            each = np.split(fetch(logprobs), np.cumsum(list(map(len, ends)))[:-1])
+        return {
+            job.prompt.request_id: wire.SearchResult.with_arrays([own])
+            for job, own in zip(wave, each, strict=True)
         }

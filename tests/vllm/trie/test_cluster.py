@@ -111,12 +111,31 @@ def test_the_trie_binds_the_answer_and_not_the_thinking(server):
     assert message.content in CITIES
     assert chat(False).content in CITIES
     assert chat(False, use_beam_search=True, n=2).content in CITIES
-    with pytest.raises(openai.BadRequestError, match="open reasoning block"):
-        chat(True, use_beam_search=True, n=2)
     with pytest.raises(openai.BadRequestError, match="could end the reasoning block"):
         chat(True, stop="\n")
     with pytest.raises(openai.BadRequestError, match="open reasoning block"):
         complete(server, "<think>", use_beam_search=True, n=2)
+
+
+@pytest.mark.parametrize(
+    ("limit", "length"), [({"thinking_token_budget": 2}, 2), ({"max_tokens": 25}, 1)]
+)
+def test_chat_beams_think_once_and_then_search(server, world, limit, length):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "use_beam_search": True, "n": 3}
+    body |= {"chat_template_kwargs": {"enable_thinking": True}, "logprobs": True, "top_logprobs": 1}
+    status, reply = call(server, "/v1/chat/completions", body | limit)
+    assert status == 200, reply
+    (thought,) = {choice["message"]["reasoning"] for choice in reply["choices"]}
+    prompt = f"user: Hi\nassistant:<think>{thought}</think>"
+    answers = [choice["message"]["content"] for choice in reply["choices"]]
+    assert answers == world.texts("default", prompt, num_beams=3)
+    entries = reply["choices"][0]["logprobs"]["content"]
+    assert "".join(entry["token"] for entry in entries) == f"{thought}</think>{answers[0]}"
+    assert [entry["logprob"] < 0 for entry in entries[: length + 1]] == [True] * length + [False]
+    _, reply = call(server, "/v1/chat/completions", body | {"thinking_token_budget": 0})
+    assert reply["choices"][0]["message"]["content"] in CITIES
+    status, reply = call(server, "/v1/chat/completions", body | {"max_tokens": 10})
+    assert status == 400 and "Raise it, or turn thinking off" in reply["error"]["message"]
 
 
 def test_a_response_thinks_first_and_then_gives_the_item_as_its_message(server, world):

@@ -24,7 +24,8 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
 from gen_plugins.kernels.attention import torch_twin
 from gen_plugins.serving.requests import TrieRequest
-from gen_plugins.vllm import search, wire
+from gen_plugins.serving.snapshots import Snapshot
+from gen_plugins.vllm import score, search, wire
 from gen_plugins.vllm.frontend.beams import Beams
 from gen_plugins.vllm.frontend.front_end import front_end_of
 from gen_plugins.vllm.worker import layers, self_check
@@ -35,7 +36,7 @@ from gen_plugins.vllm.worker.processor import TrieProcessor
 from gen_plugins.vllm.worker.startup import SEARCHES
 from gen_plugins.vllm.worker.tree_model import TreeModel
 from tests.hf.models import Subject
-from tests.oracles import assert_hits, refused
+from tests.oracles import assert_hits, prefixes, refused
 from tests.rig import llm_options
 from tests.runtime.scenarios import SCENARIOS, Engine
 from tests.vllm.trie.world import CITIES, PROMPT
@@ -77,9 +78,8 @@ def route(request, llm, monkeypatch):
         wire, "send", lambda params, ours: seen.add(type(ours)) or send(params, ours)
     )
     yield request.param
-    assert seen & {wire.Search, wire.BeamStep} == {
-        wire.Search if request.param == "worker" else wire.BeamStep
-    }
+    assert bool(seen & {wire.Search, wire.Score}) == (request.param == "worker")
+    assert (wire.BeamStep in seen) == (request.param == "steps")
 
 
 def runner_of(llm):
@@ -213,7 +213,7 @@ def test_filters_and_a_seed_for_each_prompt(llm, world, route):
         assert_as_transformers(world, [hits], trie, [PROMPT], seed=seed, **options)
 
 
-def test_each_prompt_has_its_own_rules(llm, world, route):
+def test_each_prompt_has_its_own_rules(llm, world):
     rules = {
         "include": [None, np.array(CITIES[:4]), None, set(CITIES[1:])],
         "exclude": (["Lyon", "Nice"], [], None, iter(["Lille"])),
@@ -248,6 +248,93 @@ def test_chats_are_rendered_as_llm_chat_renders_them(llm, world):
     assert_as_transformers(world, found, "wide", prompts, num_beams=2)
     with refused("a chat prompt cannot have 'prompt'"):
         search(llm, "wide", {"messages": chat, "prompt": "a"})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"renormalize": True}, {"renormalize": "catalog", "score_eos": False}]
+)
+def test_score_equals_transformers(llm, world, route, options):
+    lists = [[9000, 5, 9000, 3], [], [7]]
+    found = score(llm, "wide", list("abc"), items=lists, **options)
+    assert found == world.scores("wide", "abc", items=lists, **options)
+
+
+def test_score_adds_up_an_id_s_sequences_and_takes_texts(llm, world, monkeypatch):
+    texts, calls = ["no", "not", " né", "no"], passes_of(monkeypatch)
+    trie = Trie.from_strings(texts, world.tokenizer, item_ids=range(4))
+    for options in {}, {"score_eos": False, "renormalize": True}:
+        found = score(llm, None, ["a", "b"], choices=[texts, texts], **options)
+        assert found == world.scores(trie, "ab", **options)
+    assert calls[0] == [7, 7]
+    assert score(llm, "default", PROMPT) == world.scores("default", [PROMPT])
+    store, synonyms = front_end_of(llm.llm_engine).store, {"item_ids": ["x", "y", "x"]}
+    trie = Trie.from_strings(texts[:3], world.tokenizer, **synonyms)
+    monkeypatch.setitem(store.current, "labels", Snapshot.take(trie))
+    assert score(llm, "labels", "a") == world.scores(trie, "a")
+
+
+def test_a_large_score_keeps_within_search_tokens_and_the_worker_s_memory(llm, world, monkeypatch):
+    front_end, calls = front_end_of(llm.llm_engine), passes_of(monkeypatch)
+    items = list(range(24_000, 0, -400))
+    expected = world.scores("wide", "a", items=items)
+    nodes = len(
+        prefixes([tokens for _, tokens in world.tries["wide"].filter(include=items).items()])
+    )
+    assert score(llm, "wide", "a", items=items) == expected
+    assert sum(map(sum, calls)) == nodes - 1
+    searches = SEARCHES.get(runner_of(llm))
+    for owner, name, value in (
+        (front_end, "engine", front_end.engine._replace(search_tokens=20)),
+        (searches, "slots", 20),
+    ):
+        calls.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            assert score(llm, "wide", "a", items=items) == expected
+        assert max(map(sum, calls)) <= 20 and nodes <= sum(map(sum, calls)) < nodes + len(calls)
+
+
+def test_a_bad_score_is_refused(llm):
+    for trie, options, cause in (
+        ("million", {}, "may have 100,000 candidates, and this would be 1,000,000"),
+        ("default", {"items": [["Lyon"], ["Oslo"]]}, r"items\[1\]: the trie has no item 'Oslo'"),
+        ("default", {"choices": ["a"]}, "take no trie and no items"),
+        (None, {"items": ["Lyon"]}, "trie must be the name of a trie"),
+        (None, {"choices": ["x" * 127]}, "128 tokens, and the prompt leaves room for 127"),
+    ):
+        with refused(cause):
+            score(llm, trie, ["a", "b"], **options)
+
+
+def test_a_greedy_thought_and_its_search_equal_those_of_transformers(llm, world, route):
+    think = {"n": 2, "max_tokens": 3, "temperature": 0, "until": "</think>", "then": "So"}
+    (hits,) = search(llm, "wide", PROMPT, num_beams=2, think=think)
+    think |= {name: world.tokenizer.encode(think[name]) for name in ("until", "then")}
+    assert_as_transformers(world, [hits], "wide", [PROMPT], num_beams=2, think=think)
+    assert hits[0].thought_ids == world.expected("wide", think=think)[0].thought_ids
+    assert world.tokenizer.decode(hits[0].thought_ids[3:]) == "</think>So"
+
+
+def test_the_searches_after_sampled_thoughts_are_merged(llm, world):
+    def cached():
+        return next(m.value for m in llm.get_metrics() if m.name == "vllm:prefix_cache_hits")
+
+    think, prompt = {"n": 3, "max_tokens": 2, "until": "</think>"}, "Thinking about it " * 2
+    before, (hits,) = cached(), search(llm, "default", prompt, think=think, seed=0)
+    assert cached() - before >= 3 * 32
+    thoughts = {world.tokenizer.decode(hit.thought_ids) for hit in hits}
+    after = {
+        t: {h.items[0]: h.score for h in world.expected("default", prompt + t)} for t in thoughts
+    }
+    assert len(thoughts) > 1 and len(hits) == len(CITIES)
+    for hit in hits:
+        own = after[world.tokenizer.decode(hit.thought_ids)][hit.items[0]]
+        best = max(scores[hit.items[0]] for scores in after.values())
+        assert hit.score == pytest.approx(own, abs=1e-3) and own == best
+    (again,) = search(llm, "default", prompt, think=think, seed=0)
+    assert [hit.thought_ids for hit in again] == [hit.thought_ids for hit in hits]
+    with refused("may need 124 tokens, and the prompt leaves room for 92"):
+        search(llm, "default", prompt, think=think | {"max_tokens": 100})
 
 
 def test_searches_that_are_ready_together_share_their_passes(llm, world, monkeypatch):

@@ -37,6 +37,7 @@ pytestmark = pytest.mark.engine
 CHAT = [{"role": "user", "content": "Where to?"}]
 FIVE = ["red", "green", "blue", "grey", "dark red"]
 BEAMS = {"use_beam_search": True, "n": 4}
+THINK = {"max_tokens": 2, "until": "</think>", "then": "So"}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
 
 
@@ -46,6 +47,7 @@ def server(world):
     settings = {"guided-decoding-backend": "trie", "guided-decoding-trie-path": world.flags()[1:]}
     config.write_text(json.dumps(settings))
     flags = "--config", config, "--api-key", "none", "--guided-decoding-trie-routes"
+    flags += "--middleware", "trainer.middleware", "--worker-extension-cls", "trainer.Extension"
     env = {"RIG_FAULTS": str(world.folder)}
     with serve(world.model, *flags, env=env, max_num_seqs=64) as started:
         yield started
@@ -198,6 +200,81 @@ def test_the_search_route_takes_rules_for_each_prompt(server):
     assert status == 400 and reply["error"]["message"].startswith("prompt 1: ")
 
 
+def test_the_score_route_takes_ids_and_texts(server, world):
+    def post(**body):
+        before = metric(server, "vllm:request_success_total")
+        status, reply = call(server, "/v1/trie/score", body)
+        assert status == 200, reply
+        return reply, metric(server, "vllm:request_success_total") - before
+
+    lists = [list(range(0, 1_000_000, 1000)), [7]]
+    reply, requests = post(prompts=["a", "b"], trie="million", items=lists)
+    rows = [result["scores"] for result in reply["results"]]
+    assert rows == world.scores("million", "ab", items=lists)
+    assert (reply["trie"], reply["usage"]["prompt_tokens"], requests) == ("million", 2, 2)
+    assert [post(prompt=PROMPT)[0]["scores"]] == world.scores("default", [PROMPT])
+    reply, _ = post(messages=CHAT, choices=FIVE, score_eos=False)
+    five, rendered = Trie.from_strings(FIVE, world.tokenizer), "user: Where to?\nassistant:"
+    assert [reply["scores"]] == world.scores(five, [rendered + "<think></think>"], score_eos=False)
+    assert reply.keys() == {"scores", "usage"}
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"items": ["Oslo"]}, "items: the trie has no item 'Oslo'"),
+        ({"items": [0.5] * 200_000}, "items, row 0"),
+        ({"items": [["Lyon"], ["Nice"]]}, "2 lists of items for 1 prompts"),
+        ({"choices": ["a"] * 100_001}, "may have 100,000 candidates"),
+        ({"choices": ["a", 5]}, "must be a list of strings"),
+        ({"choices": ["a"], "trie": "default"}, "take no trie"),
+        ({"trie": "none"}, "unknown trie"),
+        ({"num_beams": 3}, "num_beams"),
+        ({"prompt": None, "prompts": ["a"] * 100, "trie": "wide"}, "2,000,000 scores"),
+    ],
+)
+def test_a_bad_score_gets_a_400(server, body, message):
+    status, reply = call(server, "/v1/trie/score", {"prompt": PROMPT} | body)
+    assert status == 400 and len(json.dumps(reply)) < 600
+    assert message in reply["error"]["message"]
+
+
+def test_the_search_route_thinks_first(server, world):
+    body = {"prompt": PROMPT, "num_beams": 3, "think": THINK | {"temperature": 0}, "logprobs": True}
+    _, reply = call(server, "/v1/trie/search", body)
+    ((thought, ids),) = {(hit["thought"], tuple(hit["thought_ids"])) for hit in reply["hits"]}
+    assert thought == world.tokenizer.decode(ids) and thought.endswith("</think>So")
+    expected = world.expected("default", PROMPT + thought, num_beams=3)
+    for hit, right in zip(reply["hits"], expected, strict=True):
+        assert hit["text"] == right.items[0]
+        assert hit["token_logprobs"] == pytest.approx(right.token_logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, CHAT])
+def test_search_async_runs_beside_a_trainer_s_own_worker_extension(server, world, prompt):
+    options = {"num_beams": 3, "do_sample": True, "renormalize": True, "seed": 1}
+    body = {"trie": "default", "prompt": prompt, "exclude": ["Nice"]} | options
+    status, hits = call(server, "/search_async", body)
+    expected = world.expected(world.tries["default"].filter(exclude=["Nice"]), prompt, **options)
+    assert status == 200 and [hit["items"] for hit in hits] == [hit.items for hit in expected]
+    assert hits[0]["token_logprobs"] == pytest.approx(expected[0].token_logprobs, abs=1e-3)
+    assert (
+        "takes one prompt, not 2" in call(server, "/search_async", body | {"prompt": FIVE[:2]})[1]
+    )
+
+
+def test_a_client_that_leaves_or_a_cancelled_call_aborts_every_thought(server):
+    finished = wait_until_idle(server)
+    body = {"trie": "default", "prompt": "a", "think": THINK | {"n": 2, "max_tokens": 400}}
+    with pytest.raises(TimeoutError):
+        call(server, "/v1/trie/search", body, timeout=1)
+    assert call(server, "/search_async", body | {"seconds": 1}) == (400, "TimeoutError()")
+    complete(
+        server, vllm_xargs={"trie_include": ["Nice"]}
+    )  # Its steps bring the gauges up to date.
+    assert wait_until_idle(server) == finished
+
+
 def test_where_holds_for_sampling_and_for_beams(server, world):
     assert call(server, "/v1/tries")[1]["data"][0]["attributes"] == {"size": "integer"}
     xargs = {"trie_where": '{"size": {"$lte": 5}}', "trie_exclude": ["Nice"]}
@@ -319,9 +396,10 @@ def test_a_bad_pattern_is_refused_before_any_stream(server, body, message):
     assert status == 400 and message in reply["error"]["message"]
 
 
-def test_the_api_key_guards_both_routes(server):
+def test_the_api_key_guards_our_routes(server):
     assert call(server, "/v1/tries", key="wrong")[0] == 401
     assert call(server, "/v1/trie/search", {"prompt": PROMPT}, key="wrong")[0] == 401
+    assert call(server, "/v1/trie/score", {"prompt": PROMPT}, key="wrong")[0] == 401
 
 
 @pytest.mark.parametrize(
@@ -347,6 +425,8 @@ def test_the_api_key_guards_both_routes(server):
         ({"prompts": [[0.5] * 200_000]}, "prompts"),
         ({"messages": [0.5] * 200_000}, "messages"),
         ({"prompt": PROMPT, "width": 3}, "width"),
+        ({"prompt": PROMPT, "think": THINK | {"until": "ab"}}, "until must be one token"),
+        ({"prompts": ["a"] * 65, "think": THINK | {"n": 256}}, "the limit is 16,384"),
         ({"prompt": PROMPT, "include": []}, "leaves no item"),
         ({"prompt": "x" * 600}, "512"),
         ({"prompt": ""}, "empty"),

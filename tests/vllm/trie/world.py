@@ -9,6 +9,8 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
+import pytest
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, TokenizersBackend
 
@@ -74,6 +76,13 @@ class World:
                 prompt, add_generation_prompt=True, return_dict=False
             )
         return hf.search(self.twin, trie, [ids], **options)[0]
+
+    def scores(self, trie, prompts, **options):
+        """What `hf.score` gives on the same weights, without the filling of short rows."""
+        ids = self.tokenizer(list(prompts)).input_ids
+        with torch.no_grad():
+            rows = hf.score(self.twin, self.tries.get(trie, trie), ids, **options)
+        return [pytest.approx(row[row.isfinite()].tolist(), abs=1e-3) for row in rows]
 
     def texts(self, trie, prompt=PROMPT, **options):
         return [self.tokenizer.decode(h.token_ids) for h in self.expected(trie, prompt, **options)]

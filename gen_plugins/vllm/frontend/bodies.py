@@ -1,0 +1,126 @@
+"""The bodies of the search and score routes, and how their prompts are rendered."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from gen_plugins.beam.options import Renormalize, SearchOptions
+from gen_plugins.errors import InputError
+from gen_plugins.serving.limits import MAX_PROMPTS
+from gen_plugins.serving.names import DEFAULT
+from gen_plugins.vllm.compat import ChatCompletionRequest, CompletionRequest
+from gen_plugins.vllm.frontend.prompts import Rendered
+
+Item = TypeVar("Item")
+# One error for a list, not one for each of its entries.
+List = Annotated[list[Item], Field(fail_fast=True)]
+Prompt = str | List[Annotated[StrictInt, Field(ge=0)]]
+_CHAT_FIELDS = {
+    "messages",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+}
+
+
+class Body(BaseModel):
+    """What both routes take."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: Prompt | None = None
+    prompts: Annotated[List[Prompt], Field(min_length=1, max_length=MAX_PROMPTS)] | None = None
+    messages: List[dict[str, Any]] | None = None
+    renormalize: Renormalize = SearchOptions.renormalize
+    score_eos: bool = SearchOptions.score_eos
+    model: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class SearchRequest(Body):
+    trie: str = DEFAULT
+    # Their entries are checked off the event loop.
+    include: list[Any] | None = None
+    exclude: list[Any] | None = None
+    where: dict[str, Any] | List[dict[str, Any] | None] | None = None
+    strict: bool = False
+    boost: Any = None
+    max_per_prefix: tuple[StrictInt, StrictInt] | None = None
+    num_beams: int = 10
+    max_new_tokens: int | None = SearchOptions.max_new_tokens
+    length_penalty: float = SearchOptions.length_penalty
+    do_sample: bool = SearchOptions.do_sample
+    temperature: float = SearchOptions.temperature
+    seed: int | List[int] | None = SearchOptions.seed
+    beam_widths: List[StrictInt] | None = None
+    exact: bool = SearchOptions.exact
+    max_nodes: StrictInt | None = None
+    think: dict[str, Any] | None = None
+    logprobs: bool = False
+
+
+class ScoreRequest(Body):
+    trie: str | None = None  # The default one, unless there are choices.
+    items: list[Any] | None = None
+    choices: list[Any] | None = None
+
+
+class Declined(Exception):
+    """vLLM has answered a prompt with this `ErrorResponse`."""
+
+
+class Prompts:
+    """A body's prompts as vLLM's own requests, so that each is rendered and checked as they are."""
+
+    def __init__(self, body: Body, state: Any) -> None:
+        if [body.prompt, body.prompts, body.messages].count(None) != 2:
+            raise InputError("give either prompt or messages, or a batch as prompts")
+        shared = body.model_dump(include={"model", "priority", "cache_salt"}) | {"max_tokens": 1}
+        self._is_chat = body.messages is not None
+        if self._is_chat:
+            chat = body.model_dump(include=_CHAT_FIELDS, exclude_unset=True)
+            self._serving = state.openai_serving_chat
+            self._requests = [validated(ChatCompletionRequest.model_validate, chat | shared)]
+            return
+        for_chats = _CHAT_FIELDS - {"chat_template_kwargs"}
+        if given := sorted(body.model_dump(include=for_chats, exclude_defaults=True)):
+            raise InputError(f"{given[0]} is for messages, not for a prompt")
+        self._serving = state.openai_serving_completion
+        self._requests = [
+            validated(CompletionRequest.model_validate, shared | {"prompt": prompt})
+            for prompt in ([body.prompt] if body.prompts is None else body.prompts)
+        ]
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    async def render(self, number: int) -> Rendered:
+        serving, request = self._serving, self._requests[number]
+        render = serving.render_chat_request if self._is_chat else serving.render_completion_request
+        if hasattr(rendered := await render(request), "error"):
+            raise Declined(rendered)
+        if self._is_chat:
+            return Rendered(rendered[1][0], serving._effective_chat_template_kwargs(request))
+        return Rendered(rendered[0])
+
+    def passed_on(self) -> dict[str, Any]:
+        """What each of their requests to the engine is given."""
+        first = self._requests[0]
+        return {
+            "lora_request": self._serving._maybe_get_adapters(first),
+            "priority": first.priority,
+        }
+
+
+def validated(validate: Any, given: Any) -> Any:
+    """Pydantic's first error as ours. vLLM's own would quote all of a long list."""
+    try:
+        return validate(given)
+    except ValidationError as error:
+        first = error.errors(include_input=False, include_url=False)[0]
+        place = ".".join(map(str, first["loc"][:2]))
+        raise InputError(f"{place or 'the body':.80}: {first['msg']:.300}") from None
