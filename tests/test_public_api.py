@@ -48,12 +48,11 @@ def commands():
 
 
 def routes():
-    from gen_plugins.vllm.frontend.routes import SearchRequest, router
+    from gen_plugins.vllm.frontend.routes import ScoreRequest, SearchRequest, router
 
     yield from (f"{method} {route.path}" for route in router.routes for method in route.methods)
-    yield from (
-        f"/v1/trie/search {name}={f.default!r}" for name, f in SearchRequest.model_fields.items()
-    )
+    for path, body in ("/v1/trie/score", ScoreRequest), ("/v1/trie/search", SearchRequest):
+        yield from (f"{path} {name}={f.default!r}" for name, f in body.model_fields.items())
 
 
 def surface():
