@@ -13,17 +13,22 @@ class Line:
 
     def __init__(self, capacity: int) -> None:
         self._free = capacity
+        self.waiting = 0  # How many are in line.
         self._first_in_line, self._released = asyncio.Lock(), asyncio.Event()
 
     @asynccontextmanager
     async def turn(self, cost: int) -> AsyncIterator[None]:
         """Wait until `cost` is free, and hold it for the block. A cost of 0 never waits."""
         if cost:
-            async with self._first_in_line:
-                while self._free < cost:
-                    self._released.clear()
-                    await self._released.wait()
-                self._free -= cost
+            self.waiting += 1
+            try:
+                async with self._first_in_line:
+                    while self._free < cost:
+                        self._released.clear()
+                        await self._released.wait()
+                    self._free -= cost
+            finally:
+                self.waiting -= 1
         try:
             yield
         finally:

@@ -1,7 +1,6 @@
 """How a request's trie reaches the processes that run the model."""
 
 import hashlib
-import mmap
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from gen_plugins.errors import InputError, MissingFileError, file_errors
+from gen_plugins.errors import InputError, MissingFileError
 from gen_plugins.serving import shared_files
 from gen_plugins.serving.shared_files import SharedFile
 from gen_plugins.serving.snapshots import Snapshot, version_of
@@ -114,9 +113,7 @@ class RecipeBook:
 def _outline(recipe: Recipe) -> Any:
     if recipe.outline or not recipe.digest:
         return recipe.outline
-    path = shared_files.folder() / recipe.file_name
-    with file_errors("read", path), open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return shared_files.mapped(recipe.file_name)
 
 
 def _find(recipe: Recipe) -> Snapshot:

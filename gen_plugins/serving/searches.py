@@ -10,10 +10,9 @@ from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.beam.query import Query
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
-from gen_plugins.serving.boosts import packed
+from gen_plugins.serving.boosts import Boost, Boosted, checked_boosts
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.steps import Steps
-from gen_plugins.trie.bonuses import bonuses_of
 
 MAX_BEAMS = 8192
 MAX_STEPPED_BEAMS = 1024  # As steps, every beam is a request.
@@ -29,6 +28,7 @@ class Engine(NamedTuple):
     refuses_steps: bool
     search_tokens: int  # The most that one search may run in the worker.
     most_requests: int | None  # The most that it will queue.
+    one_machine: bool  # Whether its workers can read this process's temporary files.
 
     def check_steps(self, what: str, reason: str) -> None:
         """Raise if nothing may run as steps. `reason` is why the worker cannot run `what`."""
@@ -50,15 +50,21 @@ class ServedSearch:
     """
 
     def __init__(
-        self, engine: Engine, constraint: Constraint, options: SearchOptions, boost: Any = None
+        self,
+        engine: Engine,
+        constraint: Constraint,
+        options: SearchOptions,
+        boost: Boost | None = None,
     ) -> None:
         check_widths(options)
         if constraint.matcher is not None:
             raise InputError(NOT_FOR_BEAMS)
         self.engine, self.constraint = engine, constraint
-        bonuses = bonuses_of(constraint.trie, boost, options.max_new_tokens)
-        self.query = Query(constraint.trie, options, bonuses)
-        self.packed_bonuses = None if bonuses is None else packed(bonuses, boost, constraint)
+        self.boosted = Boosted()
+        if boost is not None:
+            limit = options.max_new_tokens
+            self.boosted = boost.on(constraint, limit, one_machine=engine.one_machine)
+        self.query = Query(constraint.trie, options, self.boosted.bonuses)
         self.found: Found | None = None
         self.steps: Steps | None = None
         self.done = self.query.no_item_fits() is not None
@@ -70,7 +76,7 @@ class ServedSearch:
             self.take_steps(
                 f"it may run {self.cost:,} tokens, and search_tokens is {engine.search_tokens:,}"
             )
-        elif bonuses is not None and self.packed_bonuses is None:
+        elif self.boosted.bonuses and not self.boosted.packed:
             self.take_steps("its bonuses are too large to send")
 
     def take_steps(self, reason: str) -> None:
@@ -119,14 +125,21 @@ def search_arguments(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
     return {key: value for key, value in (arguments or {}).items() if key in SEARCH_ARGUMENTS}
 
 
-def with_arguments(options: SearchOptions, given: Mapping[str, Any]) -> tuple[SearchOptions, Any]:
-    """`options` as `search_arguments` change them, and the boost that those give."""
+def with_arguments(options: SearchOptions, given: Mapping[str, Any]) -> SearchOptions:
+    """`options` as `search_arguments` change them."""
     for name in given.keys() & _RENAMED.keys():
         raise InputError(f"{name} cannot be an extra argument: use {_RENAMED[name]}")
+    return replace(options, **{key: given[key] for key in given if key != "boost"})
+
+
+def boost_among(given: Mapping[str, Any], constraint: Constraint, engine: Engine) -> Boost:
+    """The boost of `search_arguments`, already worked out for a search with no tight limit."""
     boost = given.get("boost")
     if isinstance(boost, str) and boost.startswith("{"):  # Extra arguments cannot be nested.
         try:
             boost = json.loads(boost)
         except (RecursionError, ValueError) as error:
             raise InputError(f"boost is not valid JSON: {error!s:.200}") from None
-    return replace(options, **{key: given[key] for key in given if key != "boost"}), boost
+    (checked,) = checked_boosts(boost, [constraint], strict=False)
+    checked.on(constraint, None, one_machine=engine.one_machine)
+    return checked

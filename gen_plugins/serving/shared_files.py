@@ -5,6 +5,7 @@ crash. A file is named for its contents, and never changes.
 """
 
 import fcntl
+import mmap
 import os
 import shutil
 import stat
@@ -73,6 +74,12 @@ def folder() -> Path:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise FileError(f"{place} is not private to this user. Remove it, or set TMPDIR")
     return place
+
+
+def mapped(name: str) -> mmap.mmap:
+    """The contents of a file that some process holds. They stay readable after it is removed."""
+    with file_errors("read", path := folder() / name), open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def sweep() -> None:

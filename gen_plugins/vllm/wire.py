@@ -23,7 +23,7 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.plan import Plan
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.boosts import Packed
+from gen_plugins.serving.boosts import Boost, Packed
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.recipes import Recipe
 from gen_plugins.vllm import plugin
@@ -96,6 +96,7 @@ class Constrained:
     chat_template_kwargs: dict[str, Any] | None = None  # None unless the prompt is a chat.
     max_tokens: int | None = None  # What a limit that was left unset is raised to.
     search_arguments: dict[str, Any] | None = None  # Search options among its extra arguments.
+    boost: Boost | None = None  # Made from those, once for all of its prompts.
 
     def limit(self, max_tokens: int | None) -> int | None:
         return max_tokens and max(max_tokens, self.max_tokens or 0)
@@ -128,6 +129,8 @@ class Search(msgspec.Struct, frozen=True, tag=True, array_like=True):
     eos_token_ids: tuple[int, ...]
     options: SearchOptions
     bonuses: Packed | None = None
+    # Whether the worker may answer `busy`, in place of making other requests wait for the rules.
+    may_retry: bool = False
 
 
 class Score(Search, frozen=True, tag=True, array_like=True):
@@ -205,16 +208,20 @@ ANSWERED = -7  # Stands first in the logprob ids of a beam step that the worker 
 
 
 class SearchResult(msgspec.Struct, array_like=True):
-    """What a worker answers a `Search` with. Just one of the fields is set."""
+    """What a worker answers a `Search` with. Just one of the first four fields is set."""
 
     arrays: list[tuple[str, tuple[int, ...], bytes]] = []  # The dtype, shape and data of each.
     declined: str = ""  # Why the search must be run as steps.
     failed: str = ""
+    busy: bool = False  # Its rules are still being worked out, so it must be sent again.
+    nodes: int = 0  # How many tokens the model ran for it after the prompt,
+    passes: int = 0  # and in how many passes.
 
     @staticmethod
-    def with_arrays(arrays: Iterable[Array]) -> "SearchResult":
+    def with_arrays(arrays: Iterable[Array], nodes: int, passes: int) -> "SearchResult":
         """The fields of a search's `Found`, or a score's one array of log-probabilities."""
-        return SearchResult([(array.dtype.str, array.shape, array.tobytes()) for array in arrays])
+        packed = [(array.dtype.str, array.shape, array.tobytes()) for array in arrays]
+        return SearchResult(packed, nodes=nodes, passes=passes)
 
     def unpacked(self) -> list[Array]:
         return [np.frombuffer(data, kind).reshape(shape) for kind, shape, data in self.arrays]

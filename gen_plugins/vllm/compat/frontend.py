@@ -88,6 +88,7 @@ WITH_TRIES = (
     # An `AsyncLLM`'s
     Calls("vllm.renderers", "BaseRenderer.render_cmpl_async", "prompts"),
     Calls("vllm.renderers", "BaseRenderer.render_chat_async", "conversations"),
+    Calls("vllm.v1.engine.async_llm", "AsyncLLM.check_admission", "n"),
     Reads("vllm.v1.engine.async_llm", "AsyncLLM", "input_processor model_config renderer"),
     # Schemas
     Calls(

@@ -13,7 +13,7 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.beam.thinking import Think
 from gen_plugins.errors import InputError
-from gen_plugins.serving.boosts import checked_boosts
+from gen_plugins.serving.boosts import Boost, checked_boosts
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.requests import requests_of_each
 from gen_plugins.serving.scores import Candidates, candidates_of_each
@@ -38,7 +38,9 @@ def searches(
     constraints = front_end.resolver.resolve_each(requests_of_each(given["trie"], given, prompts))
     boosts = checked_boosts(given["boost"], constraints, strict=given["strict"])
 
-    def make(constraint: Constraint, own: SearchOptions, boost: Any, rendered: Rendered) -> Search:
+    def make(
+        constraint: Constraint, own: SearchOptions, boost: Boost, rendered: Rendered
+    ) -> Search:
         constrained = wire.Constrained(constraint, rendered.chat_template_kwargs)
         beams = Beams(front_end, constrained, rendered.prompt, own, boost, think)
         return beams if think is None else Thinking(beams, think, own.seed)

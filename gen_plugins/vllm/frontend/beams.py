@@ -11,7 +11,7 @@ from gen_plugins.beam.sampling import mixed_with_prompt, seeded
 from gen_plugins.beam.thinking import Think
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.boosts import checked_boosts
+from gen_plugins.serving.boosts import Boost
 from gen_plugins.serving.searches import ServedSearch, check_widths, with_arguments
 from gen_plugins.serving.steps import Answer
 from gen_plugins.vllm import wire
@@ -33,7 +33,7 @@ class Beams(ServedSearch, TreeJob):
         constrained: wire.Constrained,
         prompt: Any,
         options: SearchOptions,
-        boost: Any = None,
+        boost: Boost | None = None,
         think: Think | None = None,
     ) -> None:
         check_searchable(front_end, options)
@@ -75,7 +75,7 @@ class Beams(ServedSearch, TreeJob):
 
     def message(self) -> wire.Search:
         recipe, eos = self.constraint.recipe, self.engine.eos_token_ids
-        return wire.Search(recipe, eos, self.query.options, self.packed_bonuses)
+        return wire.Search(recipe, eos, self.query.options, self.boosted.packed, self.may_retry)
 
     def take_arrays(self, arrays: list[Array]) -> None:
         self.found, self.done = Found(*arrays), True
@@ -94,15 +94,14 @@ class Beams(ServedSearch, TreeJob):
         return list(zip(self.hits(), tokens, strict=True))
 
 
-def rules_of(params: Any, constrained: wire.Constrained) -> tuple[SearchOptions, Any]:
-    """The options and the boost of vLLM's `BeamSearchParams`, and of its extra arguments."""
+def options_of(params: Any, constrained: wire.Constrained) -> SearchOptions:
+    """The options of vLLM's `BeamSearchParams`, and of its extra arguments."""
     options = SearchOptions(
         num_beams=params.beam_width,
         max_new_tokens=constrained.limit(params.max_tokens),
         length_penalty=params.length_penalty,
     )
-    options, boost = with_arguments(options, constrained.search_arguments or {})
-    return options, checked_boosts(boost, [constrained.constraint], strict=False)[0]
+    return with_arguments(options, constrained.search_arguments or {})
 
 
 def check_searchable(front_end: FrontEnd, options: SearchOptions) -> None:

@@ -45,7 +45,7 @@ class FrontEnd:
         self.resolver = Resolver(
             store,
             model,
-            one_machine=_is_one_machine(config.parallel_config),
+            one_machine=(one_machine := _is_one_machine(config.parallel_config)),
             grammars=_grammars(config),
         )
         store.start(model.check, settings.reload_interval)
@@ -67,6 +67,7 @@ class FrontEnd:
             settings.beams == "worker",
             settings.search_tokens,
             config.scheduler_config.max_num_queued_reqs,
+            one_machine,
         )
         self.line = Line(settings.search_tokens)
         parallel = config.parallel_config

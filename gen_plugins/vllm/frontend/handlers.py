@@ -1,5 +1,6 @@
 """The server's handlers of completions, chat and responses. Only they apply the default trie."""
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -10,7 +11,7 @@ from gen_plugins.errors import InputError
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
 from gen_plugins.patterns.schemas import as_text
 from gen_plugins.serving.requests import Schema, TrieRequest, check_options
-from gen_plugins.serving.searches import search_arguments
+from gen_plugins.serving.searches import boost_among, search_arguments
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import StructuredOutputsParams
 from gen_plugins.vllm.frontend import arguments, tools
@@ -88,7 +89,10 @@ async def _resolve(
     if not constraint.matcher and all(given.get(name) is None for name in _LIMITS):
         enough = constraint.trie.max_length + 1
         limit = min(enough, serving.override_max_tokens or enough)
-    return wire.Constrained(constraint, chat, limit, search_arguments(extra))
+    given, boost = search_arguments(extra), None
+    if wants_beams and "boost" in given:
+        boost = await asyncio.to_thread(boost_among, given, constraint, front_end.engine)
+    return wire.Constrained(constraint, chat, limit, given, boost)
 
 
 def _schemas_of_tools(request: Any) -> list[dict[str, Any]]:

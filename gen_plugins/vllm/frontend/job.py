@@ -15,6 +15,7 @@ from gen_plugins.vllm.frontend.front_end import FrontEnd
 from gen_plugins.vllm.log import logger
 
 Request = tuple[Any, SamplingParams]  # A rendered prompt, and its parameters.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5  # Seconds. Each pause is twice the one before.
 
 
 class Interrupted(GenPluginsError, RuntimeError):
@@ -37,6 +38,9 @@ class Job(ABC):
     done: bool
     cost: int  # The most tokens that its next request makes the worker run at one go.
     followers: Sequence["Job"] = ()
+    # Its owner sets this if other requests share the engine. The worker may then ask for a `pause`,
+    # which is the seconds to wait before the next requests.
+    may_retry, pause = False, 0.0
 
     def __init__(self, front_end: FrontEnd, prompt: Any) -> None:
         if prompt["type"] == "embeds":
@@ -96,6 +100,7 @@ class TreeJob(Job):
     """A search or a score. It is offered to the worker whole, and otherwise runs as `steps`."""
 
     steps: Any
+    nodes = passes = 0  # How many tokens the model has run after the prompt, in how many passes.
     _has_stepped = False
 
     @abstractmethod
@@ -122,6 +127,8 @@ class TreeJob(Job):
             asked = [(tail, wire.BeamStep(*own)) for tail, own in self.steps.questions()]
             metrics.STEPPED.inc(not self._has_stepped)
             self._has_stepped = True
+            if count := sum(bool(tail) for tail, _ in asked):
+                self.nodes, self.passes = self.nodes + count, self.passes + 1
         requests = []
         for tail, ours in asked:
             requests.append(self.request(tail, max_tokens=1, temperature=0.0, flat_logprobs=True))
@@ -140,6 +147,8 @@ class TreeJob(Job):
 
     def _take_result(self, result: wire.SearchResult | None) -> None:
         """Whatever one worker answers, the next search is offered to the workers again."""
+        is_busy = result is not None and result.busy
+        self.pause = min(2 * self.pause or _FIRST_PAUSE, _LONGEST_PAUSE) if is_busy else 0.0
         if result is None:
             _warn_once(
                 "A search came back without a result, so it runs as steps. See the worker's log"
@@ -149,7 +158,8 @@ class TreeJob(Job):
             self.take_steps(result.declined)
         elif result.failed:
             raise Interrupted("error", result.failed)
-        else:
+        elif not is_busy:
+            self.nodes, self.passes = self.nodes + result.nodes, self.passes + result.passes
             self.take_arrays(result.unpacked())
 
 

@@ -11,7 +11,7 @@ from gen_plugins.beam.options import check_count
 from gen_plugins.beam.query import warn_if_nothing_fits
 from gen_plugins.errors import InputError
 from gen_plugins.serving.requests import check_options
-from gen_plugins.serving.searches import search_arguments
+from gen_plugins.serving.searches import boost_among, search_arguments
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import (
     BeamSearchOutput,
@@ -22,7 +22,7 @@ from gen_plugins.vllm.compat import (
 from gen_plugins.vllm.frontend import arguments, batches, prompts, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beam_text import logprobs_of
-from gen_plugins.vllm.frontend.beams import Beams, refuse_other_constraints, rules_of
+from gen_plugins.vllm.frontend.beams import Beams, options_of, refuse_other_constraints
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of, required_front_end
 from gen_plugins.vllm.frontend.job import Job
 from gen_plugins.vllm.frontend.refusals import refusals
@@ -76,7 +76,8 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
         check_options(params)
         extra = search_arguments(getattr(params, "extra_args", None))
         constrained = wire.Constrained(constraint, search_arguments=extra)
-        rules, rendered = rules_of(params, constrained), llm._preprocess_cmpl(given["prompts"])
+        rules = options_of(params, constrained), boost_among(extra, constraint, front_end.engine)
+        rendered = llm._preprocess_cmpl(given["prompts"])
         searches = [Beams(front_end, constrained, prompt, *rules) for prompt in rendered]
     loras = _per_prompt("LoRA requests", given.get("lora_request"), len(rendered))
     priorities = _per_prompt("priorities", given.get("priority") or 0, len(rendered))

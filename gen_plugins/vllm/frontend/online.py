@@ -1,7 +1,10 @@
 """Runs jobs on an `AsyncLLM`: for a server's routes, and for `search_async`."""
 
+import asyncio
+import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from gen_plugins.beam.hits import Hit
@@ -11,7 +14,7 @@ from gen_plugins.serving.line import all_or_none
 from gen_plugins.serving.resolver import run_aside
 from gen_plugins.vllm.frontend import batches, metrics, prompts
 from gen_plugins.vllm.frontend.front_end import required_front_end
-from gen_plugins.vllm.frontend.job import Interrupted, Job
+from gen_plugins.vllm.frontend.job import Interrupted, Job, TreeJob
 from gen_plugins.vllm.frontend.refusals import refusals
 from gen_plugins.vllm.log import logger
 
@@ -48,12 +51,22 @@ async def run(
 
     Args:
         passed_on: Goes to each request: the LoRA, the priority and so on.
+
+    Raises:
+        QueueOverflowError: vLLM's own, if its requests and our line together have reached
+            `--max-num-queued-reqs`. A batch is let in or turned away whole.
     """
-    request_id = request_id or f"trie-{uuid.uuid4().hex}"
+    engine.check_admission(jobs[0].front_end.line.waiting + 1)
+    name, start = request_id or f"trie-{uuid.uuid4().hex}", time.monotonic()
+
+    async def timed(job: Job) -> None:
+        await _run(engine, job, dict(passed_on), name)
+        metrics.SECONDS.observe(time.monotonic() - start)
+
     try:
-        await all_or_none(_run(engine, job, dict(passed_on), request_id) for job in jobs)
+        await all_or_none(map(timed, jobs))
     except Interrupted as error:
-        logger.error("The search or score of %s was interrupted: %s", request_id, error)
+        logger.error("The search or score of %s was interrupted: %s", name, error)
         metrics.ERRORS.labels("interrupted").inc()
         raise
 
@@ -65,11 +78,24 @@ async def _run(engine: Any, job: Job, passed_on: dict[str, Any], request_id: str
         name = f"{request_id}-beam-{uuid.uuid4().hex[:16]}"
         return [each async for each in engine.generate(prompt, params, name, **passed_on)][-1]
 
+    job.may_retry, waited = True, 0.0
     while not job.done:
         if ranks and passed_on.get("data_parallel_rank") is None and job.repeats_prompt:
             passed_on["data_parallel_rank"] = next(ranks)
-        async with line.turn(job.cost):
-            outputs = await all_or_none(last_output(*each) for each in job.requests())
+        with ExitStack() as gauges:
+            gauges.enter_context(metrics.WAITING.track_inprogress())
+            start = time.monotonic()
+            if job.pause:
+                await asyncio.sleep(job.pause)
+            async with line.turn(job.cost):
+                waited += time.monotonic() - start
+                gauges.close()
+                gauges.enter_context(metrics.RUNNING.track_inprogress())
+                outputs = await all_or_none(last_output(*each) for each in job.requests())
         with refusals():
             job.advance(outputs)
+    if isinstance(job, TreeJob):
+        metrics.LINE_SECONDS.observe(waited)
+        metrics.NODES.observe(job.nodes)
+        metrics.PASSES.observe(job.passes)
     await all_or_none(_run(engine, each, dict(passed_on), request_id) for each in job.followers)

@@ -13,7 +13,7 @@ from gen_plugins.vllm.compat import CompletionOutput, RequestOutput
 from gen_plugins.vllm.frontend import online
 from gen_plugins.vllm.frontend.batches import Search
 from gen_plugins.vllm.frontend.beam_text import logprobs_of, text_after
-from gen_plugins.vllm.frontend.beams import Beams, rules_of
+from gen_plugins.vllm.frontend.beams import Beams, options_of
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.handlers import refuse_wrapped_answer
 from gen_plugins.vllm.frontend.job import Interrupted
@@ -33,9 +33,9 @@ def beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs
     )
     wants_logprobs = request.logprobs is not None and request.logprobs is not False
     with refusals():
-        options, boost = rules_of(params, constrained)
+        options = options_of(params, constrained)
         think = _one_thought(front_end, constrained, prompt, options, request, params.temperature)
-        beams = Beams(front_end, constrained, prompt, options, boost, think)
+        beams = Beams(front_end, constrained, prompt, options, constrained.boost, think)
         refuse_if_nothing_fits(beams)
         job = think and Thinking(beams, think, request.seed, with_logprobs=wants_logprobs)
     # The rest go to each request, as vLLM's own beam search passes them.

@@ -42,6 +42,7 @@ class Scores(ServedScore, TreeJob):  # type: ignore[misc]  # Its state is in pro
             constraint.recipe,
             self.engine.eos_token_ids,
             options,
+            may_retry=self.may_retry,
             ends=ends.astype(np.int32).tobytes(),
             nodes=nodes,
             depth=longest - 1,

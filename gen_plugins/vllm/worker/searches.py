@@ -7,7 +7,8 @@ vLLM sizes its cache to fill the device, and leaves free only what it measured a
 memory that searches will need is taken before it measures.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,25 +16,28 @@ import numpy as np
 import torch
 
 from gen_plugins.beam.bounds import rounding_of
+from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.kernels.device import UploadCache, fetch, send
-from gen_plugins.rows.arrays import Ragged
+from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.score import run_scores
 from gen_plugins.runtime.search import run_search
+from gen_plugins.serving.rules_aside import Rules, RulesAside
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.settings import Settings
 from gen_plugins.vllm.worker import ranks
 from gen_plugins.vllm.worker.device_tries import RECIPES, DeviceTries
-from gen_plugins.vllm.worker.runner import Prompt, WorkerRunner
+from gen_plugins.vllm.worker.runner import Head, Prompt, WorkerRunner
 from gen_plugins.vllm.worker.sampler import MESSAGES
 from gen_plugins.vllm.worker.startup import SEARCHES
 from gen_plugins.vllm.worker.tree_model import TreeModel
 
 # The default shares of the device's memory: for the nodes' slots, and for logits and ranking.
 _NODE_SHARE, _WORKING_SHARE, _MOST_WORKING_BYTES = 0.02, 0.01, 512 << 20
+_RULES_SECONDS = 0.025  # How long a step waits for the rules of all of its searches.
 
 
 class _Job(NamedTuple):
@@ -42,6 +46,24 @@ class _Job(NamedTuple):
     eos_token_ids: tuple[int, ...]
     slots: int  # The most that it needs, without looking ahead.
     score: wire.Score | None  # None for a search.
+
+
+class _CountingRunner(WorkerRunner):
+    """Counts the nodes and the passes of each prompt, for the front end's metrics."""
+
+    def __init__(self, model: TreeModel, prompts: Sequence[Prompt], *rest: Any) -> None:
+        super().__init__(model, prompts, *rest)
+        self._nodes, self._passes = np.zeros((2, len(prompts)), np.int64)
+
+    def run_nodes(self, nodes: NodeBatch, head: Head) -> Iterator[torch.Tensor]:
+        counts = np.bincount(nodes.prompts, minlength=len(self._nodes))
+        self._nodes += counts
+        self._passes += counts > 0
+        return super().run_nodes(nodes, head)
+
+    def result(self, prompt: int, arrays: Iterable[Array]) -> wire.SearchResult:
+        nodes, passes = int(self._nodes[prompt]), int(self._passes[prompt])
+        return wire.SearchResult.with_arrays(arrays, nodes, passes)
 
 
 def sample_tokens(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +121,7 @@ class Searches:
         size = min(budget.share_of_device(device, _WORKING_SHARE), _MOST_WORKING_BYTES)
         self._working, self._has_slots = budget.Reserve(size, device), False
         self._uploads = UploadCache(device, size // 4)  # It comes out of the working memory.
+        self._rules = RulesAside()
         self.take_memory()
 
     def take_memory(self) -> None:
@@ -129,22 +152,30 @@ class Searches:
         finally:
             self._working.take_back(self._uploads.nbytes)
 
-    def runner_for(self, prompts: Sequence[Prompt], keeps: Any = None) -> WorkerRunner:
-        runner = WorkerRunner(self.model, prompts, self._working.size, keeps)
+    def runner_for(self, prompts: Sequence[Prompt], keeps: Any = None) -> _CountingRunner:
+        runner = _CountingRunner(self.model, prompts, self._working.size, keeps)
         runner.uploads = self._uploads
         return runner
 
     def run(self, ready: Sequence[tuple[Prompt, wire.Search]]) -> dict[str, wire.SearchResult]:
         """The result of each, by request id. It raises nothing, as that would stop the engine."""
-        prepared = [self._prepare(*each) for each in ready]
+        rules = [
+            self._rules.start(RECIPES, each.recipe, each.bonuses, each.options.max_new_tokens)
+            for _, each in ready
+        ]
+        wait(rules, _RULES_SECONDS if all(each.may_retry for _, each in ready) else None)
+        prepared = [self._prepare(*each, own) for each, own in zip(ready, rules, strict=True)]
         results: dict[str, wire.SearchResult] = {}
         # Any searches can share their passes. Scores can if they have the same options.
         groups: dict[object, list[_Job]] = {}
-        declined = ranks.highest([isinstance(job, str) for job in prepared])
-        for (prompt, _), job, by_any_rank in zip(ready, prepared, declined, strict=True):
-            if isinstance(job, str) or by_any_rank:
+        # A search runs only if every rank is ready for it.
+        states = ranks.highest([2 if isinstance(job, str) else job is None for job in prepared])
+        for (prompt, _), job, state in zip(ready, prepared, states, strict=True):
+            if isinstance(job, str) or state == 2:
                 reason = job if isinstance(job, str) else "another rank cannot run it"
                 results[prompt.request_id] = wire.SearchResult(declined=reason)
+            elif job is None or state:
+                results[prompt.request_id] = wire.SearchResult(busy=True)
             else:
                 groups.setdefault(job.score and job.query.options, []).append(job)
         with self.working():
@@ -153,16 +184,19 @@ class Searches:
                     results |= self._run_safely([jobs[number] for number in wave])
         return results
 
-    def _prepare(self, prompt: Prompt, search: wire.Search) -> _Job | str:
-        """The job, or why it must fall back to a request for each beam and token."""
+    def _prepare(
+        self, prompt: Prompt, search: wire.Search, rules: Future[Rules]
+    ) -> _Job | str | None:
+        """The job, or why it must fall back to steps. None while its rules are being worked out."""
         if not self._has_slots:
             return "the worker has no memory for searches"
+        if not rules.done():
+            return None
         try:
-            recipe, limit = search.recipe, search.options.max_new_tokens
+            trie, bonuses = rules.result()
             if self._tries is not None:
-                self._tries.upload_served(recipe)
-            bonuses = search.bonuses and search.bonuses.unpacked(RECIPES, recipe, limit)
-            query = Query(RECIPES.get(recipe), search.options, bonuses or None)
+                self._tries.upload_served(search.recipe)
+            query = Query(trie, search.options, bonuses)
             score = search if isinstance(search, wire.Score) else None
             slots = score.nodes if score else query.most_nodes(search.eos_token_ids)
         except Exception as error:
@@ -196,7 +230,7 @@ class Searches:
         return {
             job.prompt.request_id: wire.SearchResult(failed=failure)
             if (failure := search.failure(number))
-            else wire.SearchResult.with_arrays(search.found(number))
+            else runner.result(number, search.found(number))
             for number, job in enumerate(wave)
         }
 
@@ -213,6 +247,6 @@ class Searches:
         with runner.waiting():
             each = np.split(fetch(logprobs), np.cumsum(list(map(len, ends)))[:-1])
         return {
-            job.prompt.request_id: wire.SearchResult.with_arrays([own])
-            for job, own in zip(wave, each, strict=True)
+            job.prompt.request_id: runner.result(number, [each[number]])
+            for number, job in enumerate(wave)
         }

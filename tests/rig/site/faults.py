@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import json
 import os
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 HELD = "This list's build waits"  # As the first string of a choice.
+HELD_WHERE = {"price": {"$lt": 0.4321}}  # A worker waits before it works this filter out.
 CURSED_LENGTH = 13  # Attention after a prompt of this length raises, on the second rank alone.
 
 
@@ -79,14 +81,24 @@ def _taking_novel(found, note):
 def _on_request(folder):
     from gen_plugins.kernels.attention import torch_twin
     from gen_plugins.serving.choices import ChoiceBuilder
+    from gen_plugins.serving.recipes import RecipeBook
 
     build, attend = ChoiceBuilder.build, torch_twin.attend
+    matching = RecipeBook.matching
+
+    def hold():
+        Path(folder, "held").touch()
+        _wait(lambda: not Path(folder, "held").exists())
 
     def held(builder, strings):
         if strings[0] == HELD:
-            Path(folder, "held").touch()
-            _wait(lambda: not Path(folder, "held").exists())
+            hold()
         return build(builder, strings)
+
+    def held_filter(book, recipe):
+        if recipe.where == json.dumps(HELD_WHERE):
+            hold()
+        return matching(book, recipe)
 
     def cursed(queries, layer, tree, out):
         from vllm.distributed import get_tp_group
@@ -96,11 +108,12 @@ def _on_request(folder):
         attend(queries, layer, tree, out)
 
     ChoiceBuilder.build, torch_twin.attend = held, cursed
+    RecipeBook.matching = held_filter
 
 
 @contextmanager
 def held_build(folder):
-    """Yields a function that waits for a build of `HELD` to begin. It ends when the block does."""
+    """Yields a function that waits for work on `HELD` or `HELD_WHERE`, which the block holds up."""
     try:
         yield lambda: _wait(Path(folder, "held").exists)
     finally:

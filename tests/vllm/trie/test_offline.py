@@ -23,6 +23,7 @@ from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
 from gen_plugins.kernels.attention import torch_twin
+from gen_plugins.serving import boosts, shared_files
 from gen_plugins.serving.requests import TrieRequest
 from gen_plugins.serving.snapshots import Snapshot
 from gen_plugins.vllm import score, search, wire
@@ -224,6 +225,21 @@ def test_each_prompt_has_its_own_rules(llm, world):
     for prompt, hits, own in zip("abcd", found, kept, strict=True):
         trie = world.tries["default"].filter(include=own)
         assert_as_transformers(world, [hits], trie, prompt, max_new_tokens=6)
+
+
+def test_one_boost_is_worked_out_and_sent_once_for_all_prompts(llm, world, monkeypatch):
+    sizes, send = [], wire._encoded
+    monkeypatch.setattr(
+        wire, "_encoded", lambda ours: sizes.append(len(data := send(ours))) or data
+    )
+    options = {"num_beams": 2, "boost": {n: n % 7 for n in range(5000)}}
+    with (
+        patch.object(boosts, "bonuses_of", wraps=boosts.bonuses_of) as made,
+        patch.object(shared_files, "mapped", wraps=shared_files.mapped) as read,
+    ):
+        found = search(llm, "wide", ["a", "bb", "ccc"], **options)
+    assert_as_transformers(world, found, "wide", ["a", "bb", "ccc"], **options)
+    assert (made.call_count, read.call_count) == (1, 1) and 0 < max(sizes) < 1000
 
 
 def test_a_bad_rule_names_its_prompt(llm):

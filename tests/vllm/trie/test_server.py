@@ -4,15 +4,17 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 
+import numpy as np
 import openai
 import psutil
 import pytest
 
 from gen_plugins import Trie
 from tests.rig import serve
-from tests.rig.site.faults import HELD, held_build
+from tests.rig.site.faults import HELD, HELD_WHERE, held_build
 from tests.vllm.trie.patterns import (
     CITY,
     TRIP,
@@ -49,7 +51,7 @@ def server(world):
     flags = "--config", config, "--api-key", "none", "--guided-decoding-trie-routes"
     flags += "--middleware", "trainer.middleware", "--worker-extension-cls", "trainer.Extension"
     env = {"RIG_FAULTS": str(world.folder)}
-    with serve(world.model, *flags, env=env, max_num_seqs=64) as started:
+    with serve(world.model, *flags, env=env, max_num_seqs=64, max_num_queued_reqs=512) as started:
         yield started
 
 
@@ -526,6 +528,17 @@ def test_100000_choices_are_built_aside(server, world, path, field):
     assert re.search(r'"text": "(.*?)"', json.dumps(answer.result()))[1] in many
 
 
+def test_a_worker_works_a_new_where_out_beside_its_steps(server, world):
+    stepped = metric(server, "gen_plugins_trie_stepped_searches_total")
+    with ThreadPoolExecutor(1) as pool, held_build(world.folder) as wait_until_held:
+        answer = pool.submit(assert_rules_are_kept, server, world, {"where": HELD_WHERE})
+        wait_until_held()
+        assert call(server, "/v1/trie/search", {"prompt": PROMPT}, timeout=60)[0] == 200
+        assert not answer.done()
+    answer.result()
+    assert metric(server, "gen_plugins_trie_stepped_searches_total") == stepped
+
+
 def test_a_large_list_is_held_once_whatever_n(server):
     engines = psutil.Process(server.pid).children(recursive=True)
     many = [f"{n * 7919 % 100_003} is the number of an item in the shop" for n in range(100_000)]
@@ -658,3 +671,40 @@ def test_bench_loads_the_search_route_and_counts_its_errors(server):
     result = bench("--api-key", "none", "--requests", "1", "-n", "2", "--body", '{"exact": true}')
     assert "latency, p99" in result.stdout and result.exit_code == 0
     assert "--api-key" in str(bench("--api-key", "wrong").exception)
+
+
+def test_histograms_count_each_search_s_time_nodes_and_passes(server):
+    def totals():
+        names = "nodes_sum", "passes_sum", "seconds_count", "line_seconds_count", "seconds_sum"
+        return np.array([metric(server, f"gen_plugins_trie_search_{name}") for name in names])
+
+    before, start = totals(), time.monotonic()
+    body = {"prompts": ["a", "b"], "trie": "million", "num_beams": 40, "max_new_tokens": 4}
+    call(server, "/v1/trie/search", body)
+    *counts, seconds = totals() - before
+    assert counts == [2 * 3 * 40, 2 * 3, 2, 2] and 0 < seconds < 2 * (time.monotonic() - start)
+
+
+def test_the_gauges_show_the_line_and_a_full_one_turns_searches_away(server):
+    def gauges():
+        return [metric(server, f"gen_plugins_trie_searches_{n}") for n in ("waiting", "running")]
+
+    def wait_for(condition):
+        deadline = time.monotonic() + 60
+        while not condition(*gauges()):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    # Each counts for more than half of search_tokens, so they run one at a time.
+    body = {"prompts": ["a"] * 600, "trie": "million", "num_beams": 1, "max_new_tokens": 4}
+    body |= {"exact": True, "max_nodes": 33_000, "boost": {"0": 1000}}
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as client:
+        client.request(
+            "POST", "/v1/trie/search", json.dumps(body), {"Authorization": "Bearer none"}
+        )
+        wait_for(lambda waiting, running: waiting > 512 and running == 1)
+        for path, more in ("trie/search", {}), ("trie/score", {}), ("completions", BEAMS):
+            status, reply = call(server, f"/v1/{path}", {"prompt": PROMPT} | more)
+            assert status == 503 and "currently busy" in reply["error"]["message"]
+    wait_for(lambda *both: not any(both))
+    assert call(server, "/v1/trie/search", {"prompt": PROMPT})[0] == 200

@@ -1,0 +1,49 @@
+"""Works out a search's `where` and bonuses in a worker's threads, while its steps go on."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from cachetools import TTLCache
+
+from gen_plugins.serving.boosts import Packed
+from gen_plugins.serving.recipes import Recipe, RecipeBook
+from gen_plugins.trie.bonuses import Bonuses
+from gen_plugins.trie.trie import Trie
+
+_IDLE_SECONDS = 5  # Longer than a front end waits before it asks again.
+
+
+class Rules(NamedTuple):
+    trie: Trie
+    bonuses: Bonuses | None
+
+
+class RulesAside:
+    """Searches with the same rules share one result. Only the engine's own thread may call it."""
+
+    def __init__(self) -> None:
+        self._started = TTLCache[object, Future[Rules]](8192, _IDLE_SECONDS)
+        self._threads = ThreadPoolExecutor(4, "trie-rules")
+
+    def start(
+        self, recipes: RecipeBook, recipe: Recipe, packed: Packed | None, limit: int | None
+    ) -> Future[Rules]:
+        """The rules of a search with this `limit`. Only a `where` or bonuses need a thread."""
+
+        def make() -> Rules:
+            return Rules(recipes.get(recipe), packed and packed.unpacked(recipes, recipe, limit))
+
+        self._started.expire()  # An idle entry would keep an old version of its trie mapped.
+        if not recipe.where and packed is None:
+            future = Future[Rules]()
+            try:
+                future.set_result(make())
+            except Exception as error:
+                future.set_exception(error)
+            return future
+        # A limit matters only to the arrays of an attribute, which are made here.
+        key = recipe.key, packed and (packed.name, packed.attribute, packed.attribute and limit)
+        future = self._started.pop(key, None) or self._threads.submit(make)
+        if not future.done() or future.exception() is None:  # A failure is reported only once.
+            self._started[key] = future
+        return future
