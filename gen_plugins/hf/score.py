@@ -103,7 +103,7 @@ def _chosen(tries: list[Trie], items: Any, *, narrow: bool) -> list[tuple[Trie, 
         if (key := (id(trie), id(ids))) not in made:
             if ids is not None:
                 view_of(trie).check_known(ids, "items")
-            own = trie.filter(include=ids) if narrow and ids else trie
+            own = trie.filter(include=ids) if narrow and ids else trie  # type: ignore[arg-type]
             made[key] = own, view_of(own).ends(ids)
         chosen.append(made[key])
     return chosen

@@ -43,7 +43,7 @@ class RulesAside:
             return future
         # A limit matters only to the arrays of an attribute, which are made here.
         key = recipe.key, packed and (packed.name, packed.attribute, packed.attribute and limit)
-        future = self._started.pop(key, None) or self._threads.submit(make)
-        if not future.done() or future.exception() is None:  # A failure is reported only once.
-            self._started[key] = future
+        future = self._started[key] = self._started.get(key) or self._threads.submit(make)
+        if future.done() and future.exception() is not None:  # The next search tries again.
+            del self._started[key]
         return future

@@ -88,7 +88,7 @@ def _candidates(
 ) -> Candidates:
     walk = Walk(constraint.trie, engine.eos_token_ids if options.score_eos else ())
     of_each = view_of(constraint.trie).ends(ids)
-    ends, places = np.unique(of_each.values, return_inverse=True)
+    ends, unique = np.unique(of_each.values, return_inverse=True)
     # The node where a sequence ends is run only for the sake of EOS.
     paths = walk.paths(ends if walk.eos else walk.parents(ends))
     order, cuts = _cut(paths, engine.search_tokens)
@@ -97,7 +97,7 @@ def _candidates(
         for own in (order[first:end] for first, end in pairwise(cuts))
         if len(own)
     ]
-    places = Ragged(np.argsort(order)[places], of_each.starts)
+    places = Ragged(np.argsort(order)[unique], of_each.starts)
     return Candidates(constraint, options, parts, places, int(paths.lengths.max(initial=0)) + 1)
 
 
@@ -127,7 +127,8 @@ class ServedScore:
         self.engine, self.candidates = engine, candidates
         self.query = Query(candidates.constraint.trie, candidates.options)
         self._logprobs: list[Array] = []  # For each part that is done.
-        self._why_steps, self._steps = engine.why_steps, None
+        self._why_steps = engine.why_steps
+        self._steps: ScoreSteps | None = None
         if max((part.nodes for part in candidates.parts), default=0) > engine.search_tokens:
             self.take_steps(f"one item has more tokens than search_tokens, {engine.search_tokens}")
 

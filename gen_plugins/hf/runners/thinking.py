@@ -45,7 +45,7 @@ def run_thoughts(
         found = None
         if isinstance(runner, TreeRunner) and runner.look_ahead is not None:
             search = BeamSearch(each, eos, rounding_of(runner.dtype))
-            run_search(search, AfterThoughts(runner, thoughts, keeps=search.is_exact.any()))
+            run_search(search, AfterThoughts(runner, thoughts, keeps=any(search.is_exact)))
             found = [search.found(number) for number in range(len(each))]
     del runner  # With its cache.
     if found is None:

@@ -15,7 +15,7 @@ from gen_plugins.vllm.frontend.front_end import FrontEnd
 from gen_plugins.vllm.frontend.job import TreeJob
 
 
-class Scores(ServedScore, TreeJob):  # type: ignore[misc]  # Its state is in properties.
+class Scores(ServedScore, TreeJob):  # type: ignore[override]  # Its state is in properties.
     """The job of scoring candidates after a prompt. When it is done, `scores()` has the values."""
 
     def __init__(self, front_end: FrontEnd, candidates: Candidates, prompt: Any) -> None:
