@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from gen_plugins import Trie
+from gen_plugins import Trie, hf
 from tests.rig import serve
 from tests.vllm.trie.conftest import PLUGINS
 from tests.vllm.trie.patterns import TRIP, assert_is_trip, without_spaces
@@ -123,12 +123,15 @@ def test_the_trie_binds_the_answer_and_not_the_thinking(server):
 def test_chat_beams_think_once_and_then_search(server, world, limit, length):
     body = {"messages": [{"role": "user", "content": "Hi"}], "use_beam_search": True, "n": 3}
     body |= {"chat_template_kwargs": {"enable_thinking": True}, "logprobs": True, "top_logprobs": 1}
+    body |= {"seed": 0, "return_token_ids": True}
     status, reply = call(server, "/v1/chat/completions", body | limit)
     assert status == 200, reply
     (thought,) = {choice["message"]["reasoning"] for choice in reply["choices"]}
-    prompt = f"user: Hi\nassistant:<think>{thought}</think>"
+    ids = reply["choices"][0]["token_ids"][: length + 1]
+    assert world.tokenizer.decode(ids) == f"{thought}</think>"
     answers = [choice["message"]["content"] for choice in reply["choices"]]
-    assert answers == world.texts("default", prompt, num_beams=3)
+    prompts, trie = [reply["prompt_token_ids"] + ids], world.tries["default"]
+    assert answers == [hit.items[0] for hit in hf.search(world.twin, trie, prompts, num_beams=3)[0]]
     entries = reply["choices"][0]["logprobs"]["content"]
     assert "".join(entry["token"] for entry in entries) == f"{thought}</think>{answers[0]}"
     assert [entry["logprob"] < 0 for entry in entries[: length + 1]] == [True] * length + [False]
