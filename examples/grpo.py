@@ -7,12 +7,20 @@ notices neither:
 - The trainer's log-probabilities are the sampler's: over the allowed tokens, not the vocabulary.
 
 The second takes an override of a private method, which another release of TRL may change.
+
+Rollouts come from transformers or, with `--vllm`, from a vLLM engine in this process, which is
+given the trainer's weights before each step.
 """
 
+import argparse
+import copy
+import json
 import os
 import tempfile
+from functools import partial
 
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # So that weights are handed over as they are.
 
 import numpy as np
 import torch
@@ -24,8 +32,16 @@ from trl import GRPOConfig, GRPOTrainer
 from gen_plugins import Trie
 from gen_plugins.hf import TrieLogitsProcessor
 from gen_plugins.kernels import token_logprobs
+from gen_plugins.vllm import search
 
-AISLES, CODES, PRODUCTS, STEPS = 8, 32, 500, 120
+parser = argparse.ArgumentParser()
+parser.add_argument("--steps", type=int, default=120)
+parser.add_argument(
+    "--vllm", nargs="?", const={}, type=json.loads, help="any arguments for vllm.LLM, as JSON"
+)
+arguments = parser.parse_args()
+
+AISLES, CODES, PRODUCTS, STEPS = 8, 32, 500, arguments.steps
 set_seed(0)
 
 levels = [[f"<{level}_{code}>" for code in range(CODES)] for level in "abc"]
@@ -43,9 +59,12 @@ config = LlamaConfig(
     intermediate_size=128,
     num_hidden_layers=2,
     num_attention_heads=4,
+    head_dim=16 if arguments.vllm is None else 32,  # Not all of vLLM's backends take fewer.
     eos_token_id=EOS,
     pad_token_id=tokenizer.pad_token_id,
 )
+policy = LlamaForCausalLM(config)
+untrained = copy.deepcopy(policy)
 valid, rewards, gaps = [], [], []
 
 
@@ -74,6 +93,36 @@ def rollout(prompts, trainer):
     }
 
 
+def start_vllm(folder):
+    from vllm import LLM
+
+    policy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    trie.save(path := f"{folder}/products.trie")
+    settings = {"gen_plugins": {"tries": {"products": path}}}
+    return LLM(folder, additional_config=settings, **{"dtype": "float32"} | arguments.vllm)
+
+
+def rollout_with_vllm(llm, prompts, trainer):
+    """The same samples from vLLM. A search of one beam that samples is one independent draw."""
+    llm.apply_model(lambda model: model.load_weights(trainer.model.state_dict().items()))
+    llm.reset_prefix_cache()  # What it holds was computed with the old weights.
+    found = search(
+        llm,
+        "products",
+        prompts,
+        num_beams=1,
+        do_sample=True,
+        renormalize=True,  # So `token_logprobs` are over the allowed tokens, as the trainer's are.
+        seed=np.random.randint(2**31, size=len(prompts)),  # One seed would give a group one draw.
+    )
+    return {
+        "prompt_ids": tokenizer(prompts).input_ids,
+        "completion_ids": [[*hit.token_ids, EOS] for (hit,) in found],
+        "logprobs": [hit.token_logprobs for (hit,) in found],
+    }
+
+
 def in_the_aisle(completion_ids, aisle, **_):
     found = [trie.lookup(tokens[:-1]) for tokens in completion_ids]
     valid.extend(map(bool, found))
@@ -99,23 +148,29 @@ class TrieGRPOTrainer(GRPOTrainer):
         )
         tokens, is_real = inputs["completion_ids"], inputs["completion_mask"] == 1
         with torch.no_grad():
-            allowed = self._get_per_token_logps_and_entropies(model, ids, mask, tokens.shape[1])[0]
+            allowed, stale = (
+                self._get_per_token_logps_and_entropies(each, ids, mask, tokens.shape[1])[0]
+                for each in (model, untrained)
+            )
             table = model(ids, mask).logits[:, -tokens.shape[1] - 1 : -1].log_softmax(2)
         whole, sampled = (
             table.gather(2, tokens[..., None])[..., 0],
             inputs["sampling_per_token_logps"],
         )
-        gaps.append([float((own - sampled)[is_real].abs().max()) for own in (allowed, whole)])
+        gaps.append(
+            [float((own - sampled)[is_real].abs().max()) for own in (allowed, whole, stale)]
+        )
         return super().compute_loss(model, inputs, *args, **kwargs)
 
 
 aisles = list(range(AISLES)) * STEPS
 with tempfile.TemporaryDirectory() as folder:
+    with_vllm = arguments.vllm is not None
     TrieGRPOTrainer(
-        LlamaForCausalLM(config),
+        policy,
         reward_funcs=in_the_aisle,
         processing_class=tokenizer,
-        rollout_func=rollout,
+        rollout_func=partial(rollout_with_vllm, start_vllm(folder)) if with_vllm else rollout,
         train_dataset=Dataset.from_dict(
             {"prompt": [f"aisle {n}" for n in aisles], "aisle": aisles}
         ),
@@ -134,10 +189,12 @@ with tempfile.TemporaryDirectory() as folder:
         ),
     ).train()
 
-allowed, whole = np.max(gaps, 0)
+allowed, whole, stale = np.max(gaps, 0)
 print(f"{sum(valid)} of {len(valid)} rollouts are items.")
 print(
     f"Over the allowed tokens, log-probabilities differ from the sampler's by up to {allowed:.1e}"
 )
 print(f"Over the vocabulary, they would differ from the sampler's by up to {whole:.1f}")
+print(f"With the first weights, they would differ from the sampler's by up to {stale:.3f}")
+print(f"At the first step, each ratio of probabilities is within {np.expm1(gaps[0][0]):.1e} of 1.")
 print(f"Reward: {np.mean(rewards[:3]):.2f} at first, {np.mean(rewards[-3:]):.2f} at the end.")

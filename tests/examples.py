@@ -10,9 +10,9 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def run_example(name, *arguments):
+def run_example(name, *arguments, env=None):
     return subprocess.check_output(
-        [sys.executable, ROOT / "examples" / name, *arguments], text=True
+        [sys.executable, ROOT / "examples" / name, *arguments], text=True, env=env
     )
 
 

@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from tests.examples import ROOT, blocks, promised, run_commands, run_example
-from tests.rig import serve
+from tests.rig import llm_options, serve
+from tests.rig.settings import environment
 
 pytestmark = pytest.mark.engine
 
@@ -36,10 +37,19 @@ def test_grpo_samples_items_agrees_with_its_sampler_and_learns():
     output = run_example("grpo.py")
     items, rollouts = map(int, re.search(r"(\d+) of (\d+) rollouts are items", output).groups())
     assert items == rollouts > 1000
-    allowed, whole = map(float, re.findall(r"from the sampler's by up to (\S+)", output))
+    allowed, whole, _ = map(float, re.findall(r"from the sampler's by up to (\S+)", output))
     assert allowed < 1e-4 and whole > 1
     before, after = map(float, re.search(r"Reward: (\S+) at first, (\S+) at", output).groups())
     assert before < 0.2 and after > 0.7
+
+
+def test_grpo_s_rollouts_from_vllm_follow_the_trainer_s_weights():
+    options = json.dumps(llm_options(max_model_len=32, max_num_seqs=128))
+    output = run_example("grpo.py", "--steps", "3", "--vllm", options, env=environment())
+    assert "384 of 384 rollouts are items" in output
+    assert float(re.search(r"ratio of probabilities is within (\S+) of 1", output)[1]) < 1e-4
+    allowed, _, stale = map(float, re.findall(r"from the sampler's by up to (\S+)", output))
+    assert allowed < 1e-4 and stale > 1e-2
 
 
 @pytest.mark.parametrize(
@@ -51,6 +61,7 @@ def test_grpo_samples_items_agrees_with_its_sampler_and_learns():
         "docs/patterns.md",
         "docs/transformers.md",
         "docs/scores.md",
+        "docs/thinking.md",
     ],
 )
 def test_python_blocks_run_and_print_what_their_comments_say(page, capsys):
