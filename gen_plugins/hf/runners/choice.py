@@ -31,10 +31,22 @@ _warned: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def runner_for(
-    model: Any, prompts: Prompts, search: BeamSearch, lacks: Capabilities, *, trains: bool = False
+    model: Any,
+    prompts: Prompts,
+    search: BeamSearch,
+    lacks: Capabilities,
+    *,
+    trains: bool = False,
+    thought: int = 0,
 ) -> ModelRunner:
-    """`trains` is for a score with gradients or dropout, which a cache per beam cannot give."""
-    needed = prompts.mask.shape[1] + max(q.limit(search.eos_token_ids) for q in search.queries)
+    """The runner for a search, or for the score that it stands for.
+
+    Args:
+        trains: For a score with gradients or dropout, which a cache per beam cannot give.
+        thought: The most tokens that may stand between a prompt and its item.
+    """
+    longest = max(query.limit(search.eos_token_ids) for query in search.queries)
+    needed = prompts.mask.shape[1] + thought + longest
     if reason := why_length_matters(model, needed):
         lacks = lacks._replace(tree=reason, padding=reason)
     if prompts.can_split and changes_temperature(model, needed):

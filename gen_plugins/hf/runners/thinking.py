@@ -12,7 +12,6 @@ from gen_plugins.beam.query import Query
 from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.beam.thinking import Think
-from gen_plugins.hf.inputs.arguments import why_length_matters
 from gen_plugins.hf.inputs.prompts import Prompts
 from gen_plugins.hf.runners import driver
 from gen_plugins.hf.runners.capabilities import Capabilities
@@ -32,13 +31,10 @@ def run_thoughts(
 ) -> list[list[tuple[list[int], Found]]]:
     """For each prompt, each of its distinct thoughts, with what the search after it found."""
     eos = prompts.eos_token_ids
-    needed = prompts.mask.shape[1] + think.longest + max(query.limit(eos) for query in queries)
-    if reason := why_length_matters(model, needed):
-        lacks = lacks._replace(tree=reason, padding=reason)
     # Sampling never comes back to an earlier node, so it needs no runner that can.
     plain = [q._replace(options=replace(q.options, exact=False, max_nodes=None)) for q in queries]
     no_graphs = lacks._replace(graphs="a thought's depth changes with every token")
-    runner = runner_for(model, prompts, BeamSearch(plain, eos), no_graphs)
+    runner = runner_for(model, prompts, BeamSearch(plain, eos), no_graphs, thought=think.longest)
     with running(runner):
         thoughts = sample_thoughts(runner, think, seeds, eos)
         each = [_after(queries[thought.prompt], thought) for thought in thoughts]
