@@ -19,9 +19,10 @@ from pathlib import Path
 from benchmarks.timing import Table, Target, grid, show
 
 SECTIONS = {
-    "Search and scores": ("long_prompts", "search", "scores", "vllm_search"),
+    "Search and scores": ("long_prompts", "search", "own_cost", "families", "exact", "scores"),
+    "In vLLM": ("vllm_search", "jobs"),
     "Masks, rules and patterns": ("masks", "vllm_trie", "rules", "patterns"),
-    "Building": ("trie", "catalogs"),
+    "Building and updating": ("trie", "catalogs", "updates"),
     "Text": ("text_core", "text_engines"),
 }
 # The targets that open the page, by the start of their names.

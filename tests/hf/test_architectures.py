@@ -147,8 +147,12 @@ def test_llama_4_is_padded_until_its_temperature_would_count_that(floor_scale, i
     kind, settings, _ = KINDS["chunks"]
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SMALL | settings | {"floor_scale": floor_scale})
+    it = Subject(AutoModelForCausalLM.from_config(config).eval(), [2], None)
+    prompts = [PROMPT * 2, PROMPT + PROMPT[1:]]  # So close in length that they share a batch.
     with patch.object(choice, "_Split", wraps=choice._Split) as split:
-        check_search(Subject(AutoModelForCausalLM.from_config(config).eval(), [2], None))
+        found = search(it.model, TRIE, prompts, num_beams=3)
+    for prompt, hits in zip(prompts, found, strict=True):
+        assert_hits(hits, oracles.beam_search(ITEMS, it.logprobs(prompt), it.eos, 3), 2e-4)
     assert AHEAD in log.text and split.called == is_split
 
 
