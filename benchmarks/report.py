@@ -20,7 +20,7 @@ from benchmarks.timing import Table, Target, grid, show
 
 SECTIONS = {
     "Search and scores": ("long_prompts", "search", "own_cost", "families", "exact", "scores"),
-    "In vLLM": ("vllm_search", "jobs"),
+    "In vLLM": ("vllm_search", "jobs", "stalls"),
     "Masks, rules and patterns": ("masks", "vllm_trie", "rules", "patterns"),
     "Building and updating": ("trie", "catalogs", "updates"),
     "Text": ("text_core", "text_engines"),
