@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gen_plugins.kernels.attention.choice import attend
+from gen_plugins.kernels.attention.choice import Attend, attend
 from gen_plugins.kernels.attention.inputs import Layer, Tree
 from gen_plugins.runtime.state.tables import grown, stored
 
@@ -41,6 +41,7 @@ class LatentCache(NamedTuple):
         prompts: Tensor,
         up: tuple[Tensor, Tensor],
         scale: float,
+        kernel: Attend = attend,
         **options: Any,
     ) -> tuple[Tensor, "LatentCache"]:
         """Store each node's latent, and attend.
@@ -63,5 +64,5 @@ class LatentCache(NamedTuple):
         folded = torch.cat([folded, queries[:count, :, size:].to(folded.dtype)], 2)
         layer = Layer(prompts, prompts[..., :rank], table, table[..., :rank], scale, **options)
         mixed = folded.new_empty(tree.shape.rows, heads, rank)
-        attend(folded, layer, tree, mixed)
+        kernel(folded, layer, tree, mixed)
         return (mixed[:count].transpose(0, 1) @ to_values.mT).transpose(0, 1), LatentCache(table)

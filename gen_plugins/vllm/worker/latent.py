@@ -51,6 +51,7 @@ class TreeLatentAttention(TreeLayer):
                 kv_cache[:, None],
                 (layer.W_UK_T, layer.W_UV.mT),
                 layer.scale,
+                attn_metadata.attend,
                 table=attn_metadata.table,
             )
             output[: len(mixed)] = mixed.flatten(1)
