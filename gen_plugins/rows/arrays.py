@@ -53,9 +53,6 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.starts) - 1
 
-    def row(self, index: int) -> Array:
-        return self.values[self.starts[index] : self.starts[index + 1]]
-
     def row_at(self, position: int) -> int:
         """The row that holds `values[position]`."""
         return int(np.searchsorted(self.starts, position, "right")) - 1

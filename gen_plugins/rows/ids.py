@@ -31,7 +31,9 @@ class Ids:
     def tolist(self, items: Array) -> list[ItemId]:
         if self.text is None:
             return self.keys[items].view(np.uint64 if self.unsigned else np.int64).tolist()
-        texts = [self.text.row(item).tobytes().decode(errors="replace") for item in items.tolist()]
+        data, starts = self.text.values.data, self.text.starts
+        spans = zip(starts[items].tolist(), starts[items + 1].tolist(), strict=True)
+        texts = [str(data[start:end], errors="replace") for start, end in spans]
         if self.integers is None:
             return list(texts)
         return [
