@@ -142,13 +142,13 @@ def test_positions_that_stretch_with_the_batch_keep_each_prompt_apart(log):
     assert "depend on the length past 12 tokens" in log.text
 
 
-@pytest.mark.parametrize(("floor_scale", "is_split"), [(11, True), (8192, False)])
+@pytest.mark.parametrize(("floor_scale", "is_split"), [(40, True), (8192, False)])
 def test_llama_4_is_padded_until_its_temperature_would_count_that(floor_scale, is_split, log):
     kind, settings, _ = KINDS["chunks"]
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SMALL | settings | {"floor_scale": floor_scale})
     it = Subject(AutoModelForCausalLM.from_config(config).eval(), [2], None)
-    prompts = [PROMPT * 2, PROMPT + PROMPT[1:]]  # So close in length that they share a batch.
+    prompts = [PROMPT * 11, PROMPT * 7]
     with patch.object(choice, "_Split", wraps=choice._Split) as split:
         found = search(it.model, TRIE, prompts, num_beams=3)
     for prompt, hits in zip(prompts, found, strict=True):
