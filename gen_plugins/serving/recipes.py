@@ -47,7 +47,7 @@ class Recipe:
         return recipe, SharedFile.keep(recipe.file_name, lambda draft: draft.write_bytes(outline))
 
     def served(self) -> "Recipe":
-        """Without its filter."""
+        """The recipe of the served trie alone, without the request's filter."""
         return (
             replace(self, where="", digest="", outline=b"") if self.digest or self.where else self
         )

@@ -50,7 +50,7 @@ class Schema:
 
     @staticmethod
     def of(structured: Any) -> "Schema | None":
-        """Of vLLM's structured outputs. It is a quick look, which parses nothing."""
+        """Of vLLM's structured outputs. None if a search of its text finds neither."""
         tag = getattr(structured, "structural_tag", None)
         if not isinstance(given := tag or getattr(structured, "json", None), str | Mapping):
             return None

@@ -86,7 +86,7 @@ class Resolver:
         self._pattern_threads = ThreadPoolExecutor(16, "trie-pattern")  # Most wait for a build.
 
     def resolve(self, request: TrieRequest) -> Constraint | None:
-        """None if the request is the engine's own to serve."""
+        """The request's constraint, or None if it has none that we enforce."""
         constraint = None
         patterns = Patterns(self._detokenizer, self._grammars, self._served, self._listed)
         if request.schema is not None and request.marks is None:
@@ -165,7 +165,7 @@ class Resolver:
         self._stops.check(constraint, request.stops)
 
     def _name(self, request: TrieRequest) -> str | None:
-        """Of the served trie that the request gets."""
+        """The name of the served trie that the request gets."""
         name = request.name
         if request.choice is not None or request.has_other_constraint:
             has_marks = request.marks is not None and request.has_other_constraint

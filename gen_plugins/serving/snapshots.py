@@ -57,7 +57,7 @@ class Snapshot:
 
 
 def version_of(path: Path) -> str:
-    """As the header states it, unchecked."""
+    """A trie file's checksum, as its header states it. It is not verified."""
     with container.opened(path) as (_, header):
         return header.metadata["checksum"]
 

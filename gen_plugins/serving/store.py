@@ -139,7 +139,7 @@ class TrieStore:
             self._observer.reloaded(name, "ok")
 
     def _warn_of_changes(self, name: str, new: Trie) -> None:
-        """Of those that break a client: 5 is not "5", and a filter needs its attribute."""
+        """Warn of changes that break a client: of the ids' type, or of an attribute."""
         before, after = schema_of(self.current[name].trie), schema_of(new)
         if before["id_type"] != after["id_type"]:
             self._observer.logger.warning(

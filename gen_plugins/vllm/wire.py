@@ -166,7 +166,7 @@ def attach(params: Any, ours: Constrained | Deferred | Search | BeamStep) -> Non
 
 
 def send(params: Any, message: Message | None) -> None:
-    """For the engine and the workers. None takes a message back."""
+    """Put a message on sampling parameters, for the engine and the workers. None removes it."""
     others = {key: value for key, value in (params.extra_args or {}).items() if key != KEY}
     params.extra_args = others if message is None else others | {KEY: _encoded(message)}
 

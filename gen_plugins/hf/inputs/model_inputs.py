@@ -123,7 +123,7 @@ class ModelInputs:
         return is_batch and len(value) == len(self) and name not in _FOR_ALL_PROMPTS
 
     def _has_an_image_each(self) -> bool:
-        """As many images as prompts may still be two for one and none for another."""
+        """Whether each prompt has an image. Equal counts may hide two in one, none in another."""
         token = getattr(self._model.config, "image_token_id", None)
         if token is None or "pixel_values" not in self._own or "input_ids" not in self._rows:
             return True

@@ -20,7 +20,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 @dataclass(frozen=True)
 class Prompts:
-    """For an encoder-decoder model, the prompt is the decoder's, and the encoder has run."""
+    """The model's inputs. With an encoder, that has run, and the prompt is the decoder's."""
 
     input_ids: Tensor
     kwargs: dict[str, Any]
@@ -111,7 +111,7 @@ class Prompts:
         return np.count_nonzero(self.mask[:: self.copies].cpu().numpy(), axis=1)
 
     def select(self, rows: Tensor, shared: Callable[[Tensor], Tensor] | None = None) -> "Prompts":
-        """These rows of every input but the cache. `shared` selects from what the encoder made."""
+        """Take these rows of every input but the cache. `shared` takes the encoder's."""
 
         def take(tensor: Tensor, axis: int = 0) -> Tensor:
             return tensor.index_select(axis, rows.to(tensor.device))
@@ -142,7 +142,7 @@ class Prompts:
         return replace(self, input_ids=input_ids, kwargs=kwargs)
 
     def padded_on_the_left(self) -> "Prompts":
-        """With no more padding than the longest prompt needs."""
+        """The same prompts, with no more padding than the longest needs."""
         mask = self.mask
         return self.with_tokens(lambda batch: padded(unpadded(batch, mask), "left"))
 
@@ -185,7 +185,7 @@ class Prompts:
         return outputs.logits[:, -1], replace(self, kwargs=kwargs).after(model, outputs)
 
     def after(self, model: Any, outputs: Any) -> "Prompts":
-        """With the cache of `outputs`, and the mask and positions of one more token."""
+        """The next step's inputs: the cache of `outputs`, and one more mask entry and position."""
         kwargs = model._update_model_kwargs_for_generation(outputs, dict(self.kwargs), self.seq2seq)
         return replace(self, kwargs=kwargs)
 

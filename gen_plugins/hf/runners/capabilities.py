@@ -40,7 +40,7 @@ class Capabilities(NamedTuple):
         return Capabilities(reason, reason, reason, reason, reason)
 
     def as_switched(self) -> "Capabilities":
-        """Without the paths that GEN_PLUGINS_DISABLE names."""
+        """A copy that also lacks the paths that GEN_PLUGINS_DISABLE names."""
         off = [name for name in self._fields[:-1] if disabled(name)]
         return self._replace(**dict.fromkeys(off, SWITCHED_OFF))  # type: ignore[arg-type]
 

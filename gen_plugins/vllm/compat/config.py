@@ -15,7 +15,7 @@ _FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
 def has_v2_runner(config: Any) -> bool:
-    """Only 0.33 has this setting: later releases have no other runner."""
+    """Whether the engine has the V2 model runner. Releases after 0.33 have no other."""
     return bool(getattr(config, "use_v2_model_runner", True))
 
 

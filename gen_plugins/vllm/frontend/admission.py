@@ -36,7 +36,7 @@ async def add_request(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """For vLLM's other routes: the input processor would build a choice on the event loop."""
+    """Resolve the constraint of a request from another route, off the event loop."""
     if (front_end := front_end_of(engine)) and isinstance(params, SamplingParams):
         with refusals():
             if isinstance(wire.attached(params), wire.Deferred | None):
@@ -47,7 +47,7 @@ async def add_request(
 
 
 def _with(params: Any, constraint: Constraint | None) -> Any:
-    """For parameters that no handler has settled."""
+    """Attach a constraint, or the lack of one, to parameters that no handler has settled."""
     deferred = wire.attached(params)
     chat = deferred.chat_template_kwargs if isinstance(deferred, wire.Deferred) else None
     if constraint is not None:

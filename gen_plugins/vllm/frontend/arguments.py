@@ -58,7 +58,7 @@ def of_params(params: Any, *, takes_default: bool = False) -> TrieRequest:
 
 
 def refuse_search_options(front_end: FrontEnd, arguments: dict[str, Any] | None) -> None:
-    """For a sampled request, which would ignore them. Another logits processor may own the name."""
+    """Refuse them in a sampled request, unless another logits processor may own their names."""
     processors = front_end.config.model_config.logits_processors or ()
     if (given := search_arguments(arguments)) and all(each == PROCESSOR for each in processors):
         raise InputError(

@@ -49,7 +49,7 @@ class Beams(ServedSearch, TreeJob):
         metrics.REQUESTS.labels(self.constraint.name, "beam").inc()
 
     def _fitted(self, options: SearchOptions) -> SearchOptions:
-        """With a limit that fits the model, and a seed of this prompt's own."""
+        """The options, with a limit that fits the model and a seed of this prompt's own."""
         if (left := self.room) < 1:
             raise InputError("the prompt leaves no room for an item within max_model_len")
         options = replace(options, max_new_tokens=min(options.max_new_tokens or left, left))
@@ -111,7 +111,7 @@ def check_searchable(front_end: FrontEnd, options: SearchOptions) -> None:
 
 
 def refuse_other_constraints(structured_outputs: Any) -> None:
-    """For beams that no trie constrains. vLLM would ignore or approximate the constraint."""
+    """Refuse a constraint on beams that is no trie, which vLLM would ignore or approximate."""
     if structured_outputs is None:
         return
     if structured_outputs.choice is not None:

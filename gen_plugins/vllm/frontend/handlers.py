@@ -102,7 +102,7 @@ def _schemas_of_tools(request: Any) -> list[dict[str, Any]]:
 
 
 def _is_chat(request: Any) -> bool:
-    """By its class, since a client may add fields of any name."""
+    """Whether it is a chat. That goes by its class, since a client may add fields of any name."""
     return not type(request).model_fields.keys().isdisjoint(("messages", "max_output_tokens"))
 
 

@@ -12,7 +12,7 @@ PROCESSOR = "gen_plugins.vllm.worker.processor:TrieProcessor"
 
 
 def add_processor(settings: Settings, config: Any) -> None:
-    """If this engine is to have the device route at all."""
+    """Add our logits processor to the config, if this engine is to have the device route."""
     model = config.model_config
     fits = has_v2_runner(config) and not getattr(model, "return_sampling_mask", False)
     if settings.route == "device" and not fits:

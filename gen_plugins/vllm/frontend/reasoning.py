@@ -17,7 +17,7 @@ class Reasoning:
     def open_block(
         self, prompt_ids: list[int], chat_template_kwargs: dict[str, Any] | None
     ) -> IsClosed | None:
-        """None if the prompt leaves no reasoning block open.
+        """If the prompt leaves a reasoning block open, a test of whether an answer closes it.
 
         For a chat, the parser decides. A raw prompt is open only if it opens a block itself:
         vLLM takes every raw prompt for open, and would leave its whole answer unconstrained.

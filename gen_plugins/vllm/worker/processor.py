@@ -17,13 +17,13 @@ from gen_plugins.vllm.worker.device_tries import DeviceTries
 
 
 class TrieProcessor(LogitsProcessor):
-    """For each request it holds only which trie is meant, and reads the node from its tokens.
+    """Masks each request by its trie. It keeps no node, but walks the request's own tokens.
 
     So recycled rows, preemption and drafts need no care.
     """
 
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
-        """It runs as the model is loaded, and so before vLLM forbids compiling."""
+        """vLLM calls this as it loads the model, and so before it forbids compiling."""
         device = torch.empty(0, device=req_states.device).device
         self._states, self._tries = req_states, DeviceTries.of(vllm_config, device)
         self._tries.serves_masks = True

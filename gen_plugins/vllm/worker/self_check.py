@@ -130,7 +130,7 @@ class SelfCheck:
         return [layer for layer in self._model.layers if isinstance(layer, TreeAttention)]
 
     def _check_tree(self) -> None:
-        """In one pass and a level at a time, which between them compile all that a search needs."""
+        """Run the probe in one pass, and by levels. That compiles all that a search needs."""
         with self._prefilled(self._prompt) as prompt:
             together, by_level = (self._searches.runner_for([prompt]) for _ in range(2))
             by_level.look_ahead = None
@@ -156,7 +156,7 @@ class SelfCheck:
         )
 
     def _graph_shapes(self) -> list[Any]:
-        """For trees as deep as the tries that are served at start."""
+        """The shapes to capture, for trees as deep as the tries that are served at start."""
         configured, depth = wire.configured(self._config), 1
         for recipe in configured.served if configured else ():
             with suppress(GenPluginsError):
