@@ -9,6 +9,7 @@ from torch import Tensor
 # For the logits of one micro-batch.
 WORKING_BYTES_ON_CPU, WORKING_BYTES_ON_DEVICE = 1 << 27, 1 << 30
 WAVE_BYTES_ON_CPU = 1 << 30  # On CUDA, a wave may take half of what is free.
+_KEPT_BY_MALLOC = 24 << 20  # glibc reuses freed blocks of under 32 MiB.
 _HOST_BYTES = 50 << 30  # Stands for a device's size on a CPU, where unused memory costs nothing.
 
 
@@ -32,6 +33,15 @@ def share_of_device(device: torch.device, share: float) -> int:
 def rows_of_logits(room: int, tokens: int) -> int:
     """How many rows of float32 logits over so many tokens fit in `room` bytes. At least one."""
     return max(room // (4 * tokens), 1)
+
+
+def room_for_logits_on_cpu(room: int, weights: int) -> int:
+    """How much of `room` one call of a model with so many bytes of weights should fill.
+
+    A larger block than malloc keeps is mapped afresh in each call, and its page faults cost more
+    than reading a small model's weights a few more times.
+    """
+    return min(room, _KEPT_BY_MALLOC) if weights < room else room
 
 
 def waves(sizes: Sequence[int], room: int) -> Iterator[range]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -85,7 +85,14 @@ class TreeModelRunner(ModelRunner, TreeRunner):
         return super().output_layer(columns)
 
     def most_rows(self, head: Any) -> int:
-        return min(budget.rows_of_logits(self.working_bytes, self._width), graphs.MOST_ROWS)
+        return min(budget.rows_of_logits(self._room_for_logits, self._width), graphs.MOST_ROWS)
+
+    @cached_property
+    def _room_for_logits(self) -> int:
+        if self.device.type != "cpu":
+            return self.working_bytes
+        weights = sum(each.numel() * each.element_size() for each in self.model.parameters())
+        return budget.room_for_logits_on_cpu(self.working_bytes, weights)
 
     def run_prompts(self, roots: NodeBatch, head: Any) -> Iterator[Tensor]:
         count, padding = len(self._prompts), self._prompts.mask.shape[1] - self._prompts.lengths()
