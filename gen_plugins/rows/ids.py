@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,12 +120,12 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
             )
     if not any(issubclass(kind, str) for kind in kinds):
         values = values if kinds == {int} else list(map(int, values))
-        low, high = min(values, default=0), max(values, default=0)
-        if low < -(2**63) or high >= 2**64:
+        with suppress(OverflowError):
+            return Ids(np.array(values, np.int64))
+        if (low := min(values)) < -(2**63) or max(values) >= 2**64:
             raise InputError(f"{name} holds an integer of over 64 bits; give it as a string")
-        if high < 2**63 or low >= 0:
-            dtype = np.int64 if high < 2**63 else np.uint64
-            return Ids(np.array(values, dtype).view(np.int64), unsigned=high >= 2**63)
+        if low >= 0:
+            return Ids(np.array(values, np.uint64).view(np.int64), unsigned=True)
     try:
         return _text_ids(values)
     except UnicodeEncodeError as error:
