@@ -29,8 +29,11 @@ SECTIONS = {
 HEADLINES = (
     "Long prompt, against",
     "Titles, against",
+    "4,096 beams, planning",
+    "Gated delta, against",
     "77 labels",
     "vLLM, 512 beams",
+    "vLLM, score",
     "An `enum`",
     "Mask (bfloat16)",
     "73M IDs: peak",
