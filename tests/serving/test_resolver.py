@@ -7,13 +7,13 @@ from functools import cache
 
 import numpy as np
 import pytest
-from gen_plugins.serving.gate import Gate
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.serving import choices, resolver
+from gen_plugins.serving.line import Line
 from gen_plugins.serving.recipes import RecipeBook
 from gen_plugins.serving.requests import Stops, TrieRequest, meant_argument
 from gen_plugins.serving.resolver import Model, Resolver
@@ -172,12 +172,12 @@ def test_what_looks_like_an_argument_of_ours():
     assert not any(map(meant_argument, ["tries", "retries", "tried", "TRIED", 3]))
 
 
-def test_the_gate_bounds_the_cost_inside_and_serves_in_order():
+def test_the_line_bounds_the_cost_inside_and_serves_in_order():
     async def scenario():
-        gate, inside, seen = Gate(10), [], []
+        line, inside, seen = Line(10), [], []
 
         async def visit(name, cost):
-            async with gate.holding(cost):
+            async with line.turn(cost):
                 inside.append(cost)
                 seen.append((name, sum(inside)))
                 await asyncio.sleep(0.01)

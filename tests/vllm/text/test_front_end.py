@@ -5,9 +5,9 @@ import random
 
 import pytest
 from gen_plugins.entrypoints import vllm_plugins
-from gen_plugins.vllm.ledger import LEDGER
 
 from gen_plugins.internals import Calls
+from gen_plugins.vllm.compat.ledger import LEDGER
 from tests.text.scenarios import TEXTS, in_chunks
 from tests.vllm.text.front_end import (
     TOKENIZERS,
