@@ -1,9 +1,11 @@
 """Errors that bad input causes. Each is also the built-in type that a caller would expect."""
 
 import importlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import Any
 
 
 class GenPluginsError(Exception):
@@ -51,6 +53,14 @@ def file_errors(action: str, path: object) -> Iterator[None]:
     except OSError as error:
         kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
         raise kind(f"cannot {action} {path}: {error.strerror or error}") from error
+
+
+def parse_json(text: str | bytes, name: str) -> Any:
+    """Parse a user's JSON. `name` is what the error calls it."""
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{name} is not valid JSON: {error!s:.200}") from None
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -90,7 +90,8 @@ class Vllm:
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
         flags = {key: v for key, v in (("revision", jobs.model.revision), ("dtype", dtype)) if v}
         with _quiet_output():
-            kind = require("vllm", "vllm").LLM
+            require("vllm", "vllm")
+            kind = compat.LLM
             try:
                 config = {**arguments.pop("additional_config", {})}
                 # With no reloading, all the lines see one version of the catalog.

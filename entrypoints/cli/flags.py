@@ -1,6 +1,5 @@
 """The arguments and flags that `search` and `eval` share, and how they are read."""
 
-import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from gen_plugins.beam.options import Renormalize
-from gen_plugins.errors import InputError
+from gen_plugins.errors import InputError, parse_json
 
 
 class Over(StrEnum):
@@ -80,10 +79,7 @@ def integers(text: str | None, flag: str) -> tuple[int, ...]:
 
 def json_object(text: str, flag: str) -> dict[str, Any]:
     """Read a flag's JSON object."""
-    try:
-        given = json.loads(text)
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{flag} is not valid JSON: {error!s:.200}") from None
+    given = parse_json(text, flag)
     if not isinstance(given, dict):
         raise InputError(f"{flag} must be a JSON object, not {text!r:.60}")
     return given

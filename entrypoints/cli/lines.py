@@ -1,6 +1,5 @@
 """A JSON Lines file of prompts, in which a bad line is named and harms no other."""
 
-import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import IO, Any
 
 import typer
 
-from gen_plugins.errors import GenPluginsError, InputError, file_errors
+from gen_plugins.errors import GenPluginsError, InputError, file_errors, parse_json
 from gen_plugins.progress import progress_bar
 
 from .output import plain
@@ -68,10 +67,7 @@ class Lines:
 
 def _parsed(number: int, text: bytes) -> Line:
     with (line := Line(number)).noting_errors():
-        try:
-            given = json.loads(text)
-        except (RecursionError, ValueError) as error:
-            raise InputError(f"it is not valid JSON: {error!s:.200}") from None
+        given = parse_json(text, "it")
         if not isinstance(given, dict):
             raise InputError(f"it must be an object with a prompt or messages, not {given!r:.60}")
         line.given = given

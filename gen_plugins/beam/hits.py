@@ -8,8 +8,7 @@ from typing import NamedTuple
 from gen_plugins.beam._hits import make_hits
 from gen_plugins.rows.arrays import Array
 from gen_plugins.rows.ids import ItemId
-from gen_plugins.trie.trie import Trie
-from gen_plugins.trie.walk import Walk
+from gen_plugins.trie.trie import Trie, view_of
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Found(NamedTuple):
     ran_out_of_nodes: Array  # bool []: whether `max_nodes` ended an exact search.
 
     def hits(self, trie: Trie) -> list[Hit]:
-        ids, starts = Walk(trie, ()).joined_items(self.nodes)
+        ids, starts = view_of(trie).items_at(self.nodes)
         return make_hits(Hit, ids, starts, self)
 
     def rows(self, table: Array) -> list[list[int]]:

@@ -9,12 +9,11 @@ from typing import Any, Literal
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.rows.limits import MAX_ITEM_TOKENS
+from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_NODES
 
 Renormalize = bool | Literal["catalog"]
 
 MAX_BEAMS = 65_536
-MAX_NODES = 2**31 - 1
 MAX_LENGTH_PENALTY = 50.0  # The longest item's length to this power still fits a float.
 
 
@@ -26,7 +25,7 @@ def check_count(name: str, value: object, low: int = 1, high: float = math.inf) 
         raise InputError(f"{name} must be {bounds}, not {value}")
 
 
-def _check_number(name: str, value: object, low: float, high: float) -> None:
+def check_number(name: str, value: object, low: float, high: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise InputTypeError(f"{name} must be a number, not {value!r:.60}")
     if value < low or not value <= high:
@@ -84,9 +83,7 @@ class SearchOptions:
             check_count("max_new_tokens", self.max_new_tokens)
         if self.seed is not None:
             check_count("seed", self.seed, -(2**63), 2**64 - 1)
-        _check_number(
-            "length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY
-        )
+        check_number("length_penalty", self.length_penalty, -MAX_LENGTH_PENALTY, MAX_LENGTH_PENALTY)
         if isinstance(self.renormalize, str) and self.renormalize != "catalog":
             raise InputError(
                 f'renormalize must be False, True or "catalog", not {self.renormalize!r:.60}'
@@ -96,7 +93,7 @@ class SearchOptions:
                 raise InputTypeError(f"{name} must be True or False, not {value!r:.60}")
         self._check_exact()
         if self.do_sample:
-            _check_number("temperature", self.temperature, 1e-6, 1e6)
+            check_number("temperature", self.temperature, 1e-6, 1e6)
         # As Python's own types, which any serializer takes.
         plain = {
             "num_beams": int(self.num_beams),

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gen_plugins.beam.hits import Hit
-from gen_plugins.beam.options import SearchOptions, check_count
+from gen_plugins.beam.options import SearchOptions, check_count, check_number
 from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.errors import InputError, InputTypeError
 
@@ -43,12 +42,7 @@ class Think(NamedTuple):
         check_count("think: max_tokens", values["max_tokens"])
         check_count("think: n", values["n"], high=MAX_THOUGHTS)
         temperature = values["temperature"]
-        if isinstance(temperature, bool) or not isinstance(temperature, Real):
-            raise InputTypeError(f"think: temperature must be a number, not {temperature!r:.60}")
-        if not 0 <= values["temperature"] <= MAX_TEMPERATURE:
-            raise InputError(
-                f"think: temperature must be from 0 to {MAX_TEMPERATURE:g}, not {temperature}"
-            )
+        check_number("think: temperature", temperature, 0, MAX_TEMPERATURE)
         until, then = (_tokens(key, values[key], vocab_size, encode) for key in ("until", "then"))
         if len(until) != 1:
             raise InputError(

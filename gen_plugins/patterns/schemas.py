@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.errors import InputError, InputTypeError, parse_json
 from gen_plugins.patterns.grammar import MAX_SLOTS, placeholder, xgrammar
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan, Slot
@@ -209,10 +209,7 @@ def _dumped(schema: Any) -> str:
 
 
 def parse(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"the schema is not valid JSON: {error!s:.200}") from None
+    return parse_json(text, "the schema")
 
 
 def _is_large_enum(node: Node) -> bool:

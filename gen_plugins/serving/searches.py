@@ -1,6 +1,5 @@
 """One prompt's search on a served model: whole in the worker if it can be, and else as steps."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from gen_plugins.beam.hits import Found, Hit
 from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.beam.query import Query
-from gen_plugins.errors import InputError
+from gen_plugins.errors import InputError, parse_json
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
 from gen_plugins.serving.boosts import Boost, Boosted, checked_boosts
 from gen_plugins.serving.constraint import Constraint
@@ -136,10 +135,7 @@ def boost_among(given: Mapping[str, Any], constraint: Constraint, engine: Engine
     """The boost of `search_arguments`, already worked out for a search with no tight limit."""
     boost = given.get("boost")
     if isinstance(boost, str) and boost.startswith("{"):  # Extra arguments cannot be nested.
-        try:
-            boost = json.loads(boost)
-        except (RecursionError, ValueError) as error:
-            raise InputError(f"boost is not valid JSON: {error!s:.200}") from None
+        boost = parse_json(boost, "boost")
     (checked,) = checked_boosts(boost, [constraint], strict=False)
     checked.on(constraint, None, one_machine=engine.one_machine)
     return checked

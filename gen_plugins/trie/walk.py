@@ -150,9 +150,5 @@ class Walk:
 
     def items(self, nodes: Array | list[int]) -> list[list[ItemId]]:
         """The ids of the items that end at each of `nodes`."""
-        ids, starts = self.joined_items(np.asarray(nodes, np.int64))
+        ids, starts = view_of(self._trie).items_at(np.asarray(nodes, np.int64))
         return [ids[first:end] for first, end in pairwise(starts.tolist())]
-
-    def joined_items(self, nodes: Array) -> tuple[list[ItemId], Array]:
-        """The ids of the items that end at `nodes`, joined, and where each node's start."""
-        return view_of(self._trie).items_at(nodes)

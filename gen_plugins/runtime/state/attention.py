@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.kernels.attention.inputs import Layer, Tree
-from gen_plugins.runtime.state.tables import grown
+from gen_plugins.runtime.state.tables import grown, stored
 
 
 class NodeCache(NamedTuple):
@@ -36,7 +36,7 @@ class NodeCache(NamedTuple):
         """
         slots, fresh = tree.paths[:, -1].long(), (keys, values)
         pairs = zip(self, fresh, strict=True)
-        return NodeCache(*(old.index_copy(1, slots, new.transpose(0, 1)) for old, new in pairs))
+        return NodeCache(*(stored(old, slots, new.transpose(0, 1)) for old, new in pairs))
 
     def beside(self, keys: Tensor, values: Tensor, scale: float, **options: Any) -> Layer:
         """The inputs of attention, given the prompts' keys and values and `Layer`'s options."""

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from gen_plugins.beam.hits import Hit, warn_if_out_of_nodes
 from gen_plugins.beam.options import check_count
+from gen_plugins.beam.per_prompt import one_for_each
 from gen_plugins.beam.query import warn_if_nothing_fits
 from gen_plugins.errors import InputError
 from gen_plugins.serving.requests import check_options
@@ -133,11 +134,7 @@ def _jobs(
 
 
 def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
-    if not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise InputError(f"there are {len(given)} {name} for {count} prompts")
-    return given
+    return one_for_each(name, list(given) if isinstance(given, Sequence) else given, count)
 
 
 def _run(

@@ -62,20 +62,15 @@ def load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: 
     reason = _why_steps(config) or _unsupported_model(runner)
     _WHY_STEPS.set(runner, reason)
     ranks_on_device = reason is None and search.ranks_on(runner.device)
-    if (
-        tries := DeviceTries.of(config, runner.device)
-        if ranks_on_device
-        else DeviceTries.used_by(config)
-    ):
+    for_ranking = DeviceTries.of(config, runner.device) if ranks_on_device else None
+    if tries := DeviceTries.used_by(config):
         _TRIES.set(runner, tries)
         tries.take_memory()
     if reason is None:
         from gen_plugins.vllm.worker.searches import Searches
         from gen_plugins.vllm.worker.self_check import SelfCheck
 
-        SEARCHES.set(
-            runner, searches := Searches(runner, settings, tries if ranks_on_device else None)
-        )
+        SEARCHES.set(runner, searches := Searches(runner, settings, for_ranking))
         _SELF_CHECK.set(runner, SelfCheck(worker, searches))
     return result
 
