@@ -13,7 +13,7 @@ from gen_plugins import GenPluginsError, Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.trie.bonuses import bonuses_of
+from gen_plugins.trie.bonuses import Booster
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import contents_of
 
@@ -73,7 +73,7 @@ def use(rng: random.Random, whole: Trie, rows: list, ids: list, folder: Path) ->
             narrowed = whole.filter(where={name: {rng.choice(["$ne", "$eq"]): value}})
             list(narrowed.merge(whole.filter(include=some)).items())
         with suppress(GenPluginsError):
-            bonuses_of(whole, name, 3)
+            Booster(name).on(whole, 3)
     for make in (
         lambda: whole,
         lambda: whole.filter(exclude=some),

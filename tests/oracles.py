@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from gen_plugins import GenPluginsError
-from gen_plugins.trie import filters
+from gen_plugins.trie import bonuses, filters
 
 
 def catalogs(tokens=st.integers(0, 4), longest=5, most=30):  # noqa: B008
@@ -79,9 +79,14 @@ def refused(message, kind=ValueError):
     assert isinstance(caught.value, kind)
 
 
-def filter_form(share):
+@contextmanager
+def filter_form(share, few_boosts=4096):
     """Makes small tries take the forms of large ones: with 0, no list counts as few."""
-    return patch.multiple(filters, _ALWAYS_FEW=0, _FEW_SHARE=share)
+    with (
+        patch.multiple(filters, _ALWAYS_FEW=0, _FEW_SHARE=share),
+        patch.object(bonuses, "_FEW_IDS", few_boosts),
+    ):
+        yield
 
 
-FILTER_FORMS = st.sampled_from([0, 0.3, 1]).map(filter_form)
+FILTER_FORMS = st.builds(filter_form, st.sampled_from([0, 0.3, 1]), st.sampled_from([0, 4096]))

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gen_plugins.errors import InputError, InputTypeError, require
-from gen_plugins.trie.bonuses import bonuses_of
+from gen_plugins.trie.bonuses import Booster
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.where import from_json
@@ -52,7 +52,7 @@ class Jobs:
         self._where = None if where is None else from_json(where)
         self._matching = self.catalog.filter(where=self._where)
         self._boost = as_boost(boost)
-        bonuses_of(self._matching, self._boost, None)  # Cheap checks come before the slow import.
+        Booster(self._boost).on(self._matching, None)  # Cheap checks come before the slow import.
         self.tokenizer = model.load("AutoTokenizer")
         check_tokenizer(self._matching, self.tokenizer)
 

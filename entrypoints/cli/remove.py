@@ -40,7 +40,7 @@ def remove(
         if schema_of(old)["id_type"] == "int":  # pandas writes 17.0 in a column that had a gap.
             names = [name.removesuffix(".0") for name in names]
         wanted = as_ids(list(dict.fromkeys(names)))
-        gone, unknown = view.named(wanted), view.unknown(wanted)
+        gone, unknown = view.named(wanted), wanted.tolist(view.unknown(wanted))
         if len(gone) == view.count:
             raise InputError(f"{ids} names every item of {trie}, and a trie needs at least one")
         new = from_view(view.without(gone))

@@ -16,7 +16,6 @@ from gen_plugins.beam.search import BeamSearch
 from gen_plugins.kernels.device import UploadCache, kept_with, on_device, upload
 from gen_plugins.rows.arrays import Array, distinct
 from gen_plugins.trie._walk import CLOSED
-from gen_plugins.trie.bonuses import Bonuses
 from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.trie import contents_of
 
@@ -97,13 +96,17 @@ class Family:
             )
         self._has_bonuses = bonuses is not None
         if bonuses is not None:
-            each: list[Bonuses] = [search.queries[prompt].bonuses or bonuses for prompt in prompts]
-            keys = [b.nodes.astype(np.int64) + key for (key, _), b in zip(own, each, strict=True)]
-            self._own = _Overrides.of(list(zip(keys, (b.own for b in each), strict=True)), device)
-            self._below = self._own and self._own._replace(
-                values=upload(np.concatenate([b.below for b in each]), device)
+            tops = [(search.queries[prompt].bonuses or bonuses).top for prompt in prompts]
+            keys = [
+                top.nodes.astype(np.int64) + key for (key, _), top in zip(own, tops, strict=True)
+            ]
+            self._own = _Overrides.of(
+                list(zip(keys, (top.own for top in tops), strict=True)), device
             )
-            self._wide = [resident(wide) for wide in bonuses[3:] if len(wide)]
+            self._below = self._own and self._own._replace(
+                values=upload(np.concatenate([top.below for top in tops]), device)
+            )
+            self._shared = [resident(array) for array in bonuses.shared if len(array)]
 
     @staticmethod
     def all_of(
@@ -116,9 +119,11 @@ class Family:
         members: dict[object, dict[int, int]] = {}
         names: list[object] = []
         for prompt, (trie, options, bonuses) in enumerate(search.queries):
-            wide = bonuses and (id(bonuses.wide_own) if len(bonuses.wide_own) else 0)
+            layer = bonuses and (id(bonuses.shared.own) if len(bonuses.shared.own) else 0)
             arrays = id(contents_of(trie).nodes.unchanged)
-            names.append((arrays, wide, options.score_eos, options.over_allowed, options.do_sample))
+            names.append(
+                (arrays, layer, options.score_eos, options.over_allowed, options.do_sample)
+            )
             members.setdefault(names[-1], {}).setdefault(int(search.rule_sets[prompt]), prompt)
         made = {
             name: Family(search, list(own.values()), device, uploads)
@@ -165,9 +170,12 @@ class Family:
     def _bonuses(self, keys: Tensor, targets: Tensor, ends: Tensor, reach: Tensor) -> Tensor:
         """The bonus of each move: its item's if the move ends one, else the largest beneath it."""
         own = below = torch.zeros_like(targets, dtype=torch.float64)
-        if self._wide:
-            own, inner = self._wide[0][targets], len(self._wide[1])
-            below = self._wide[1][targets.clip(max=inner - 1)].where(targets < inner, -torch.inf)
+        match self._shared:
+            case [every, inner]:
+                own, last = every[targets], len(inner) - 1
+                below = inner[targets.clip(max=last)].where(targets <= last, -torch.inf)
+            case [nodes, *columns]:
+                own, below = (_look_up(_Overrides(nodes, c), targets.int(), own) for c in columns)
         own, below = _look_up(self._own, keys, own), _look_up(self._below, keys, below)
         if len(self._eos):
             below = torch.where(reach == 0, own.maximum(below), below)

@@ -3,6 +3,8 @@
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint64_t
+from libc.stdio cimport sprintf
+from libc.string cimport memcmp
 
 import numpy as np
 
@@ -58,6 +60,48 @@ def hash_texts(const uint8_t[::1] text, const int64_t[::1] starts):
                 value = (value ^ text[at]) * 0x100000001B3ULL
             hashes[i] = <int64_t>value
     return result
+
+
+def same_texts(one, const int64_t[::1] rows, other, const int64_t[::1] other_rows):
+    """bool [rows]: whether each of these rows of one `Ragged` of bytes equals that of the other."""
+    cdef const uint8_t[::1] text = one.values, other_text = other.values
+    cdef const int64_t[::1] starts = one.starts, other_starts = other.starts
+    cdef uint8_t[::1] same = np.empty(rows.shape[0], np.uint8)
+    cdef Py_ssize_t i, at, other_at, length
+    with nogil:
+        for i in range(rows.shape[0]):
+            at, other_at = starts[rows[i]], other_starts[other_rows[i]]
+            length = starts[rows[i] + 1] - at
+            same[i] = length == other_starts[other_rows[i] + 1] - other_at and not memcmp(
+                &text[at], &other_text[other_at], length
+            )
+    return np.asarray(same).view(bool)
+
+
+def spell_integers(const int64_t[::1] numbers, bint is_unsigned):
+    """The bytes and the starts of each number in decimal."""
+    cdef uint8_t[::1] text = np.empty(20 * numbers.shape[0] + 1, np.uint8)
+    cdef int64_t[::1] starts = np.zeros(numbers.shape[0] + 1, np.int64)
+    cdef const char* form = b"%llu" if is_unsigned else b"%lld"
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(numbers.shape[0]):
+            starts[i + 1] = starts[i] + sprintf(<char*>&text[starts[i]], form, <long long>numbers[i])
+    return np.asarray(text)[: starts[numbers.shape[0]]].copy(), np.asarray(starts)
+
+
+def read_integers(const uint8_t[::1] text, const int64_t[::1] starts):
+    """int64 [rows]: the low 64 bits of each row, read in decimal. Other text gives any number."""
+    cdef uint64_t[::1] numbers = np.zeros(starts.shape[0] - 1, np.uint64)
+    cdef Py_ssize_t i, at
+    cdef bint is_negative
+    with nogil:
+        for i in range(numbers.shape[0]):
+            is_negative = starts[i] < starts[i + 1] and text[starts[i]] == c"-"
+            for at in range(starts[i] + is_negative, starts[i + 1]):
+                numbers[i] = 10 * numbers[i] + text[at] - c"0"
+            numbers[i] = -numbers[i] if is_negative else numbers[i]
+    return np.asarray(numbers).view(np.int64)
 
 
 def mark_tokens(const int32_t[::1] tokens, uint8_t[::1] seen):

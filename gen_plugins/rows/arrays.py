@@ -70,6 +70,10 @@ class Ragged:
         lengths = self.lengths
         return Ragged(self.values[np.repeat(mask, lengths)], starts_of(lengths[mask]))
 
+    def where(self, mask: Array) -> "Ragged":
+        """The same rows, with only the values where `mask` [values] is set."""
+        return Ragged(self.values[mask], starts_of(mask)[self.starts])
+
     def tolist(self) -> list[list[int]]:
         values, starts = self.values.tolist(), self.starts.tolist()
         return [values[starts[i] : starts[i + 1]] for i in range(len(self))]

@@ -1,7 +1,7 @@
 """Item ids: integers or text, in flat arrays, where 17 and "17" are the same id."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.rows._rows import hash_texts
+from gen_plugins.rows._rows import hash_texts, read_integers, same_texts, spell_integers
 from gen_plugins.rows.arrays import Array, Ragged, starts_of
 
 ItemId = int | str
 
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # An integer as Python prints it, so not "007".
+_AT_ONCE = 16_384  # A call over this many Python values holds the GIL for about a millisecond.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +66,25 @@ class Ids:
         return Ids(self.keys, other.unsigned) if fits else None
 
     def as_text(self) -> "Ids":
-        return self if self.text is not None else _text_ids(self.tolist(np.arange(len(self))))
+        if self.text is not None:
+            return self
+        text = Ragged(*spell_integers(np.ascontiguousarray(self.keys), self.unsigned))
+        return Ids.from_utf8(text, np.ones(len(self), np.uint8) if len(self) else None)
 
-    def as_integers(self, *, unsigned: bool) -> Array:
-        """The keys of those ids that an integer column of this signedness can hold."""
+    def as_integers(self, *, unsigned: bool) -> tuple[Array, Array]:
+        """Each id's key in an integer column of this signedness, and whether that can hold it."""
         if self.text is None:
-            return self.keys if unsigned == self.unsigned else self.keys[self.keys >= 0]
-        names = map(str, self.tolist(np.arange(len(self))))
-        numbers = [int(name) for name in names if INTEGER.fullmatch(name)]
-        low, dtype = (0, np.uint64) if unsigned else (-(2**63), np.int64)
-        return np.array([n for n in numbers if low <= n < low + 2**64], dtype).view(np.int64)
+            return self.keys, (self.keys >= 0) | (unsigned == self.unsigned)
+        keys, rows = read_integers(self.text.values, self.text.starts), np.arange(len(self))
+        return keys, same_texts(self.text, rows, Ragged(*spell_integers(keys, unsigned)), rows)
+
+    def equals(self, rows: Array, other: "Ids", other_rows: Array) -> Array:
+        """bool [rows]: whether each of these ids is that of `other`, which has the same form."""
+        same = self.keys[rows] == other.keys[other_rows]
+        if self.text is not None:  # Hashes can collide.
+            rows, other_rows = (each[same].astype(np.int64) for each in (rows, other_rows))
+            same[same.copy()] = same_texts(self.text, rows, other.text, other_rows)
+        return same
 
     @staticmethod
     def from_utf8(text: Ragged, integers: Array | None = None) -> "Ids":
@@ -111,7 +121,7 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
             return Ids(keys, unsigned=array.dtype == np.uint64 and bool((keys < 0).any()))
         given = array.tolist()
     values = list(given)
-    kinds = set(map(type, values))
+    kinds = {kind for piece in _pieces(values) for kind in set(map(type, piece))}
     for kind in kinds:
         if kind is bool or not issubclass(kind, int | str | np.integer):
             row = next(row for row, value in enumerate(values) if type(value) is kind)
@@ -121,15 +131,20 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
     if not any(issubclass(kind, str) for kind in kinds):
         values = values if kinds == {int} else list(map(int, values))
         with suppress(OverflowError):
-            return Ids(np.array(values, np.int64))
+            return Ids(np.concatenate([np.array(piece, np.int64) for piece in _pieces(values)]))
         if (low := min(values)) < -(2**63) or max(values) >= 2**64:
             raise InputError(f"{name} holds an integer of over 64 bits; give it as a string")
         if low >= 0:
             return Ids(np.array(values, np.uint64).view(np.int64), unsigned=True)
     try:
-        return _text_ids(values)
+        return Ids.join(list(map(_text_ids, _pieces(values))))
     except UnicodeEncodeError as error:
         raise InputError(f"{name}: {error.object!r:.60} is not valid Unicode") from None
+
+
+def _pieces(values: list[Any]) -> Iterator[list[Any]]:
+    """A long list in pieces, between which other threads may run. An empty list is one piece."""
+    return (values[at : at + _AT_ONCE] for at in range(0, len(values) or 1, _AT_ONCE))
 
 
 def _text_ids(values: Sequence[ItemId]) -> Ids:

@@ -42,7 +42,8 @@ class RulesAside:
                 future.set_exception(error)
             return future
         # A limit matters only to the arrays of an attribute, which are made here.
-        key = recipe.key, packed and (packed.name, packed.attribute, packed.attribute and limit)
+        named = packed and (packed.top.name, packed.shared.name, packed.attribute)
+        key = recipe.key, named, packed and packed.attribute and limit
         future = self._started[key] = self._started.get(key) or self._threads.submit(make)
         if future.done() and future.exception() is not None:  # The next search tries again.
             del self._started[key]

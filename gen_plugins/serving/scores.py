@@ -108,7 +108,9 @@ def _cut(paths: Ragged, most_nodes: int) -> tuple[Array, list[int]]:
     """
     if len(paths.values) <= most_nodes or len(np.unique(paths.values)) <= most_nodes:
         return np.arange(len(paths)), [0, len(paths)]
-    order = np.array(sorted(range(len(paths)), key=paths.tolist().__getitem__))
+    data = paths.values.astype(">u4").tobytes()  # As bytes, paths sort with no list for each.
+    keys = [data[first:end] for first, end in pairwise((4 * paths.starts).tolist())]
+    order = np.array(sorted(range(len(paths)), key=keys.__getitem__))
     paths = paths.take(order)
     firsts = np.sort(np.unique(paths.values, return_index=True)[1])
     reached = firsts.searchsorted(paths.starts[1:])  # The distinct nodes up to each path's end.
@@ -165,10 +167,10 @@ class ServedScore:
         self._logprobs.append(logprobs)
         self._steps = None
 
-    def scores(self) -> list[float]:
-        """The log-probability of each candidate: the sum over its sequences."""
+    def scores(self) -> Array:
+        """float64 [candidates]: log-probabilities, each summed over its sequences."""
         places = self.candidates.places
         if not len(places):
-            return []
+            return np.empty(0)
         logprobs = np.concatenate(self._logprobs, dtype=np.float64)[places.values]
-        return np.logaddexp.reduceat(logprobs, places.starts[:-1]).tolist()
+        return np.logaddexp.reduceat(logprobs, places.starts[:-1])

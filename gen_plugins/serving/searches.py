@@ -9,7 +9,7 @@ from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.beam.query import Query
 from gen_plugins.errors import InputError, parse_json
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
-from gen_plugins.serving.boosts import Boost, Boosted, checked_boosts
+from gen_plugins.serving.boosts import Boost, checked_boosts
 from gen_plugins.serving.constraint import Constraint
 from gen_plugins.serving.steps import Steps
 
@@ -58,12 +58,11 @@ class ServedSearch:
         check_widths(options)
         if constraint.matcher is not None:
             raise InputError(NOT_FOR_BEAMS)
-        self.engine, self.constraint = engine, constraint
-        self.boosted = Boosted()
-        if boost is not None:
-            limit = options.max_new_tokens
-            self.boosted = boost.on(constraint, limit, one_machine=engine.one_machine)
-        self.query = Query(constraint.trie, options, self.boosted.bonuses)
+        self.engine, self.constraint, self._boost = engine, constraint, boost
+        bonuses, self.packed = boost and boost.on(constraint.trie, options.max_new_tokens), None
+        if boost and bonuses:
+            self.packed = boost.packed(bonuses, constraint, one_machine=engine.one_machine)
+        self.query = Query(constraint.trie, options, bonuses)
         self.found: Found | None = None
         self.steps: Steps | None = None
         self.done = self.query.no_item_fits() is not None
@@ -75,7 +74,7 @@ class ServedSearch:
             self.take_steps(
                 f"it may run {self.cost:,} tokens, and search_tokens is {engine.search_tokens:,}"
             )
-        elif self.boosted.bonuses and not self.boosted.packed:
+        elif bonuses and not self.packed:
             self.take_steps("its bonuses are too large to send")
 
     def take_steps(self, reason: str) -> None:
@@ -137,5 +136,6 @@ def boost_among(given: Mapping[str, Any], constraint: Constraint, engine: Engine
     if isinstance(boost, str) and boost.startswith("{"):  # Extra arguments cannot be nested.
         boost = parse_json(boost, "boost")
     (checked,) = checked_boosts(boost, [constraint], strict=False)
-    checked.on(constraint, None, one_machine=engine.one_machine)
+    if bonuses := checked.on(constraint.trie, None):
+        checked.packed(bonuses, constraint, one_machine=engine.one_machine)
     return checked

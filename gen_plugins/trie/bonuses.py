@@ -1,7 +1,7 @@
 """Boosts as numbers on nodes: the bonus of the item that ends at each, and the largest below it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,56 +11,89 @@ from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, distinct
 from gen_plugins.rows.attributes import DESCRIPTIONS
 from gen_plugins.rows.ids import as_ids
-from gen_plugins.trie import _bonuses
+from gen_plugins.trie._bonuses import BonusTable
 from gen_plugins.trie.trie import Trie, view_of
 from gen_plugins.trie.view import View
 
 MAX_BONUS = 1e9
 Boost = Mapping[Any, float] | str  # Bonuses by item id, or the name of an attribute.
-_NONE: Array = np.empty(0)
+BonusOf = Callable[[Array], Array]  # From the numbers of items to their bonuses.
+_FEW_IDS = 4096  # Up to here, each prompt's filter may work the whole boost out for itself.
 
 
-class Bonuses(NamedTuple):
-    """For each node, the bonus of the item that ends there (`own`) and the largest `below` it.
+class Layer(NamedTuple):
+    """For some nodes, the bonus of the item that ends there (`own`) and the largest `below` it.
 
     A sequence that items share takes the largest of theirs. Items that a filter hides do not count.
     """
 
-    # For some sorted nodes: the paths of the boosted items, or of those that were excluded.
-    nodes: Array
-    own: Array
-    below: Array
-    # For all other nodes, where the boost is an attribute. Otherwise these are empty, and mean 0.
-    wide_own: Array = _NONE
-    wide_below: Array = _NONE
+    nodes: Array = np.empty(0, np.int32)  # Sorted. Empty too if `own` has a value for every node.
+    own: Array = np.empty(0)
+    below: Array = np.empty(0)  # For every node, it leaves out the deepest level.
 
-    def table(self, trie: Trie) -> _bonuses.BonusTable:
+
+class Bonuses(NamedTuple):
+    """A node has the bonuses of the first layer that lists it, or else 0."""
+
+    top: Layer  # The paths of a few boosted items, or of those that a prompt excludes.
+    shared: Layer = Layer()  # An attribute or many ids, before any exclusions. Prompts share it.
+
+    def table(self, trie: Trie) -> BonusTable:
         """The same arrays, in the form that compiled code reads."""
-        return _bonuses.BonusTable(view_of(trie).contents.nodes.walker, *self)
+        return BonusTable(view_of(trie).contents.nodes.walker, *self)
 
 
-def bonuses_of(trie: Trie, boost: Any, limit: int | None) -> Bonuses | None:
-    """Turn a `boost` into bonuses on nodes. Items of over `limit` tokens do not count."""
-    if boost is None:
-        return None
-    view, limit = view_of(trie), min(limit or trie.max_length, trie.max_length)
-    if isinstance(boost, str):
-        return _of_attribute(view, boost, limit)
-    if not isinstance(boost, Mapping):
-        raise InputTypeError(
-            f"boost must map item ids to numbers, or name an attribute, not {boost!r:.60}"
-        )
-    if not boost:
-        return None
-    named = view.named(as_ids(list(boost), "boost"))
-    numbers = dict(zip(map(str, boost), _checked_numbers(boost), strict=True))
-    values = np.array([numbers[str(each)] for each in view.contents.items.id_list(named)], float)
+class Booster:
+    """A checked `boost`. Prompts that it is put `on` share the work, whatever each excludes."""
 
-    def bonus_of(wanted: Array) -> Array:
-        at = np.searchsorted(named, wanted).clip(max=len(named) - 1)
-        return np.where(named[at] == wanted, values[at], 0)
+    def __init__(self, boost: Any) -> None:
+        self.attribute = boost if isinstance(boost, str) else None
+        if boost is not None and not isinstance(boost, str | Mapping):
+            raise InputTypeError(
+                f"boost must map item ids to numbers, or name an attribute, not {boost!r:.60}"
+            )
+        numbers = boost if isinstance(boost, Mapping) else {}
+        self.ids = as_ids(list(numbers), "boost")
+        self._numbers = np.array(_checked_numbers(numbers), float)
+        self._made: dict[tuple[View, int], Bonuses | None] = {}
+        self._shared: dict[tuple[View, int], tuple[BonusOf, Layer]] = {}
 
-    return _along(view, named, bonus_of, limit, _NONE, _NONE) if len(named) else None
+    def on(self, trie: Trie, limit: int | None) -> Bonuses | None:
+        """The bonuses of a trie's nodes. Items of over `limit` tokens do not count."""
+        if self.attribute is None and not len(self.ids):
+            return None
+        longest = (view := view_of(trie)).wide.contents.nodes.depth
+        if (key := (view, min(limit or longest, longest))) not in self._made:
+            self._made[key] = self._make(*key)
+        return self._made[key]
+
+    def _make(self, view: View, limit: int) -> Bonuses | None:
+        if self.attribute is not None:
+            bonus_of, shared = _of_attribute(view.wide, self.attribute, limit)
+        elif len(self.ids) > _FEW_IDS:
+            if (key := (view.wide, limit)) not in self._shared:
+                self._shared[key] = self._of_ids(*key)
+            bonus_of, shared = self._shared[key]
+        else:
+            top = self._of_ids(view, limit)[1]
+            return Bonuses(top) if len(top.nodes) else None
+        top = _along(view, view.selection.excluded, bonus_of, limit, shared)
+        return Bonuses(top, shared) if len(shared.own) else None
+
+    def _of_ids(self, view: View, limit: int) -> tuple[BonusOf, Layer]:
+        found, rows = view.find(self.ids)
+        of_rows = np.zeros(len(found))
+        of_rows[rows] = self._numbers
+        # Of 17 and "17", the later counts. One more item, past all others, ends every search.
+        order = np.argsort(found.values, kind="stable")
+        named = np.append(found.values[order], len(view.contents.items))
+        values = np.append(of_rows.repeat(found.lengths)[order], 0)
+
+        def bonus_of(items: Array) -> Array:
+            at = np.searchsorted(named, items, "right") - 1
+            return np.where(named[at] == items, values[at], 0)
+
+        return bonus_of, _along(view, found.values, bonus_of, limit, Layer())
 
 
 def _checked_numbers(boost: Mapping[Any, Any]) -> list[Any]:
@@ -77,46 +110,40 @@ def _checked_numbers(boost: Mapping[Any, Any]) -> list[Any]:
     return values
 
 
-def _of_attribute(view: View, name: str, limit: int) -> Bonuses:
+def _of_attribute(view: View, name: str, limit: int) -> tuple[BonusOf, Layer]:
     attributes = view.contents.items.attributes
     if name not in attributes:
         known = ", ".join(attributes) or "none"
         raise InputError(f"boost: unknown attribute {name!r:.60}. This trie has: {known:.500}")
-    column, wide = attributes[name], view.wide
-    if column.kind not in ("integer", "number", "null"):
+    if (column := attributes[name]).kind not in ("integer", "number", "null"):
         raise InputTypeError(f"boost: {name} holds {DESCRIPTIONS[column.kind]}, not numbers")
-    # What a request excludes is left to a few nodes, so that all requests share the wide arrays.
-    own, below = wide.cache.get(("boost", name, limit), lambda: _of_all_nodes(wide, name, limit))
-    return _along(view, view.selection.excluded, column.values.__getitem__, limit, own, below)
+    layer = view.cache.get(("boost", name, limit), lambda: _of_all_nodes(view, name, limit))
+    return column.values.__getitem__, layer
 
 
-def _of_all_nodes(view: View, name: str, limit: int) -> tuple[tuple[Array, Array], int]:
+def _of_all_nodes(view: View, name: str, limit: int) -> tuple[Layer, int]:
     (nodes, items, _), kept = view.contents, view.selection.kept
     values = items.attributes[name].values.astype(np.float64)
     if not -MAX_BONUS <= values.min() <= values.max() <= MAX_BONUS:
         raise InputError(f"boost: {name} has a value that is not within ±{MAX_BONUS:g}")
     if kept is not None:
         values[~kept] = -math.inf
-    own, below = np.full(len(nodes.tokens), -math.inf), np.empty(len(nodes.offsets) - 1)
-    np.maximum.at(own, items.nodes, values)
-    _bonuses.fill_below(nodes.walker, None, nodes.levels, limit, own, below, _NONE, _NONE)
-    return (own, below), own.nbytes + below.nbytes
+    layer = Layer(own=np.full(len(nodes.tokens), -math.inf), below=np.empty(len(nodes.offsets) - 1))
+    np.maximum.at(layer.own, items.nodes, values)
+    BonusTable(nodes.walker, layer, Layer()).fill_below(layer.below, nodes.levels, limit)
+    return layer, layer.own.nbytes + layer.below.nbytes
 
 
-def _along(
-    view: View, touched: Array, bonus_of: Any, limit: int, wide_own: Array, wide_below: Array
-) -> Bonuses:
-    """Works out the nodes on the paths of the `touched` items."""
+def _along(view: View, touched: Array, bonus_of: BonusOf, limit: int, shared: Layer) -> Layer:
+    """The layer of the nodes on the paths of the `touched` items, which lies on `shared`."""
     nodes, items, _ = view.contents
-    levels = [ends := distinct(items.nodes[touched])]
+    levels = [distinct(items.nodes[touched])]
     while len(levels[-1]) and levels[-1][-1]:
         levels.append(nodes.parents(levels[-1]).clip(min=0))
     path = distinct(*levels).astype(np.int32)
-    own = wide_own[path] if len(wide_own) else np.zeros(len(path))
-    sharing = items.at(ends)
+    layer = Layer(path, np.full(len(path), -math.inf), np.empty(len(path)))
+    sharing = items.at(path[ends := np.flatnonzero(nodes.walker.reach_at(path.astype(int)) == 0)])
     values = np.where(view.selection.shows(sharing.values), bonus_of(sharing.values), -math.inf)
-    at_ends = np.full(len(ends), -math.inf)
-    np.maximum.at(at_ends, np.repeat(np.arange(len(ends)), sharing.lengths), values)
-    own[np.searchsorted(path, ends)], below = at_ends, np.empty(len(path))
-    _bonuses.fill_below(nodes.walker, path, nodes.levels, limit, own, below, wide_own, wide_below)
-    return Bonuses(path, own, below, wide_own, wide_below)
+    np.maximum.at(layer.own, ends.repeat(sharing.lengths), values)
+    BonusTable(nodes.walker, layer, shared).fill_below(layer.below, nodes.levels, limit)
+    return layer

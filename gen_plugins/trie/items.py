@@ -40,19 +40,32 @@ class Items:
         """For each of `nodes` (int [n]), the numbers of the items that end there."""
         return _matches(self.nodes, self.by_node, nodes)
 
-    def named(self, wanted: Ids) -> Array:
-        """int64 [n]: the numbers of the items that have one of these ids, sorted."""
+    def find(self, wanted: Ids) -> tuple[Ragged, Array]:
+        """The numbers of the items that have each id. Repeats of an id share a row.
+
+        Returns:
+            The rows of numbers, and int64 [wanted], the row of each id. An unknown id's is empty.
+        """
         if self.ids is None or self.by_id is None:
-            rows = wanted.as_integers(unsigned=False)
-            return distinct(rows[(rows >= 0) & (rows < len(self))])
+            keys, fits = wanted.as_integers(unsigned=False)
+            fits &= (keys >= 0) & (keys < len(self))
+            return Ragged(keys[fits], starts_of(fits)), np.arange(len(keys))
         if self.ids.text is None:
-            keys = distinct(wanted.as_integers(unsigned=self.ids.unsigned))
-            return distinct(_matches(self.ids.keys, self.by_id, keys).values).astype(np.int64)
-        wanted = wanted.as_text()
-        found = distinct(_matches(self.ids.keys, self.by_id, distinct(wanted.keys)).values)
-        names = set(map(str, wanted.tolist(np.arange(len(wanted)))))
-        same_text = [str(name) in names for name in self.ids.tolist(found)]  # Hashes can collide.
-        return found[np.array(same_text, bool)].astype(np.int64)
+            keys, fits = wanted.as_integers(unsigned=self.ids.unsigned)
+            wanted, order = Ids(keys), np.flatnonzero(fits)
+        else:
+            wanted, order = wanted.as_text(), np.arange(len(wanted))
+        order = order[np.argsort(wanted.keys[order])]  # Sorted searches share cache lines.
+        is_new = np.ones(len(order), bool)
+        is_new[1:] = ~wanted.equals(order[1:], wanted, order[:-1])
+        found = _matches(self.ids.keys, self.by_id, wanted.keys[firsts := order[is_new]])
+        if self.ids.text is not None:
+            found = found.where(wanted.equals(firsts.repeat(found.lengths), self.ids, found.values))
+        rows = np.full(len(wanted), len(found))  # One more row, for the ids that cannot fit.
+        rows[order] = is_new.cumsum() - 1
+        return Ragged(
+            found.values.astype(np.int64), np.append(found.starts, found.starts[-1])
+        ), rows
 
     def id_list(self, items: Array) -> list[ItemId]:
         """The ids of the items with these numbers (int [n]), as Python values."""
@@ -98,14 +111,8 @@ def _repeats(nodes: Array, ids: Ids, by_id: Array, attributes: Attributes) -> Ar
     rows = by_id[places]
     by_id[places] = rows = rows[np.lexsort((rows, nodes[rows], keys[places]))]
     earlier, later = rows[:-1], rows[1:]
-    same = (ids.keys[earlier] == ids.keys[later]) & (
-        bool(attributes) | (nodes[earlier] == nodes[later])
-    )
+    same = ids.equals(earlier, ids, later) & (bool(attributes) | (nodes[earlier] == nodes[later]))
     earlier, later = earlier[same], later[same]
-    if ids.text is not None:
-        pairs = zip(ids.tolist(earlier), ids.tolist(later), strict=True)
-        same = np.array([str(one) == str(other) for one, other in pairs], bool)
-        earlier, later = earlier[same], later[same]
     for name, column in attributes.items():
         if len(torn := later[column.differs(earlier, later)]):
             raise InputError(

@@ -55,21 +55,31 @@ class View:
         """A new bool [items]: whether each is shown."""
         return self.selection.mask(len(self.contents.items))
 
+    def find(self, ids: Ids) -> tuple[Ragged, Array]:
+        """`Items.find`, for the shown items."""
+        found, rows = self.contents.items.find(ids)
+        return self._shown(found), rows
+
+    def _shown(self, items: Ragged) -> Ragged:
+        is_whole = self.selection.is_everything
+        return items if is_whole else items.where(self.selection.shows(items.values))
+
     def named(self, ids: Ids) -> Array:
         """int64 [n]: the numbers of the shown items that have one of these ids, sorted."""
-        items = self.contents.items.named(ids)
-        return items if self.selection.is_everything else items[self.selection.shows(items)]
+        return distinct(self.find(ids)[0].values)
 
-    def unknown(self, ids: Ids) -> list[ItemId]:
-        """The ids of a list that no shown item has, in the list's order."""
-        known = set(map(str, self.contents.items.id_list(self.named(ids))))
-        return [each for each in ids.tolist(np.arange(len(ids))) if str(each) not in known]
+    def unknown(self, ids: Ids) -> Array:
+        """int64 [n]: the places in `ids` of those that no shown item has."""
+        found, rows = self.find(ids)
+        return np.flatnonzero(found.lengths[rows] == 0)
 
     def check_known(self, ids: Ids, name: str) -> None:
         """Refuses an id that no shown item has. `name` is the list's, for the message."""
-        if unknown := self.unknown(ids):
-            more = f", nor {len(unknown) - 1:,} more of the list" if len(unknown) > 1 else ""
-            raise InputError(f"{name}: the trie has no item {unknown[0]!r:.80}{more}")
+        if count := len(unknown := self.unknown(ids)):
+            more = f", nor {count - 1:,} more of the list" if count > 1 else ""
+            raise InputError(
+                f"{name}: the trie has no item {ids.tolist(unknown[:1])[0]!r:.80}{more}"
+            )
 
     def items_at(self, nodes: Array) -> tuple[list[ItemId], Array]:
         """The ids of the shown items that end at `nodes` (int64 [n]), joined into one list.
@@ -84,23 +94,16 @@ class View:
             length = max(len(items) - whole.end_count, 0)
             firsts = (nodes + whole.end_count - len(whole.tokens)).clip(0, len(items) - length)
         counts = equal_ranges(items.nodes, items.by_node, nodes, firsts, length)
-        found, starts = items.by_node[spans(firsts, counts)], starts_of(counts)
-        if not self.selection.is_everything:
-            is_shown = self.selection.shows(found)
-            found, starts = found[is_shown], starts_of(is_shown)[starts]
-        return items.id_list(found), starts
+        found = self._shown(Ragged(items.by_node[spans(firsts, counts)], starts_of(counts)))
+        return items.id_list(found.values), found.starts
 
     def ends(self, ids: Ids | None) -> Ragged:
         """The end nodes of each id's sequences: for `ids`, all known, or else for every id."""
         items = self.contents.items
-        shown = np.flatnonzero(self.mask()) if ids is None else self.named(ids)
-        found: dict[str, list[int]] = {}
-        for name, node in zip(items.id_list(shown), items.nodes[shown].tolist(), strict=True):
-            found.setdefault(str(name), []).append(node)
-        names = found if ids is None else map(str, ids.tolist(np.arange(len(ids))))
-        rows = [found[name] for name in names]
-        values = np.array([node for row in rows for node in row], np.int64)
-        return Ragged(values, starts_of(np.array(list(map(len, rows)), np.int64)))
+        found, rows = self.find(items.ids_of(self.mask()) if ids is None else ids)
+        if ids is None:  # An id stands once, where its first item does.
+            rows = rows[np.sort(np.unique(found.values[found.starts[rows]], return_index=True)[1])]
+        return Ragged(items.nodes[found.values].astype(np.int64), found.starts).take(rows)
 
     def compact(self) -> Contents:
         """Arrays that hold the shown items alone."""

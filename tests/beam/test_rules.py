@@ -12,7 +12,7 @@ from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.query import Query
 from tests.beam.test_search import LOOK_AHEADS, model, run_batch
-from tests.oracles import FILTER_FORMS, catalogs, refused
+from tests.oracles import FILTER_FORMS, catalogs, filter_form, refused
 
 BONUSES = st.sampled_from([-30, -1.5, 0, 0.25, 4, 50])
 CAPS = st.none() | st.tuples(st.integers(1, 4), st.integers(1, 3))
@@ -116,6 +116,27 @@ def test_a_cap_holds_and_the_list_still_fills(rows, depth, count, width, do_samp
     assert max(Counter(tuple(hit.token_ids[:depth]) for hit in hits).values()) <= count
     assume(len(groups) >= width)
     assert len(hits) == width
+
+
+@settings(max_examples=200)
+@given(st.data(), catalogs(most=30), st.none() | st.integers(1, 4), st.booleans())
+def test_a_shared_boost_steers_few_beams_as_it_does_in_a_catalog_without_the_excluded(
+    data, rows, limit, score_eos
+):
+    ids, trie = st.integers(0, len(rows)), Trie.from_sequences(rows)
+    boost = data.draw(st.dictionaries(ids, BONUSES, min_size=1))
+    seen = [data.draw(st.sets(ids, max_size=4)) - {0} for _ in range(2)]
+    options = {"num_beams": 2, "max_new_tokens": limit, "score_eos": score_eos}
+    with filter_form(1, few_boosts=0):
+        queries = [Query(trie.filter(exclude=own), SearchOptions(**options)) for own in seen]
+        queries = boosted(queries, boost)
+    assert len({id(query.bonuses and query.bonuses.shared) for query in queries}) == 1
+    search, _ = run_batch(queries, [model(0)] * 2)
+    for prompt, own in enumerate(seen):
+        kept = [row for row in range(len(rows)) if row not in own]
+        rebuilt = Trie.from_sequences([rows[row] for row in kept], item_ids=kept)
+        found = search.found(prompt).hits(queries[prompt].trie)
+        assert found == hits_of(rebuilt, model(0), boost, **options)
 
 
 def test_a_boosted_item_that_is_hidden_or_too_long_draws_no_beam():

@@ -75,7 +75,7 @@ class Beams(ServedSearch, TreeJob):
 
     def message(self) -> wire.Search:
         recipe, eos = self.constraint.recipe, self.engine.eos_token_ids
-        return wire.Search(recipe, eos, self.query.options, self.boosted.packed, self.may_retry)
+        return wire.Search(recipe, eos, self.query.options, self.packed, self.may_retry)
 
     def take_arrays(self, arrays: list[Array]) -> None:
         self.found, self.done = Found(*arrays), True

@@ -1,6 +1,7 @@
 """The bodies of the search and score routes, and how their prompts are rendered."""
 
-from typing import Annotated, Any, TypeVar
+from contextlib import suppress
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
@@ -9,6 +10,7 @@ from gen_plugins.errors import InputError
 from gen_plugins.serving.limits import MAX_PROMPTS
 from gen_plugins.serving.names import DEFAULT
 from gen_plugins.vllm.compat import ChatCompletionRequest, CompletionRequest
+from gen_plugins.vllm.frontend.large_json import PIECE_BYTES, parse_object
 from gen_plugins.vllm.frontend.prompts import Rendered
 
 Item = TypeVar("Item")
@@ -39,6 +41,13 @@ class Body(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+    @classmethod
+    def read(cls, text: bytes) -> Self:
+        if len(text) > PIECE_BYTES:
+            with suppress(RecursionError, ValueError):  # The plain way names the fault.
+                return cls.model_validate(parse_object(text))
+        return validated(cls.model_validate_json, text)
 
 
 class SearchRequest(Body):

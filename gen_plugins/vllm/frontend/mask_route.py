@@ -33,6 +33,8 @@ def is_on_device(
     # Only the engine's mask comes before log-probabilities are taken, and waits for reasoning.
     if reasons or params.num_logprobs is not None or params.thinking_token_budget is not None:
         return False
+    if constraint.recipe.where:  # The engine works it out in a thread, and a worker in its step.
+        return False
     # The device takes two launches for each distinct trie in a batch. That beats the bitmask for
     # the few that are served, and loses to it once each request has a filter of its own.
     return settings.route == "device" or constraint.recipe.served() is constraint.recipe

@@ -117,7 +117,7 @@ def score(llm: Any, given: dict[str, Any]) -> list[list[float]]:
     """`gen_plugins.vllm.score`, once vLLM is known to be there. `given` has its arguments."""
     scores, loras = _jobs(llm, batches.scores, given)
     _run(llm, scores, loras, [0] * len(scores), given["batch_size"])
-    return [each.scores() for each in scores]
+    return [each.scores().tolist() for each in scores]
 
 
 def _jobs(

@@ -1,13 +1,14 @@
 """The routes that search, score and list the tries. All are under /v1, which `--api-key` guards."""
 
-import math
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
+import numpy as np
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 
 from gen_plugins.beam.hits import Hit
 from gen_plugins.beam.search import NOT_A_NUMBER
@@ -21,18 +22,13 @@ from gen_plugins.trie.trie import item_count
 from gen_plugins.vllm.compat import with_cancellation
 from gen_plugins.vllm.frontend import batches, online
 from gen_plugins.vllm.frontend.beam_text import text_after
-from gen_plugins.vllm.frontend.bodies import (
-    Body,
-    Declined,
-    Prompts,
-    ScoreRequest,
-    SearchRequest,
-    validated,
-)
+from gen_plugins.vllm.frontend.bodies import Body, Declined, Prompts, ScoreRequest, SearchRequest
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.job import Interrupted, Job
+from gen_plugins.vllm.frontend.large_json import PIECE_BYTES
 from gen_plugins.vllm.frontend.online_beams import refuse_if_nothing_fits
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
+from gen_plugins.vllm.frontend.scores import Scores
 
 router = APIRouter()
 
@@ -67,25 +63,26 @@ def _documented(body: type[Body]) -> dict[str, Any]:
 
 
 @router.post("/v1/trie/search", openapi_extra=_documented(SearchRequest))
-async def search(raw_request: Request) -> JSONResponse:
+async def search(raw_request: Request) -> Response:
     """The catalog's best items after each prompt."""
     return await _respond(_search, SearchRequest, raw_request)
 
 
 @router.post("/v1/trie/score", openapi_extra=_documented(ScoreRequest))
-async def score(raw_request: Request) -> JSONResponse:
+async def score(raw_request: Request) -> Response:
     """The log-probability of chosen items or texts after each prompt."""
     return await _respond(_score, ScoreRequest, raw_request)
 
 
 async def _respond(
-    handler: Callable[..., Awaitable[JSONResponse]], kind: type[Body], raw_request: Request
-) -> JSONResponse:
+    handler: Callable[..., Awaitable[Response]], kind: type[Body], raw_request: Request
+) -> Response:
     if (front_end := front_end_of(raw_request.app.state.engine_client)) is None:
         return _error("start the server with --guided-decoding-backend trie")
     try:
         with refusals():
-            body = validated(kind.model_validate_json, await raw_request.body())
+            text = await raw_request.body()
+            body = await run_aside(kind.read, text, inline=len(text) <= PIECE_BYTES)
             return await with_cancellation(handler)(body, raw_request, front_end)
     except Refusal as refusal:
         return _error(str(refusal))
@@ -96,7 +93,7 @@ async def _respond(
         return _error(f"the search was interrupted: {error}", HTTPStatus.INTERNAL_SERVER_ERROR)
 
 
-async def _search(body: SearchRequest, raw_request: Request, front_end: FrontEnd) -> JSONResponse:
+async def _search(body: SearchRequest, raw_request: Request, front_end: FrontEnd) -> Response:
     front_end.store.get(body.trie)  # Here "none" is no name, but an error.
     state, given = raw_request.app.state, vars(body)
     prompts, inline = Prompts(body, state), online.is_quick(given)
@@ -109,11 +106,9 @@ async def _search(body: SearchRequest, raw_request: Request, front_end: FrontEnd
         refuse_if_nothing_fits(jobs[-1])
     await online.run(state.engine_client, jobs, prompts.passed_on())
 
-    def reply() -> JSONResponse:
-        results = [{"hits": [_shown(hit, job, body) for hit in job.hits()]} for job in jobs]
-        return _reply(body, jobs, jobs[0].constraint, results)
-
-    return await run_aside(reply, inline=len(jobs) * body.num_beams <= _FEW_HITS)
+    results = ({"hits": [_shown(hit, job, body) for hit in job.hits()]} for job in jobs)
+    inline = len(jobs) * body.num_beams <= _FEW_HITS
+    return await run_aside(_reply, body, jobs, jobs[0].constraint, results, inline=inline)
 
 
 def _shown(hit: Hit, job: Job, body: SearchRequest) -> dict[str, Any]:
@@ -134,7 +129,7 @@ def _shown(hit: Hit, job: Job, body: SearchRequest) -> dict[str, Any]:
     return shown
 
 
-async def _score(body: ScoreRequest, raw_request: Request, front_end: FrontEnd) -> JSONResponse:
+async def _score(body: ScoreRequest, raw_request: Request, front_end: FrontEnd) -> Response:
     state, given = raw_request.app.state, vars(body)
     if body.choices is None:
         front_end.store.get(name := DEFAULT if body.trie is None else body.trie)
@@ -147,21 +142,25 @@ async def _score(body: ScoreRequest, raw_request: Request, front_end: FrontEnd) 
             raise InputError(f"one request may have {MAX_SCORES:,} scores. Send fewer prompts")
     await online.run(state.engine_client, jobs, prompts.passed_on())
 
-    def reply() -> JSONResponse:
-        rows = [[max(value, _LOWEST) for value in job.scores()] for job in jobs]
-        if any(math.isnan(value) for row in rows for value in row):
-            raise Interrupted("error", NOT_A_NUMBER)
-        return _reply(body, jobs, jobs[0].candidates.constraint, [{"scores": row} for row in rows])
+    results, constraint = map(_scores_of, jobs), jobs[0].candidates.constraint
+    return await run_aside(_reply, body, jobs, constraint, results, inline=count <= _FEW_HITS)
 
-    return await run_aside(reply, inline=count <= _FEW_HITS)
+
+def _scores_of(job: Scores) -> dict[str, Any]:
+    if np.isnan(scores := job.scores()).any():
+        raise Interrupted("error", NOT_A_NUMBER)
+    return {"scores": scores.clip(min=_LOWEST).tolist()}
 
 
 def _reply(
-    body: Body, jobs: Sequence[Job], constraint: Constraint, results: Sequence[dict[str, Any]]
-) -> JSONResponse:
+    body: Body, jobs: Sequence[Job], constraint: Constraint, results: Iterator[dict[str, Any]]
+) -> Response:
     recipe = constraint.recipe
     served = {"trie": recipe.name, "version": recipe.version} if recipe.version else {}
     read, written = sum(len(job.prompt_ids) for job in jobs), sum(job.written for job in jobs)
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    found = results[0] if body.prompts is None else {"results": results}
-    return JSONResponse(served | found | {"usage": usage})
+    # Each result is written by itself, so that no call holds the GIL for long.
+    each = (msgspec.Raw(msgspec.json.encode(result)) for result in results)
+    found = next(results) if body.prompts is None else {"results": list(each)}
+    data = msgspec.json.encode(served | found | {"usage": usage})
+    return Response(data, media_type=JSONResponse.media_type)

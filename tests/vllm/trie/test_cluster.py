@@ -83,7 +83,8 @@ def test_the_device_route_gives_the_tokens_of_the_host_route(server, xargs):
     on_device, on_host = complete(server, **body), complete(server, logprobs=0, **body)
     assert [c.text for c in on_device] == [c.text for c in on_host]
     assert {c.finish_reason for c in on_device} == {"stop"}
-    assert routes() == [before[0] + 1, before[1] + 1]
+    takes_device = "trie_where" not in xargs  # A worker would work that out inside its step.
+    assert routes() == [before[0] + takes_device, before[1] + 2 - takes_device]
 
 
 def test_all_processes_map_one_copy(server, world):

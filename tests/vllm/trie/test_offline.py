@@ -23,9 +23,9 @@ from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
 from gen_plugins.kernels.attention import torch_twin
-from gen_plugins.serving import boosts, shared_files
 from gen_plugins.serving.requests import TrieRequest
 from gen_plugins.serving.snapshots import Snapshot
+from gen_plugins.trie import bonuses
 from gen_plugins.vllm import score, search, wire
 from gen_plugins.vllm.frontend.beams import Beams
 from gen_plugins.vllm.frontend.front_end import front_end_of
@@ -233,13 +233,14 @@ def test_one_boost_is_worked_out_and_sent_once_for_all_prompts(llm, world, monke
         wire, "_encoded", lambda ours: sizes.append(len(data := send(ours))) or data
     )
     options = {"num_beams": 2, "boost": {n: n % 7 for n in range(5000)}}
-    with (
-        patch.object(boosts, "bonuses_of", wraps=boosts.bonuses_of) as made,
-        patch.object(shared_files, "mapped", wraps=shared_files.mapped) as read,
-    ):
-        found = search(llm, "wide", ["a", "bb", "ccc"], **options)
-    assert_as_transformers(world, found, "wide", ["a", "bb", "ccc"], **options)
-    assert (made.call_count, read.call_count) == (1, 1) and 0 < max(sizes) < 1000
+    prompts, seen = ["a", "bb", "ccc"], [None, [6, 13], [20]]
+    with patch.object(bonuses, "_along", wraps=bonuses._along) as made:
+        found = search(llm, "wide", prompts, exclude=seen, **options)
+    assert sum(len(call.args[1]) > 2 for call in made.call_args_list) == 1
+    assert len(sizes) >= 3 and max(sizes) < 1500
+    for prompt, hits, own in zip(prompts, found, seen, strict=True):
+        trie = world.tries["wide"].filter(exclude=own)
+        assert_as_transformers(world, [hits], trie, prompt, **options)
 
 
 def test_a_bad_rule_names_its_prompt(llm):
