@@ -94,7 +94,8 @@ def cases(turn):
 
 
 def start(folder):
-    backend = Tokenizer(models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
+    vocabulary = {f"w{n}": n for n in range(VOCABULARY - 1)} | {"a": VOCABULARY - 1}
+    backend = Tokenizer(models.WordLevel(vocabulary, "w0"))
     backend.pre_tokenizer = pre_tokenizers.Split("w", "merged_with_next")
     backend.decoder = decoders.Fuse()
     tokenizer = TokenizersBackend(tokenizer_object=backend, eos_token="w2")

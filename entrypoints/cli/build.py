@@ -12,7 +12,7 @@ from rich import filesize
 
 from gen_plugins.catalog.collect import Catalog, read_catalog
 from gen_plugins.catalog.columns import MissingColumns
-from gen_plugins.catalog.options import IdType, Options
+from gen_plugins.catalog.options import IdType, Options, flag
 from gen_plugins.errors import InputError
 from gen_plugins.progress import Report, progress_bar
 from gen_plugins.rows.encoder import Encoder
@@ -110,32 +110,13 @@ def build(
     suffix_ids: Annotated[str | None, _tokens("Token ids after each item.", "N,N")] = None,
 ) -> None:
     """Build a trie from a catalog."""
-    options = Options(
-        format=format,
-        column=column or (),
-        id_column=id_column,
-        id_type=id_type,  # type: ignore[arg-type]
-        attribute=attribute or (),
-        decimal=decimal,
-        list_separator=list_separator and _unescaped(list_separator),
-        header=header,
-        delimiter=delimiter and _unescaped(delimiter),
-        escape=escape,
-        comment=comment,
-        encoding=encoding,
-        transpose=transpose,
-        skip_empty=skip_empty,
-        kind=kind,  # type: ignore[arg-type]  # `Options` checks it.
-        skip_unknown=skip_unknown,
-        revision=revision,
-        padding=padding,
-        template=template or (),
-        offsets=integers(offsets, "--offsets"),
-        prefix=_unescaped(prefix or ""),
-        suffix=_unescaped(suffix or ""),
-        mid_text=mid_text,
-        prefix_ids=integers(prefix_ids, "--prefix-ids"),
-        suffix_ids=integers(suffix_ids, "--suffix-ids"),
+    given = dict(locals())
+    for name in "list_separator", "delimiter", "prefix", "suffix":
+        given[name] = given[name] and _unescaped(given[name])
+    for name in "offsets", "prefix_ids", "suffix_ids":
+        given[name] = integers(given[name], flag(name))
+    options = Options.among(
+        given | {"prefix": given["prefix"] or "", "suffix": given["suffix"] or ""}
     )
     if (output := output or onto) is None:
         raise typer.BadParameter("name the trie file to write", param_hint="'--output' / '-o'")

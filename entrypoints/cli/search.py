@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -62,20 +63,9 @@ def search(
     as_json: flags.AsJson = False,
 ) -> None:
     """Rank a trie's items for a prompt, or for a file of them."""
-    options = SearchOptions(
-        num_beams=num_beams,
-        max_new_tokens=max_new_tokens,
-        length_penalty=length_penalty,
-        renormalize=renormalize.renormalize,
-        score_eos=score_eos,
-        do_sample=sample,
-        temperature=temperature,
-        seed=seed,
-        max_per_prefix=max_per_prefix,
-        beam_widths=None if beam_widths is None else flags.integers(beam_widths, "--beam-widths"),
-        exact=exact,
-        max_nodes=max_nodes,
-    )
+    widths = None if beam_widths is None else flags.integers(beam_widths, "--beam-widths")
+    read = {"renormalize": renormalize.renormalize, "do_sample": sample, "beam_widths": widths}
+    options = replace(SearchOptions.among(locals() | read), seed=seed)
     if (prompt is None) == (source is None) or (output and not source):
         raise typer.BadParameter("give either a prompt, or --input with an optional --output")
     start_engine = choose_engine(engine_name, engine_args, device, dtype, [options])

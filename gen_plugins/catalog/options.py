@@ -1,7 +1,7 @@
 """The options of a build, checked before any file is read."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
@@ -51,6 +51,11 @@ class Options:
     mid_text: bool = False
     prefix_ids: Sequence[int] = ()
     suffix_ids: Sequence[int] = ()
+
+    @staticmethod
+    def among(arguments: Mapping[str, Any]) -> "Options":
+        """Pick the options out of a function's arguments."""
+        return Options(**{field.name: arguments[field.name] for field in fields(Options)})
 
     def __post_init__(self) -> None:
         for field in fields(self):

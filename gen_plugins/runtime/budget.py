@@ -63,10 +63,6 @@ class Reserve:
         self.size, self._device = size, device
         self._held: Tensor | None = torch.empty(size, dtype=torch.uint8, device=device)
 
-    @property
-    def is_held(self) -> bool:
-        return self._held is not None
-
     def release(self) -> None:
         self._held = None
 

@@ -20,9 +20,7 @@ class PromptLayout(NamedTuple):
     """Where the prompts are in the engine's cache."""
 
     rows: Array  # int64 [prompts]: each prompt's row of the cache, or of its table of blocks.
-    ranges: (
-        Array  # int64 [rows of the cache, 2]: a row's first and end places. The rest is padding.
-    )
+    ranges: Array  # int64 [rows of the cache, 2]: where a row starts and ends, less any padding.
     positions: Array  # int64 [prompts]: the position of the first token after each prompt.
 
 

@@ -1,6 +1,7 @@
 """Works out a search's `where` and bonuses in a worker's threads, while its steps go on."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from cachetools import TTLCache
@@ -35,12 +36,9 @@ class RulesAside:
 
         self._started.expire()  # An idle entry would keep an old version of its trie mapped.
         if not recipe.where and packed is None:
-            future = Future[Rules]()
-            try:
-                future.set_result(make())
-            except Exception as error:
-                future.set_exception(error)
-            return future
+            with suppress(Exception):  # The thread then meets the error too, and passes it on.
+                (future := Future[Rules]()).set_result(make())
+                return future
         # A limit matters only to the arrays of an attribute, which are made here.
         named = packed and (packed.top.name, packed.shared.name, packed.attribute)
         key = recipe.key, named, packed and packed.attribute and limit

@@ -59,7 +59,8 @@ class ServedSearch:
         if constraint.matcher is not None:
             raise InputError(NOT_FOR_BEAMS)
         self.engine, self.constraint, self._boost = engine, constraint, boost
-        bonuses, self.packed = boost and boost.on(constraint.trie, options.max_new_tokens), None
+        bonuses = boost.on(constraint.trie, options.max_new_tokens) if boost else None
+        self.packed = None
         if boost and bonuses:
             self.packed = boost.packed(bonuses, constraint, one_machine=engine.one_machine)
         self.query = Query(constraint.trie, options, bonuses)

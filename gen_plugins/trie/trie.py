@@ -207,33 +207,7 @@ class Trie:
             >>> Trie.from_catalog("cities.txt", tokenizer="openai-community/gpt2").lookup([40313])
             ['Paris']
         """
-        options = Options(
-            format=format,
-            column=column,
-            id_column=id_column,
-            id_type=id_type,
-            attribute=attribute,
-            decimal=decimal,
-            list_separator=list_separator,
-            header=header,
-            delimiter=delimiter,
-            escape=escape,
-            comment=comment,
-            encoding=encoding,
-            transpose=transpose,
-            skip_empty=skip_empty,
-            skip_unknown=skip_unknown,
-            revision=revision,
-            kind=kind,
-            padding=padding,
-            template=template,
-            offsets=offsets,
-            prefix=prefix,
-            suffix=suffix,
-            mid_text=mid_text,
-            prefix_ids=prefix_ids,
-            suffix_ids=suffix_ids,
-        )
+        options = Options.among(locals())
         with progress_bar(shown=progress) as report:
             catalog = read_catalog(as_path(path), tokenizer, options, report)
             left_out = map("left out {}".format, catalog.account.left_out)

@@ -83,12 +83,12 @@ class InVllm(Masks):
 
         from gen_plugins.patterns.pattern import matcher_for
         from gen_plugins.serving.requests import Schema, TrieRequest
-        from gen_plugins.vllm.engine.pattern_grammar import PatternGrammar
+        from gen_plugins.vllm.engine.grammar import Grammar
 
         structured = SimpleNamespace(**{"structural_tag" if is_tag else "json": schema})
         request = TrieRequest(schema=Schema.of(structured))
         sent = resolver(folder).resolve(request).matcher
-        self._grammar = PatternGrammar(matcher_for(sent.plan, sent.tries, sent.lexicon), (EOS,))
+        self._grammar = Grammar.of_pattern(matcher_for(sent.plan, sent.tries, sent.lexicon), (EOS,))
         self._tokens, self._bitmask = [], torch.zeros(1, 9, dtype=torch.int32)
         self._allowed = functools.cache(self._allowed)
 

@@ -30,9 +30,7 @@ class Footprint:
         # A recurrence is in float32. Its values, over all heads, are about twice the hidden size.
         values = read("linear_num_value_heads", 0) * read("linear_value_head_dim", 0) or 2 * hidden
         recurrences = kinds.count("linear_attention") + kinds.count("hybrid")
-        inputs = (
-            3 * values * recurrences + hidden * kinds.count("conv")
-        ) * size  # Of convolutions.
+        inputs = (3 * values * recurrences + hidden * kinds.count("conv")) * size  # To convolve.
         self._state = 4 * values * read(_STATE_SIZES, 128) * recurrences + 4 * inputs
         self._node = self._cached + inputs + 8 * values * recurrences
         self._working += 64 * values * bool(recurrences)

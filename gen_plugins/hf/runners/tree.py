@@ -75,6 +75,7 @@ class TreeModelRunner(ModelRunner, TreeRunner):
         self._with_graphs = with_graphs and len(prompts) <= MOST_PROMPTS
         self._with_graphs &= self.dtype == model.dtype  # A graph would not see autocast end.
         self._graphed: graphs.GraphedDecoder | None = None
+        self._has_temperature = has_temperature(model)
         self._prompt_length = 0  # As the cache counts it.
         self._encoder_ranges: Array
         self._encoder_keys: set[int] = set()
@@ -108,10 +109,8 @@ class TreeModelRunner(ModelRunner, TreeRunner):
         yield logits[send(roots.prompts, logits.device)]
 
     def forward(self, batch: MicroBatch, head: Any) -> Iterator[Tensor]:
-        if (
-            self._graphed
-            and (logits := self._graphed.logits(batch, self.slots.count, head)) is not None
-        ):
+        logits = self._graphed.logits(batch, self.slots.count, head) if self._graphed else None
+        if logits is not None:
             yield logits
             return
         nodes = batch.nodes
@@ -123,7 +122,7 @@ class TreeModelRunner(ModelRunner, TreeRunner):
             return Tree.of(nodes.prompts, ranges, paths, nodes.depths, device)
 
         length = self._prompt_length + batch.paths.shape[1] - 1
-        if has_temperature(self.model):  # Its own scale is then 1, so a query is rounded only once.
+        if self._has_temperature:  # Its own scale is then 1, so a query is rounded only once.
             length = 1
         length += self.misreported_length
         with TreePass(tree_on, self.slots.count, length, self._encoder_keys, self._seams).running():

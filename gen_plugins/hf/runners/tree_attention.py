@@ -92,9 +92,8 @@ class TreePass:
         queries, is_cross = _as_rows(query), id(key) in self._encoder_keys
         tree = self.tree_on(query.device, is_cross)
         if is_cross:
-            return _attended(queries, Layer(key, value, key[0], value[0], **ours), tree)[
-                :, None
-            ], None
+            encoder = Layer(key, value, key[0], value[0], **ours)
+            return _attended(queries, encoder, tree)[:, None], None
         if id(key) not in self._layers:
             raise Unsupported("it changes its keys between the cache and attention")
         self._unread.discard(id(key))

@@ -1,5 +1,7 @@
-"""The host route: a trie as one of vLLM's grammars, in the engine's process."""
+"""The host route: a trie or a pattern as one of vLLM's grammars, in the engine's process."""
 
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +9,8 @@ import torch
 
 from gen_plugins.errors import GenPluginsError
 from gen_plugins.patterns.lexicon import Lexicon
+from gen_plugins.patterns.matcher import ENDED as PATTERN_ENDED
+from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.pattern import matcher_for
 from gen_plugins.rows.arrays import Array
 from gen_plugins.serving.recipes import RecipeBook
@@ -14,43 +18,71 @@ from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import StructuredOutputGrammar
-from gen_plugins.vllm.engine.pattern_grammar import PatternGrammar
 from gen_plugins.vllm.text.detokenizers import detokenizer_for
 
 _recipes = RecipeBook()
+_MOST_ROLLED_BACK = 128  # Only drafted tokens are.
 
 
-class TrieGrammar(StructuredOutputGrammar):
-    """Keeps the node after each accepted token, so that a rollback is a cut."""
+class Grammar(StructuredOutputGrammar):
+    """Keeps the state after each accepted token, so that a rollback is a cut.
 
-    def __init__(self, trie: Trie, eos_token_ids: tuple[int, ...]) -> None:
-        self._walk, self._path = Walk(trie, eos_token_ids), [ROOT]
+    Args:
+        start: Makes the state before the first token.
+        ended: The state after EOS.
+        follow: From a state and tokens, the state after each token, as far as they are allowed.
+        fill: Writes a state's mask, given the bitmask, the row and the state.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[], Any],
+        ended: Any,
+        follow: Callable[[Any, list[int]], list[Any]],
+        fill: Callable[[Array, int, Any], None],
+    ) -> None:
+        self._start, self._ended, self._follow, self._fill = start, ended, follow, fill
         self._bitmask: torch.Tensor | None = None
-        self._words: Array
+        self.reset()
+
+    @staticmethod
+    def of_trie(trie: Trie, eos: tuple[int, ...]) -> "Grammar":
+        walk = Walk(trie, eos)
+        return Grammar(lambda: ROOT, ENDED, walk.follow, walk.fill_bitmask)
+
+    @staticmethod
+    def of_pattern(matcher: Matcher, eos: tuple[int, ...]) -> "Grammar":
+        return Grammar(
+            matcher.start,
+            PATTERN_ENDED,
+            lambda state, tokens: list(matcher.follow(state, tokens, eos)),
+            lambda words, row, state: matcher.fill_bitmask(state, words, row, eos),
+        )
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        path = self._walk.follow(self._path[-1], tokens)
-        if len(path) < len(tokens) and (path or self._path)[-1] != ENDED:
+        states = self._follow(self._states[-1], tokens)
+        if len(states) < len(tokens) and (states or self._states)[-1] != self._ended:
             return False
-        self._path += path
+        self._states += states
         return True
 
     def validate_tokens(self, tokens: list[int]) -> list[int]:
-        return tokens[: len(self._walk.follow(self._path[-1], tokens))]
+        return tokens[: len(self._follow(self._states[-1], tokens))]
 
     def rollback(self, num_tokens: int) -> None:
-        del self._path[max(len(self._path) - num_tokens, 1) :]
+        for _ in range(min(num_tokens, len(self._states) - 1)):
+            self._states.pop()
 
     def fill_bitmask(self, bitmask: torch.Tensor, batch_index: int) -> None:
         if bitmask is not self._bitmask:  # Making the view costs more than the fill.
             self._bitmask, self._words = bitmask, bitmask.numpy()
-        self._walk.fill_bitmask(self._words, batch_index, self._path[-1])
+        self._fill(self._words, batch_index, self._states[-1])
 
     def is_terminated(self) -> bool:
-        return self._path[-1] == ENDED
+        return self._states[-1] == self._ended
 
     def reset(self) -> None:
-        del self._path[1:]
+        self._states = deque([self._start()], _MOST_ROLLED_BACK + 1)
 
 
 def give(manager: Any, structured_request: Any, mask: wire.Mask) -> None:
@@ -60,13 +92,13 @@ def give(manager: Any, structured_request: Any, mask: wire.Mask) -> None:
         words = -(-config.model_config.get_vocab_size() // 32)
         manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32, device="cpu")
 
-    def make() -> StructuredOutputGrammar:
+    def make() -> Grammar:
         if mask.pattern is None:
-            return TrieGrammar(_recipes.get(mask.recipe), mask.eos_token_ids)
+            return Grammar.of_trie(_recipes.get(mask.recipe), mask.eos_token_ids)
         (plan, recipes), detokenizer = mask.pattern, detokenizer_for(manager.tokenizer)
         assert detokenizer is not None  # The front end has read the same tokenizer.
         matcher = matcher_for(plan, list(map(_recipes.get, recipes)), Lexicon.of(detokenizer))
-        return PatternGrammar(matcher, mask.eos_token_ids)
+        return Grammar.of_pattern(matcher, mask.eos_token_ids)
 
     if mask.pattern is None and _recipes.is_quick(mask.recipe):
         with suppress(GenPluginsError):

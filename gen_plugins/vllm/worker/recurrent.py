@@ -74,9 +74,8 @@ class TreeShortConvolution(_Convolving):
     _CONVOLUTION = "conv"
 
     def _seam(self) -> tuple[Any, str]:
-        return self._layer, "forward_native" if self._like[
-            "device"
-        ].type == "cpu" else "forward_cuda"
+        is_cpu = self._like["device"].type == "cpu"
+        return self._layer, "forward_native" if is_cpu else "forward_cuda"
 
     def _run(self, of: TreeMetadata, hidden_states: Tensor, output: Tensor) -> None:
         before, after, inputs = self._layer.in_proj(hidden_states)[0].chunk(3, 1)

@@ -633,8 +633,8 @@ def test_sleep_frees_our_reserves_and_a_search_works_after_it(llm, world, level,
         slots = {layer._nodes.slots for layer in searches.model.layers}
         return (
             slots,
-            searches._working.is_held,
-            DeviceTries.used_by(runner_of(llm).vllm_config)._room.is_held,
+            searches._working._held is not None,
+            DeviceTries.used_by(runner_of(llm).vllm_config)._room._held is not None,
         )
 
     llm.sleep(level)
