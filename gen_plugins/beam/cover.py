@@ -32,7 +32,7 @@ class Cover:
         for prompt, (walk, own) in enumerate(zip(search.walks, ends, strict=True)):
             path = walk.paths(own)
             # The node where a sequence ends is run only for the sake of EOS.
-            needed = path.values if self._eos else walk.parents(path.values)
+            needed = path.values if self._eos else np.delete(path.values, path.starts[1:] - 1)
             nodes = distinct(needed, np.full(1, ROOT))
             tokens, depths = walk.tokens_and_depths(nodes)
             owners = np.full(len(nodes), prompt)
@@ -48,6 +48,9 @@ class Cover:
 
         Leaves are taken in the order of their tokens, so two parts share at most one path.
         """
+        if len(self._paths) <= most_leaves:
+            yield np.arange(self.nodes.size)
+            return
         paths = leaf_paths(self.nodes)
         paths = paths[np.lexsort(paths.T[::-1])]
         for first in range(0, len(paths), most_leaves):

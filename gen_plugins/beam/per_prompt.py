@@ -30,7 +30,7 @@ def named_lists(name: str, given: Any, prompts: int) -> list[tuple[str, Any]]:
     """
     if _is_list(given) and not isinstance(given, Mapping):
         given = given if hasattr(given, "__len__") else list(given)
-        if (first := next(iter(given), "")) is None or _is_list(first):
+        if (first := next(iter(given), "")) is None or _is_list(first) or isinstance(first, Ids):
             each = one_for_each(f"lists of {name}", list(given), prompts)
             return [(f"{name}[{number}]", own) for number, own in enumerate(each)]
     return [(name, given)] * prompts

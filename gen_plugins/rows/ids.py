@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.rows._rows import hash_texts, read_integers, same_texts, spell_integers
+from gen_plugins.rows._rows import hash_texts, pack_lists, read_integers, same_texts, spell_integers
 from gen_plugins.rows.arrays import Array, Ragged, starts_of
 
 ItemId = int | str
@@ -120,7 +120,9 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
             keys = array.astype(np.int64)
             return Ids(keys, unsigned=array.dtype == np.uint64 and bool((keys < 0).any()))
         given = array.tolist()
-    values = list(given)
+    values = given if type(given) is list else list(given)
+    if (plain := pack_lists([values])) is not None:
+        return Ids(plain[0])
     kinds = {kind for piece in _pieces(values) for kind in set(map(type, piece))}
     for kind in kinds:
         if kind is bool or not issubclass(kind, int | str | np.integer):
@@ -129,9 +131,9 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
                 f"{name}, row {row}: an item id is an int or a string, not {values[row]!r:.60}"
             )
     if not any(issubclass(kind, str) for kind in kinds):
-        values = values if kinds == {int} else list(map(int, values))
+        values = list(map(int, values))
         with suppress(OverflowError):
-            return Ids(np.concatenate([np.array(piece, np.int64) for piece in _pieces(values)]))
+            return Ids(np.array(values, np.int64))
         if (low := min(values)) < -(2**63) or max(values) >= 2**64:
             raise InputError(f"{name} holds an integer of over 64 bits; give it as a string")
         if low >= 0:

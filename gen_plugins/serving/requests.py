@@ -11,6 +11,7 @@ from gen_plugins.beam.per_prompt import each_once, named_lists, one_for_each
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
 from gen_plugins.patterns.schemas import KEYWORD, LARGE_ENUM, as_text
+from gen_plugins.rows.ids import Ids
 from gen_plugins.serving.limits import MAX_FILTER_IDS, MAX_WHERE_CHARS
 from gen_plugins.trie.where import from_json
 
@@ -164,9 +165,9 @@ def id_list(key: str, ids: Any) -> Any:
     """A list or an array of a size within the limit. Its entries are checked when it is used."""
     if ids is None:
         return None
-    if isinstance(ids, str | bytes | dict) or not isinstance(ids, Iterable):
+    if isinstance(ids, str | bytes | dict) or not isinstance(ids, Iterable | Ids):
         raise InputTypeError(f"{key} must be a list of item ids, not {ids!r:.60}")
-    ids = ids if isinstance(ids, list) or hasattr(ids, "__array__") else list(ids)
+    ids = ids if isinstance(ids, list | Ids) or hasattr(ids, "__array__") else list(ids)
     if len(ids) > MAX_FILTER_IDS:
         raise InputError(f"{key} has {len(ids):,} ids, and the limit is {MAX_FILTER_IDS:,}")
     return ids

@@ -16,7 +16,9 @@ def _matches(keys: Array, order: Array, wanted: Array) -> Ragged:
     wanted = np.ascontiguousarray(wanted, np.int64)
     firsts = search_sorted(keys, order, wanted, False)
     counts = np.maximum(search_sorted(keys, order, wanted, True) - firsts, 0)
-    return Ragged(order[spans(firsts, counts)], starts_of(counts))
+    # `spans` holds the GIL, and most keys have one item.
+    places = firsts[counts > 0] if counts.max(initial=0) <= 1 else spans(firsts, counts)
+    return Ragged(order[places], starts_of(counts))
 
 
 @dataclass(frozen=True, eq=False)

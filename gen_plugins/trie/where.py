@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.rows.arrays import Array, starts_of
+from gen_plugins.rows.arrays import Array, Ragged, starts_of
 from gen_plugins.rows.attributes import DESCRIPTIONS, Attribute, Attributes, Words, remainder
 
 MAX_DEPTH, MAX_CONDITIONS, MAX_VALUES = 16, 256, 100_000
@@ -104,13 +104,12 @@ class _Parser:
         # Plain strings all pass or all fail, so the first stands for a long list.
         are_strings = set(map(type, values)) == {str}
         checked = [_checked(name, kind, v) for v in islice(values, 1 if are_strings else None)]
-        if are_strings:
-            checked = [value.encode("utf-8", "surrogatepass") for value in values]
-        return Condition(_MEMBERSHIPS.get(operator, operator), name, tuple(checked))
+        values = tuple(values if are_strings else checked)
+        return Condition(_MEMBERSHIPS.get(operator, operator), name, values)
 
 
 def _checked(name: str, kind: str, value: Any) -> Any:
-    """A filter's value as the column stores it, once it is known to suit the column's kind."""
+    """A filter's value as one of Python's own, once it is known to suit the column's kind."""
     value = value.item() if isinstance(value, np.generic) else value
     family = _FAMILIES.get(type(value)) or next(
         (each for base, each in _FAMILIES.items() if isinstance(value, base)), None
@@ -126,7 +125,7 @@ def _checked(name: str, kind: str, value: Any) -> Any:
         and abs(value) != math.inf
     ):
         raise InputError(f"where: {name} cannot be compared with {_shown(value)}")
-    return value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    return value
 
 
 def _shown(value: Any) -> str:
@@ -175,16 +174,19 @@ def _integers_match(stored: Array, operator: str, values: list[Any]) -> Array:
     return _compared(stored, operator, [rounded(min(max(values[0], -(2**64)), 2**64))])
 
 
-def _strings_match(places: Array, words: Words, operator: str, values: list[bytes]) -> Array:
+def _strings_match(places: Array, words: Words, operator: str, values: list[str]) -> Array:
     """Strings compare as their places among the sorted words do, and times as moments do."""
-    wanted = Words.of(values)
+    text, lengths = "".join(values), np.fromiter(map(len, values), np.int64, len(values))
+    data = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    firsts = np.flatnonzero(np.append(data & 0xC0, 0) != 0x80)  # Where each character starts.
+    wanted = Words(Ragged(data, firsts[starts_of(lengths)]))
     below, found = words.search(wanted)
     times = wanted.instants[~np.isnan(wanted.instants) & (wanted.text.lengths > _DATE_LENGTH)]
     if operator in _ORDERINGS:
         bound = int(below[0] + (found[0] and operator in ("$lte", "$gt")))
-        as_text = ("$lt" if operator in ("$lt", "$lte") else "$gte"), [bound]
+        as_text = ("$lt" if operator in ("$lt", "$lte") else "$gte"), np.array([bound], np.int32)
     else:
-        as_text = operator, below[found].tolist()
+        as_text = operator, below[found].astype(np.int32)
     if not len(times) or not len(words):
         return _compared(places, *as_text)
     matches, is_dated = _compared(np.arange(len(words)), *as_text), ~np.isnan(words.instants)
@@ -193,12 +195,12 @@ def _strings_match(places: Array, words: Words, operator: str, values: list[byte
     return np.where(is_dated & (in_time | (operator in _ORDERINGS)), in_time, matches)[places]
 
 
-def _compared(stored: Array, operator: str, values: list[Any]) -> Array:
+def _compared(stored: Array, operator: str, values: Any) -> Array:
     if operator in _ORDERINGS:
         return _ORDERINGS[operator](stored, values[0])
     if len(values) > _FEW:
         return _among(stored, np.array(values, stored.dtype))
-    matches = np.zeros(len(stored), bool) if not values else stored == values[0]
+    matches = np.zeros(len(stored), bool) if not len(values) else stored == values[0]
     for value in values[1:]:
         matches |= stored == value
     return matches

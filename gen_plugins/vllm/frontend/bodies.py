@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.errors import InputError
+from gen_plugins.rows.ids import Ids
 from gen_plugins.serving.limits import MAX_PROMPTS
 from gen_plugins.serving.names import DEFAULT
 from gen_plugins.vllm.compat import ChatCompletionRequest, CompletionRequest
@@ -45,8 +46,11 @@ class Body(BaseModel):
     @classmethod
     def read(cls, text: bytes) -> Self:
         if len(text) > PIECE_BYTES:
-            with suppress(RecursionError, ValueError):  # The plain way names the fault.
-                return cls.model_validate(parse_object(text))
+            with suppress(RecursionError, TypeError, ValueError):  # The plain way names the fault.
+                fields = parse_object(text, ("include", "exclude", "items"))
+                packed = {name: ids for name, ids in fields.items() if isinstance(ids, Ids)}
+                body = cls.model_validate(fields | dict.fromkeys(packed))
+                return body.model_copy(update=packed)
         return validated(cls.model_validate_json, text)
 
 

@@ -21,6 +21,7 @@ from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_ID_LISTS = ("trie_include", "trie_exclude")
 
 
 async def handle(
@@ -115,10 +116,15 @@ async def _body(raw_request: Any) -> Any:
 
 
 def make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
-    params, handled = original(request, *args, **kwargs), wire.HANDLED.get()
-    if handled is None:
-        return params
-    constrained, given = handled
+    if (handled := wire.HANDLED.get()) is None:
+        return original(request, *args, **kwargs)
+    (constrained, given), extra = handled, request.vllm_xargs
+    if extra and isinstance(constrained, wire.Constrained):  # vLLM would go over each of our ids.
+        request.vllm_xargs = {key: value for key, value in extra.items() if key not in _ID_LISTS}
+    try:
+        params = original(request, *args, **kwargs)
+    finally:
+        request.vllm_xargs = extra
     with refusals():
         schema = Schema.of(getattr(params, "structured_outputs", None))
         tools.check_enforced(_schemas_of_tools(arguments.single(given)), schema)

@@ -3,10 +3,12 @@
 import json
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gen_plugins.serving.requests import requests_of_each
 from gen_plugins.vllm.frontend import bodies, large_json
 from tests.oracles import refused
 
@@ -27,10 +29,13 @@ def test_any_object_reads_as_it_does_whole(fields, size, indent):
 @pytest.mark.parametrize("ids", [range(50_000), [f'a, "{n}", b' for n in range(50_000)]])
 @pytest.mark.parametrize("for_each_prompt", [False, True])
 def test_no_call_parses_much_of_a_long_list(ids, for_each_prompt):
-    exclude = [None, list(ids)] if for_each_prompt else list(ids)
+    exclude = [list(ids), None] if for_each_prompt else list(ids)
     with patch.object(large_json, "from_json", wraps=large_json.from_json) as parse:
         body = bodies.SearchRequest.read(json.dumps({"exclude": exclude}).encode())
-    assert body.exclude == exclude
+    rules = {"include": None, "exclude": body.exclude, "where": None, "strict": False}
+    first, second = requests_of_each("shop", rules, 2)
+    assert first.exclude.tolist(np.arange(len(ids))) == list(ids)
+    assert second.exclude is (None if for_each_prompt else first.exclude)
     assert max(len(call.args[0]) for call in parse.call_args_list) < 5 * large_json.PIECE_BYTES / 2
 
 
@@ -42,6 +47,7 @@ def test_a_large_body_is_taken_or_refused_as_a_small_one_is():
 
     assert read('"where": {"a": {"$lt": Infinity}}').where == {"a": {"$lt": float("inf")}}
     assert read('"max_per_prefix": [1, 2]').max_per_prefix == (1, 2)
-    for rest, cause in ('"exclude": [1,]', "Invalid JSON"), ('"beams": 2', "beams: Extra inputs"):
+    assert read(f'"exclude": {ids[:-1]}, 1.5]').exclude[-1] == 1.5  # Which the trie then refuses.
+    for rest, cause in ('"exclude": [1,]', "Invalid JSON"), (f'"items": {ids}', "items: Extra"):
         with refused(cause):
             read(rest)
