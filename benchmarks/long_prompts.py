@@ -13,6 +13,7 @@ from benchmarks.waits import waits_by_pass
 from benchmarks.workloads import LEVELS, TOKENIZER, WIDE_VOCABULARY, prompt, semantic_ids
 from gen_plugins import Trie
 from gen_plugins.hf import search
+from gen_plugins.runtime import budget
 
 PROMPT_TOKENS, BEAMS = 1024, 128
 ONE_PASS, TREE, PLAIN = "One pass over as many tokens", "`search`", "`search` on the plain path"
@@ -191,7 +192,8 @@ def waits(trie):
     options = {"num_beams": 32, "max_new_tokens": LEVELS, "batch_size": 64}
     search(model, trie, prompts[:1], **options)
     with (
-        patch("gen_plugins.runtime.budget.WORKING_BYTES_ON_CPU", 1 << 30),
+        # With the memory of a device, each step is one call of the model.
+        patch.multiple(budget, WORKING_BYTES_ON_CPU=1 << 30, _KEPT_BY_MALLOC=1 << 30),
         waits_by_pass(model) as found,
     ):
         search(model, trie, prompts, **options)

@@ -145,20 +145,24 @@ def run():
     figures = {name: np.median(turns, 0) for name, turns in measured.items()}
     rows = [[name, *map(duration, own)] for name, own in figures.items()]
     gaps = {name: 1000 * own[2] for name, own in figures.items()}
-    gaps[EXCLUDING] = max(gaps[EXCLUDING] - gaps.pop(REFUSED), 0)
-    of_scores = [gaps.pop(name) for name in figures if name.startswith("A score")]
+    del gaps[REFUSED]
+    groups = {
+        "score": [gaps.pop(name) for name in figures if name.startswith("A score")],
+        "million ids on an OpenAI route": [gaps.pop(EXCLUDING)],
+        "rules or choices": gaps.values(),
+    }
     yield Table(
         "One request beside another's stream",
         f"A real server on a tiny model, with {ITEMS:,} IDs. One client streams, while another "
         "sends a heavy request that the server has not seen. The first eight are searches of 4 "
         "beams. The targets are for the last column, which leaves out the CPU time of the model "
-        "and of what would be GPU kernels. That of `trie_exclude` also leaves out vLLM's own "
-        f"parsing, which the row after it shows. Medians of {len(TURNS)} turns.",
+        "and of what would be GPU kernels. The unknown model has no target: it shows what vLLM's "
+        f"own parsing costs. Each figure is the median of {len(TURNS)} turns.",
         ["Request", "It takes", "The stream's longest gap", "Less the model"],
         rows,
         [
             Target(f"vLLM: a stream's gap from another's {what}", max(own), 100, True, " ms")
-            for what, own in (("rules", gaps.values()), ("score", of_scores))
+            for what, own in groups.items()
         ],
     )
 

@@ -1,6 +1,6 @@
 """Rows of any lengths, held in two flat arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,12 @@ from gen_plugins.rows._rows import mark_tokens
 Array = NDArray[Any]
 
 _DENSE_VOCABULARY = 2**24  # Up to this id, a table of flags finds the distinct tokens.
+_AT_ONCE = 16_384  # A call over this many Python values holds the GIL for about a millisecond.
+
+
+def pieces(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    """A long list in pieces, between which other threads may run. An empty list is one piece."""
+    return (values[at : at + _AT_ONCE] for at in range(0, len(values) or 1, _AT_ONCE))
 
 
 def starts_of(lengths: Array) -> Array:

@@ -1,7 +1,7 @@
 """Item ids: integers or text, in flat arrays, where 17 and "17" are the same id."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +10,11 @@ import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows._rows import hash_texts, pack_lists, read_integers, same_texts, spell_integers
-from gen_plugins.rows.arrays import Array, Ragged, starts_of
+from gen_plugins.rows.arrays import Array, Ragged, pieces, starts_of
 
 ItemId = int | str
 
 INTEGER = re.compile(r"0|-?[1-9][0-9]{0,19}")  # An integer as Python prints it, so not "007".
-_AT_ONCE = 16_384  # A call over this many Python values holds the GIL for about a millisecond.
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +122,7 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
     values = given if type(given) is list else list(given)
     if (plain := pack_lists([values])) is not None:
         return Ids(plain[0])
-    kinds = {kind for piece in _pieces(values) for kind in set(map(type, piece))}
+    kinds = {kind for piece in pieces(values) for kind in set(map(type, piece))}
     for kind in kinds:
         if kind is bool or not issubclass(kind, int | str | np.integer):
             row = next(row for row, value in enumerate(values) if type(value) is kind)
@@ -139,14 +138,9 @@ def as_ids(given: Any, name: str = "item_ids") -> Ids:
         if low >= 0:
             return Ids(np.array(values, np.uint64).view(np.int64), unsigned=True)
     try:
-        return Ids.join(list(map(_text_ids, _pieces(values))))
+        return Ids.join(list(map(_text_ids, pieces(values))))
     except UnicodeEncodeError as error:
         raise InputError(f"{name}: {error.object!r:.60} is not valid Unicode") from None
-
-
-def _pieces(values: list[Any]) -> Iterator[list[Any]]:
-    """A long list in pieces, between which other threads may run. An empty list is one piece."""
-    return (values[at : at + _AT_ONCE] for at in range(0, len(values) or 1, _AT_ONCE))
 
 
 def _text_ids(values: Sequence[ItemId]) -> Ids:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
 from gen_plugins.patterns.schemas import MAX_LITERAL
-from gen_plugins.rows.arrays import Ragged
+from gen_plugins.rows.arrays import Ragged, pieces
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.serving.limits import MAX_CHOICE_CHARACTERS, MAX_CHOICES
 from gen_plugins.text import Detokenizer
@@ -88,16 +88,22 @@ def has_at_most(choices: Any, characters: int) -> bool:
 
 def digest(choices: Any) -> bytes:
     """Checks a list against the limits, and returns the hash by which it is cached."""
-    if not isinstance(choices, list | tuple) or not set(map(type, choices)) <= {str}:
+    if not isinstance(choices, list | tuple):
         raise InputTypeError("choice must be a list of strings")
     if len(choices) > MAX_CHOICES:
         raise InputError(f"choice has {len(choices):,} strings, and the limit is {MAX_CHOICES:,}")
-    if not choices or not all(choices):
-        raise InputError("choice cannot be empty or hold an empty string")
-    lengths = np.fromiter(map(len, choices), np.int64, len(choices))
-    if (total := int(lengths.sum())) > MAX_CHOICE_CHARACTERS:
+    hashed, total = hashlib.sha256(), 0
+    for piece in pieces(choices):
+        if not set(map(type, piece)) <= {str}:
+            raise InputTypeError("choice must be a list of strings")
+        if not piece or not all(piece):
+            raise InputError("choice cannot be empty or hold an empty string")
+        lengths = np.fromiter(map(len, piece), np.int64, len(piece))
+        total += int(lengths.sum())
+        try:  # No length and no UTF-8 looks like the bytes that part them.
+            hashed.update(b"\xff" * 8 + lengths.tobytes() + b"\xff" * 8 + "".join(piece).encode())
+        except UnicodeEncodeError:
+            raise InputError("choice holds a string that is not valid Unicode") from None
+    if total > MAX_CHOICE_CHARACTERS:
         raise InputError(f"choice has {total:,} characters; the limit is {MAX_CHOICE_CHARACTERS:,}")
-    try:
-        return hashlib.sha256(lengths.tobytes() + b"\xff" * 8 + "".join(choices).encode()).digest()
-    except UnicodeEncodeError:
-        raise InputError("choice holds a string that is not valid Unicode") from None
+    return hashed.digest()

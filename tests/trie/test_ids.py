@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
+from gen_plugins.rows import arrays
 from gen_plugins.rows import ids as id_arrays
 from gen_plugins.rows.ids import as_ids
 from gen_plugins.trie.trie import view_of
@@ -30,7 +31,7 @@ def few_hashes(_, starts):
     LISTS | st.just([0, 1, 2]), LISTS, LISTS, st.sampled_from([id_arrays.hash_texts, few_hashes])
 )
 def test_an_id_names_the_shown_items_that_have_its_text(own, wanted, hidden, hashes):
-    with patch.multiple(id_arrays, _AT_ONCE=3, hash_texts=hashes):
+    with patch.object(arrays, "_AT_ONCE", 3), patch.object(id_arrays, "hash_texts", hashes):
         trie = Trie.from_sequences([[n] for n in range(len(own))], item_ids=own)
         assert [item for item, _ in trie.items()] == own
         hidden = {*map(str, hidden)} - {str(own[0])}
