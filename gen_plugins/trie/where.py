@@ -104,8 +104,8 @@ class _Parser:
         # Plain strings all pass or all fail, so the first stands for a long list.
         are_strings = set(map(type, values)) == {str}
         checked = [_checked(name, kind, v) for v in islice(values, 1 if are_strings else None)]
-        values = tuple(values if are_strings else checked)
-        return Condition(_MEMBERSHIPS.get(operator, operator), name, values)
+        kept = tuple(values if are_strings else checked)
+        return Condition(_MEMBERSHIPS.get(operator, operator), name, kept)
 
 
 def _checked(name: str, kind: str, value: Any) -> Any:
