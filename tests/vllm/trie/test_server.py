@@ -202,6 +202,17 @@ def test_the_search_route_takes_rules_for_each_prompt(server):
     assert status == 400 and reply["error"]["message"].startswith("prompt 1: ")
 
 
+def test_the_search_route_takes_long_lists_and_a_large_boost(server, world):
+    boost, seen = dict.fromkeys(range(0, 100_000, 10), 3.0), [list(range(30_000)), None]
+    options = {"num_beams": 3, "boost": boost}
+    body = {"prompts": ["a", "b"], "trie": "million", "exclude": seen, **options}
+    status, reply = call(server, "/v1/trie/search", body)
+    assert status == 200, reply
+    for prompt, own, result in zip("ab", seen, reply["results"], strict=True):
+        expected = world.expected(world.tries["million"].filter(exclude=own), prompt, **options)
+        assert [hit["items"] for hit in result["hits"]] == [hit.items for hit in expected]
+
+
 def test_the_score_route_takes_ids_and_texts(server, world):
     def post(**body):
         before = metric(server, "vllm:request_success_total")
