@@ -224,7 +224,7 @@ def test_each_prompt_has_its_own_rules(llm, world):
     kept = ["Paris", "Lille"], ["Paris", "Lille"], ["Paris", "Lyon", "Lille", "Nice"], CITIES[2::2]
     for prompt, hits, own in zip("abcd", found, kept, strict=True):
         trie = world.tries["default"].filter(include=own)
-        assert_as_transformers(world, [hits], trie, prompt, max_new_tokens=6)
+        assert_as_transformers(world, [hits], trie, [prompt], max_new_tokens=6)
 
 
 def test_one_boost_is_worked_out_and_sent_once_for_all_prompts(llm, world, monkeypatch):
@@ -240,7 +240,7 @@ def test_one_boost_is_worked_out_and_sent_once_for_all_prompts(llm, world, monke
     assert len(sizes) >= 3 and max(sizes) < 1500
     for prompt, hits, own in zip(prompts, found, seen, strict=True):
         trie = world.tries["wide"].filter(exclude=own)
-        assert_as_transformers(world, [hits], trie, prompt, **options)
+        assert_as_transformers(world, [hits], trie, [prompt], **options)
 
 
 def test_a_bad_rule_names_its_prompt(llm):
