@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
-from vllm import SamplingParams
+from vllm import SamplingParams, __version__
 from vllm.v1.attention.backends import cpu_attn
 
 from gen_plugins import hf
@@ -75,7 +75,7 @@ FAMILIES = {
         "mamba2",
         {
             "num_heads": 4,
-            "n_groups": 2,
+            "n_groups": 1,  # Of several, transformers 5.20 takes one norm and vLLM one for each.
             "state_size": 8,
             "chunk_size": 16,
             "intermediate_size": 128,
@@ -95,6 +95,8 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_shares_its_prompts(name, tmp_path):
     kind, settings, options = FAMILIES[name]
+    if kind == "olmo_hybrid" and __version__.startswith("0.33."):
+        pytest.skip("vLLM 0.33 cannot load this model as transformers saves it")
     twin = saved(tmp_path, kind, **settings)
     with engine_for(tmp_path, **options) as engine:
         engine.assert_shares_prompts(hits_of(twin))

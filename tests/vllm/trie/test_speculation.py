@@ -1,6 +1,7 @@
 """Both routes under speculative decoding, on a real server."""
 
 import pytest
+from vllm import __version__
 
 from tests.rig import serve
 from tests.vllm.trie.patterns import assert_patterns_hold
@@ -41,6 +42,7 @@ def test_drafts_are_accepted_and_rejected_along_the_trie(server, route):
         assert drafted > accepted
 
 
+@pytest.mark.skipif(__version__.startswith("0.33."), reason="0.33 refuses logit_bias with drafts")
 def test_patterns_hold_while_drafts_are_rolled_back(server, world):
     assert_patterns_hold(
         server, world, '{"to":"Lyon","via":["Paris","Paris","Oslo"]} Nice, Nice, Lille'
