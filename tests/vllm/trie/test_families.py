@@ -95,8 +95,8 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_shares_its_prompts(name, tmp_path):
     kind, settings, options = FAMILIES[name]
-    if kind == "olmo_hybrid" and __version__.startswith("0.33."):
-        pytest.skip("vLLM 0.33 cannot load this model as transformers saves it")
+    if kind == "olmo_hybrid" and __version__.startswith(("0.33.", "0.34.")):
+        pytest.skip("before 0.35, vLLM cannot load this model as transformers saves it")
     twin = saved(tmp_path, kind, **settings)
     with engine_for(tmp_path, **options) as engine:
         engine.assert_shares_prompts(hits_of(twin))
