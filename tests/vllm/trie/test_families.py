@@ -35,6 +35,7 @@ from tests.vllm.trie.families import (
 
 pytestmark = pytest.mark.engine
 
+BEFORE_0_35 = __version__.startswith(("0.33.", "0.34."))
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 8}
 MAMBA |= {"mamba_expand": 1, "mamba_chunk_size": 16}
 CONVOLUTIONS = {"layer_types": ["conv", "full_attention"], "hidden_size": 128, "conv_dim": 128}
@@ -75,7 +76,8 @@ FAMILIES = {
         "mamba2",
         {
             "num_heads": 4,
-            "n_groups": 1,  # Of several, transformers 5.20 takes one norm and vLLM one for each.
+            # The transformers that older vLLMs bring takes one norm over all groups, unlike vLLM.
+            "n_groups": 1 if BEFORE_0_35 else 2,
             "state_size": 8,
             "chunk_size": 16,
             "intermediate_size": 128,
@@ -95,7 +97,7 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_shares_its_prompts(name, tmp_path):
     kind, settings, options = FAMILIES[name]
-    if kind == "olmo_hybrid" and __version__.startswith(("0.33.", "0.34.")):
+    if kind == "olmo_hybrid" and BEFORE_0_35:
         pytest.skip("before 0.35, vLLM cannot load this model as transformers saves it")
     twin = saved(tmp_path, kind, **settings)
     with engine_for(tmp_path, **options) as engine:
