@@ -1,7 +1,7 @@
 # Needs Python 3.11 or later, make and a C compiler. Each target sets up what it needs.
 
 PYTHON ?= python3
-VLLM ?= 0.35.0
+VLLM ?= 0.36.0
 
 COMMA := ,
 UV := .venv-tools/bin/uv
@@ -94,7 +94,7 @@ define install
 endef
 
 $(MAIN)/.ready: pyproject.toml $(CORE) | $(UV)
-	$(call install,$(MAIN),--group lint --group examples --group test-engines -e '.[vllm]' vllm==0.35.0)
+	$(call install,$(MAIN),--group lint --group examples --group test-engines -e '.[vllm]' vllm==0.36.0)
 
 $(OTHER)/.ready: pyproject.toml $(CORE) | $(UV)
 	$(call install,$(OTHER),--group test-engines -e '.[vllm]' vllm==$(VLLM))

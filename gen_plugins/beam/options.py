@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -119,6 +120,14 @@ class SearchOptions:
         if self.exact and (self.do_sample or self.max_per_prefix is not None):
             other = "do_sample" if self.do_sample else "max_per_prefix"
             raise InputError(f"exact cannot be combined with {other}, which changes the ranking")
+
+    def with_seed(self, seed: int | None) -> "SearchOptions":
+        """These options with a seed that is known to be valid, so nothing is checked again."""
+        if seed == self.seed:
+            return self
+        options = copy(self)
+        vars(options)["seed"] = seed
+        return options
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -35,13 +35,13 @@ def mixed_with_prompt(
     digest = xxhash.xxh3_64(np.asarray(token_ids, "<i8").tobytes(), seed=int(options.seed) % 2**64)
     for part in media:
         digest.update(part)
-    return replace(options, seed=digest.intdigest())
+    return options.with_seed(digest.intdigest())
 
 
 def seeded(options: SearchOptions) -> SearchOptions:
     """Give options that sample without a seed a random one."""
     if options.do_sample and options.seed is None:
-        return replace(options, seed=secrets.randbits(63))
+        return options.with_seed(secrets.randbits(63))
     return options
 
 
