@@ -21,8 +21,8 @@ def fill_tokens(int32_t[:, ::1] bitmask not None, Py_ssize_t row, tuple tokens, 
             out[token >> 5] |= 1U << (token & 31)
 
 
-cdef class Words:
-    """Another bitmask. Holding its buffer saves asking for it at every token."""
+cdef class TokenMask:
+    """A set of tokens, as one row of a bitmask. It holds the buffer, which is slow to get anew."""
 
     cdef const int32_t[::1] words
 
@@ -37,7 +37,7 @@ cdef class Words:
         return False
 
     def fill(self, int32_t[:, ::1] bitmask not None, Py_ssize_t row, tuple but, bint clear):
-        """Allow all that it does. The tokens in `but` end up banned."""
+        """Allow these tokens in a row of `bitmask`, and then ban those in `but`."""
         cdef uint32_t* out = row_of(bitmask, row, False)
         cdef const int32_t* given = &self.words[0]
         cdef Py_ssize_t at, count = min(self.words.shape[0], bitmask.shape[1])

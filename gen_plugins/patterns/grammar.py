@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gen_plugins.errors import InputError, require
-from gen_plugins.patterns._masks import Words
+from gen_plugins.patterns._masks import TokenMask
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan
 from gen_plugins.rows.arrays import Array
@@ -77,7 +77,7 @@ class _Scratch:
     def __init__(self, words: Array, own: int) -> None:
         # xgrammar, which needs torch anyway, takes a tensor sooner than an array.
         self.tensor, self.point = require("torch", "xgrammar").from_numpy(words), 0
-        self.own, self.extra = Words(words[:own]), words[own:].data
+        self.own, self.extra = TokenMask(words[:own]), words[own:].data
 
 
 class _Point:
@@ -102,7 +102,7 @@ class _Point:
             self.cursor.matcher.rollback(ahead)
         return self.cursor.matcher
 
-    def mask(self) -> Words:
+    def mask(self) -> TokenMask:
         """The tokens that may follow. The mask is overwritten when another point is asked."""
         scratch = self.cursor.scratch
         if scratch.point != self.serial:
@@ -124,12 +124,12 @@ class _Point:
         return _Point(self.cursor, may_open)
 
 
-class Place(NamedTuple):
+class GrammarPlace(NamedTuple):
     point: _Point
     last: tuple[int, Walk, int] | None  # While an array of distinct items is open, its last item.
 
 
-class Grammar:
+class GrammarFrame:
     """The `Frame` of a JSON schema or a structural tag."""
 
     def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> None:
@@ -138,7 +138,7 @@ class Grammar:
         self._always_quoted = all(slot.escaped for slot in plan.slots)
         self._text, self._compiled = plan.grammar, None
 
-    def first(self) -> Place:
+    def first(self, opened: int) -> GrammarPlace:
         """The place before any token. The first call compiles the grammar."""
         with xgrammar() as module:
             if self._compiled is None:
@@ -148,7 +148,7 @@ class Grammar:
             cursor = _Cursor(
                 module.GrammarMatcher(self._compiled), 0, _Scratch(words, self._lexicon.words)
             )
-        return Place(_Point(cursor, True), None)
+        return GrammarPlace(_Point(cursor, True), None)
 
     def _open_slots(self, point: _Point) -> int:
         """The slots whose item may begin at a point, as the bits of an integer."""
@@ -156,7 +156,7 @@ class Grammar:
             return 0
         return point.extra >> _FIRST_SLOT
 
-    def openings(self, place: Place) -> Iterator[tuple[int, Walk]]:
+    def openings(self, place: GrammarPlace) -> Iterator[tuple[int, Walk]]:
         slots = self._open_slots(place.point)
         for slot in range(slots.bit_length()):
             if slots >> slot & 1:
@@ -164,26 +164,28 @@ class Grammar:
                 walk = last[1].without(last[2]) if last and last[0] == slot else self._walks[slot]
                 yield from [(slot, walk)] if walk else ()
 
-    def goes_on(self, place: Place) -> bool:
+    def goes_on(self, place: GrammarPlace) -> bool:
         return not self._open_slots(place.point) or self.may_end(place) or self.mask(place).any()
 
-    def may_end(self, place: Place) -> bool:
+    def may_end(self, place: GrammarPlace) -> bool:
         return bool(place.point.placeholders() >> _END & 1)
 
-    def step(self, place: Place, token: int) -> Iterator[tuple[Place, None]]:
+    def step(self, place: GrammarPlace, token: int) -> Iterator[tuple[GrammarPlace, None]]:
         piece = self._lexicon.pieces[token]
         if piece and (
             point := place.point.then(token, piece[-1:] == b'"' or not self._always_quoted)
         ):
             # Only commas and spaces stand between the items of one array.
-            yield Place(point, None if b"]" in piece else place.last), None
+            yield GrammarPlace(point, None if b"]" in piece else place.last), None
 
-    def mask(self, place: Place) -> Words:
+    def mask(self, place: GrammarPlace) -> TokenMask:
         return place.point.mask()
 
-    def after(self, place: Place, slot: int, walk: Walk, node: int) -> Place:
+    def after(self, place: GrammarPlace, slot: int, walk: Walk, node: int) -> GrammarPlace:
         if slot not in (closed := place.point.closed):
             point = place.point.then(placeholder(self._lexicon, slot), not self._always_quoted)
             assert point is not None
             closed[slot] = point
-        return Place(closed[slot], (slot, walk, node) if self._slots[slot].distinct else None)
+        return GrammarPlace(
+            closed[slot], (slot, walk, node) if self._slots[slot].distinct else None
+        )

@@ -4,14 +4,19 @@ Tokens can have several readings: a comma may end an item, or be part of a longe
 all the readings so far. States never change, so going back is keeping an old one.
 """
 
+import copy
+import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from gen_plugins.errors import InputError
-from gen_plugins.patterns._masks import Words, fill_tokens
+from gen_plugins.patterns._masks import TokenMask, fill_tokens
 from gen_plugins.patterns.lexicon import UNWRITABLE, Lexicon, Spelling
+from gen_plugins.patterns.marks import overlap
 from gen_plugins.patterns.plan import Plan, Slot
 from gen_plugins.rows.arrays import Array
+from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie.trie import Trie, catalog_tokens
 from gen_plugins.trie.walk import ROOT, Walk
 
@@ -22,7 +27,8 @@ MOST_READINGS = 64
 class Frame(Protocol):
     """What stands around the items. A *place* in it is any hashable value."""
 
-    def first(self) -> Any: ...
+    def first(self, opened: int) -> Any:
+        """The place before the answer, if the prompt ends with `opened` bytes of a start mark."""
 
     def openings(self, place: Any) -> Iterable[tuple[int, Walk]]:
         """The slots that begin here, each with the items that it may hold."""
@@ -35,17 +41,17 @@ class Frame(Protocol):
     def step(self, place: Any, token: int) -> Iterable[tuple[Any, int | None]]:
         """The next place, and the first token of an item if `token` runs on into one."""
 
-    def mask(self, place: Any) -> Words:
+    def mask(self, place: Any) -> TokenMask:
         """The tokens that `step` takes."""
 
     def after(self, place: Any, slot: int, walk: Walk, node: int) -> Any:
         """The place after an item that began at `place`."""
 
 
-class Found(NamedTuple):
+class ItemChain(NamedTuple):
     """The items so far, as a linked list that starts with the last."""
 
-    earlier: "Found | None"
+    earlier: "ItemChain | None"
     slot: int
     node: int
 
@@ -53,7 +59,7 @@ class Found(NamedTuple):
 class Reading(NamedTuple):
     """One way to read the tokens so far: a place in the frame, or a node inside an item."""
 
-    found: Found | None
+    found: ItemChain | None
     place: Hashable
     # Inside an item:
     walk: Walk | None = None
@@ -96,9 +102,26 @@ class Matcher:
                     f"the tokenizer cannot write{' inside a JSON string' * slot.escaped}"
                 )
 
+    def after(self, prompt: Iterable[int]) -> "Matcher":
+        """The matcher for an answer to this prompt, which may end in the start mark of a span."""
+        if self.plan.kind != "spans":
+            return self
+        pieces, start, end = self.lexicon.pieces, self.plan.start.encode(), self.plan.end
+        text = b"".join(pieces[token] for token in prompt if 0 <= token < len(pieces))
+        if end and text.endswith(end.encode()):  # As with quotes, the mark may close a span.
+            span = re.escape(start) + b".*?" + re.escape(end.encode())
+            text = re.split(span, text, flags=re.DOTALL)[-1]
+        return self.opened(overlap(text, start))
+
+    def opened(self, count: int) -> "Matcher":
+        """The matcher for an answer whose prompt ends with `count` bytes of the start mark."""
+        matcher = copy.copy(self)
+        matcher.plan = replace(self.plan, opened=count)
+        return matcher
+
     def start(self) -> State:
         """The state before any token. It and the states after it are for one thread at a time."""
-        return _distinct(self._outside(None, self._frame.first()))
+        return _distinct(self._outside(None, self._frame.first(self.plan.opened)))
 
     def accept(self, state: State, token: int, eos_token_ids: tuple[int, ...]) -> State | None:
         """The state after a token, or None if the token is not allowed."""
@@ -117,12 +140,23 @@ class Matcher:
                 return
             yield (state := following)
 
-    def read(self, tokens: Iterable[int], eos_token_ids: tuple[int, ...]) -> tuple[int, State]:
-        """How many of an answer's tokens are allowed, and the state after those."""
+    def read(
+        self, tokens: Iterable[int], eos_token_ids: tuple[int, ...]
+    ) -> tuple[int, list[list[ItemId]]]:
+        """How many of an answer's tokens are allowed, and the ids of each whole item in those.
+
+        Of several readings, the one with the longest items wins. An enum's strings are no items.
+        """
         count, last = 0, self.start()
         for state in self.follow(last, tokens, eos_token_ids):
-            count, last = count + 1, state
-        return count, last
+            count, last = count + 1, state or last
+        found, items = max(last, key=self._may_end).found, []
+        while found is not None:
+            slot = self.plan.slots[found.slot]
+            if slot.opens_text or self.plan.kind != "grammar":
+                items += Walk(self.tries[slot.trie], ()).items([found.node])
+            found = found.earlier
+        return count, items[::-1]
 
     def may_end(self, state: State) -> bool:
         """Whether EOS may follow."""
@@ -146,15 +180,6 @@ class Matcher:
             is_blank = False
         if ends:
             fill_tokens(bitmask, row, eos_token_ids, is_blank)
-
-    def found(self, state: State) -> list[tuple[Trie, int]]:
-        """The trie and the end node of each finished item. Of several readings, the longest win."""
-        reading = max(state, key=self._may_end)
-        last, found = reading.found, []
-        while last is not None:
-            found.append((self.tries[self.plan.slots[last.slot].trie], last.node))
-            last = last.earlier
-        return found[::-1]
 
     def _may_end(self, reading: Reading) -> bool:
         return reading.walk is None and self._frame.may_end(reading.place)
@@ -191,10 +216,10 @@ class Matcher:
             yield reading
         if not pending and walk.is_end(node):
             yield from self._outside(
-                Found(found, slot, node), self._frame.after(place, slot, walk, node)
+                ItemChain(found, slot, node), self._frame.after(place, slot, walk, node)
             )
 
-    def _outside(self, found: Found | None, place: Any) -> Iterator[Reading]:
+    def _outside(self, found: ItemChain | None, place: Any) -> Iterator[Reading]:
         """The readings at a place in the frame: an item may begin, or the frame go on, or both."""
         for slot, walk in self._frame.openings(place):
             silent = self._spellings[slot][True].silent  # Such as a lone space, which is dropped.

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.patterns.grammar import Grammar
+from gen_plugins.patterns.grammar import GrammarFrame
 from gen_plugins.patterns.lexicon import Lexicon
-from gen_plugins.patterns.marks import Marks
+from gen_plugins.patterns.marks import MarkFrame
 from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
 from gen_plugins.patterns.schemas import KEYWORD, Marked
@@ -18,7 +18,6 @@ from gen_plugins.text import Detokenizer
 from gen_plugins.text.cache import PerTokenizer
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.trie import Trie, as_trie
-from gen_plugins.trie.walk import Walk
 
 NOT_FOR_BEAMS = (
     "a beam search ranks whole items of a trie, and cannot take a pattern. Sample instead; in "
@@ -126,6 +125,8 @@ class Pattern:
     ) -> "Pattern":
         """Makes a pattern of free text in which whatever stands between two marks is an item.
 
+        If the prompt ends in the start mark, the answer begins with an item.
+
         Args:
             trie: The items.
             tokenizer: The model's tokenizer, or its name or path.
@@ -149,11 +150,15 @@ class Pattern:
             spans_plan(start, end), [as_trie(trie)], tokenizer, _lexicon(tokenizer)
         )
 
-    def items(self, token_ids: Iterable[int]) -> builtins.list[builtins.list[ItemId]]:
+    def items(
+        self, token_ids: Iterable[int], *, prompt: Iterable[int] | None = None
+    ) -> builtins.list[builtins.list[ItemId]]:
         """Finds the items in an answer.
 
         Args:
             token_ids: One answer's tokens, after the prompt. They may end with EOS and padding.
+            prompt: The prompt's tokens, which say whether it ends in the start mark of a span.
+                Without them, it is taken to if the answer begins with an item and its end mark.
 
         Returns:
             For each item, in order, its ids. An item that was cut off is left out.
@@ -168,17 +173,16 @@ class Pattern:
             >>> pattern.items([2514, 685, 40313, 60])  # "To [Paris]"
             [['Paris']]
         """
-        matcher = self._matcher
-        given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
-        tokens: Any = [*given] if isinstance(given, Iterable) else [None]
-        if not set(map(type, tokens)) <= {int}:
-            raise InputTypeError(f"expected one answer's token ids, not {token_ids!r:.60}")
-        read, state = matcher.read(tokens, ())
-        if not matcher.lexicon.special.issuperset(tokens[read:]):
-            raise InputError(
-                f"token {read} of the answer, {tokens[read]}, does not fit the pattern"
-            )
-        return [Walk(trie, ()).items([node])[0] for trie, node in matcher.found(state)]
+        matcher, tokens = self._matcher, _token_list(token_ids, "answer")
+        matchers = [matcher if prompt is None else matcher.after(_token_list(prompt, "prompt"))]
+        if prompt is None and matcher.plan.kind == "spans":
+            matchers += map(matcher.opened, range(1, len(matcher.plan.start.encode()) + 1))
+        readings = [each.read(tokens, ()) for each in matchers]
+        fitting = [items for n, items in readings if matcher.lexicon.special.issuperset(tokens[n:])]
+        if not fitting:
+            at = readings[0][0]
+            raise InputError(f"token {at} of the answer, {tokens[at]}, does not fit the pattern")
+        return max(fitting, key=len)
 
     def __repr__(self) -> str:
         return f"<Pattern: {self._matcher.plan.kind}>"
@@ -186,10 +190,8 @@ class Pattern:
 
 def matcher_for(plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> Matcher:
     """Builds the matcher of a plan. Each process that follows an answer does so for itself."""
-    frame = (
-        Grammar(plan, tries, lexicon) if plan.kind == "grammar" else Marks(plan, tries[0], lexicon)
-    )
-    return Matcher(plan, tries, lexicon, frame)
+    frame = GrammarFrame if plan.kind == "grammar" else MarkFrame
+    return Matcher(plan, tries, lexicon, frame(plan, tries, lexicon))
 
 
 def matcher_of(pattern: Pattern) -> Matcher:
@@ -206,6 +208,14 @@ def _checked_pattern(
     pattern._matcher = matcher_for(plan, tries, lexicon)
     pattern._matcher.start()  # Compiles any grammar now, rather than in the first step.
     return pattern
+
+
+def _token_list(token_ids: Any, name: str) -> list[int]:
+    given = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    tokens: Any = [*given] if isinstance(given, Iterable) else [None]
+    if not set(map(type, tokens)) <= {int}:
+        raise InputTypeError(f"expected one {name}'s token ids, not {token_ids!r:.60}")
+    return tokens
 
 
 def _lexicon(tokenizer: Any) -> Lexicon:

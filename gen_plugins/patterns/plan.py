@@ -32,6 +32,7 @@ class Plan:
     end: str | None = None
     min_items: int = 0
     max_items: int = MAX_LIST_ITEMS
+    opened: int = 0  # For spans: how many bytes of `start` the prompt ends with.
 
 
 def list_plan(

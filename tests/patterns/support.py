@@ -70,9 +70,9 @@ class Case:
             text = b"".join(map(self.detok.token_bytes, tokens[:-1])).decode(errors="replace")
             yield text, [ids[0] for ids in pattern.items(tokens)]
 
-    def takes(self, pattern, pieces):
+    def takes(self, pattern, pieces, prompt=()):
         """Whether the masks allow this whole answer."""
-        matcher = matcher_of(pattern)
+        matcher = matcher_of(pattern).after(prompt)
         state = matcher.start()
         for token in [*self.encode(pieces), *self.eos]:
             if token not in self.allowed(matcher, state):

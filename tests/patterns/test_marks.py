@@ -63,6 +63,31 @@ def test_a_mark_counts_however_it_is_tokenized(gpt2):
     assert not gpt2.takes(pattern, ["Answer", ":", " London"]) and not gpt2.takes(pattern, ["No"])
 
 
+@pytest.mark.parametrize(
+    ("start", "end", "prompt", "good", "items", "bad"),
+    [
+        ("[", "]", "Go to [", ["Paris", "]", " or", " [", "a", "]"], ["Paris", "a"], ["London"]),
+        ("[", "]", "Use [ to open:[", ["Paris", "]"], ["Paris"], []),
+        ("[", "]", "Go to [Paris]", [" or", " London"], [], ["["]),
+        ("[[", "]]", "Go to [", ["[", "Paris", "]]"], ["Paris"], ["[", "London"]),
+        ("Answer: ", None, "Answer:", [" Paris"], ["Paris"], [" London"]),
+        ("*", "*", "*a* or *", ["Paris", "*"], ["Paris"], ["London"]),
+        ("*", "*", "Go to *a*", [" or", " London"], [], ["Paris", "*"]),
+    ],
+)
+def test_a_prompt_may_end_in_the_start_mark(gpt2, start, end, prompt, good, items, bad):
+    pattern = Pattern.spans(gpt2.trie, gpt2.tokenizer, start=start, end=end)
+    prompt = gpt2.tokenizer.encode(prompt).ids
+    assert gpt2.takes(pattern, good, prompt) and not gpt2.takes(pattern, bad, prompt)
+    answer, ids = [*gpt2.encode(good), *gpt2.eos], [[item] for item in items]
+    assert pattern.items(answer, prompt=prompt) == pattern.items(answer) == ids
+
+
+def test_the_prompt_decides_whether_an_answer_begins_with_an_item(gpt2):
+    pattern, answer = Pattern.spans(gpt2.trie, gpt2.tokenizer), gpt2.encode(["Paris", "]"])
+    assert pattern.items(answer, prompt=gpt2.encode(["To"])) == []
+
+
 def test_id_tokens_that_are_added_later_can_be_listed():
     tokenizer = families.rust(families.GPT2)
     Pattern.list(Trie.from_strings(["a"], tokenizer), tokenizer)
