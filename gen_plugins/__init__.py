@@ -4,6 +4,7 @@ from gen_plugins.errors import GenPluginsError
 
 try:
     from gen_plugins.beam.hits import Hit
+    from gen_plugins.evaluation import evaluate
     from gen_plugins.patterns.pattern import Pattern
     from gen_plugins.text import Detokenizer
     from gen_plugins.trie.trie import Trie
@@ -15,4 +16,4 @@ except ModuleNotFoundError as error:
         "source folder, which compiles it and needs a C compiler."
     ) from None
 
-__all__ = ["Detokenizer", "GenPluginsError", "Hit", "Pattern", "Trie"]
+__all__ = ["Detokenizer", "GenPluginsError", "Hit", "Pattern", "Trie", "evaluate"]

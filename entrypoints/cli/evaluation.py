@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from gen_plugins.beam.hits import Hit
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
+from gen_plugins.evaluation import evaluate, top_items
 from gen_plugins.rows.ids import as_ids
 
 from .engines import Engine
 from .jobs import Job, Jobs
-from .metrics import Tally, ranking_of
 
 EXACT = "exact"  # The name of the search that the others are held against.
 
@@ -49,7 +49,7 @@ class Evaluation:
         self, engine: Engine, searches: dict[str, SearchOptions], cutoffs: list[int]
     ) -> None:
         self._engine, self._searches = engine, searches
-        self._tallies = {name: {k: Tally(k) for k in cutoffs} for name in searches}
+        self._tallies = {name: {k: Counter[str]() for k in cutoffs} for name in searches}
         self._seconds = dict.fromkeys(searches, 0.0)
         self.counts: Counter[str] = Counter()
 
@@ -68,10 +68,13 @@ class Evaluation:
             seconds[name] = time.perf_counter() - start
         for name, tallies in self._tallies.items():
             self._seconds[name] += seconds[name]
-            for row, case in enumerate(cases):
-                exact = found[EXACT][row] if EXACT in found else ()
-                for tally in tallies.values():
-                    tally.add(found[name][row], case.targets, exact)
+            for k, sums in tallies.items():
+                means = evaluate(found[name], [case.targets for case in cases], k=k)
+                sums.update({metric: mean * len(cases) for metric, mean in means.items()})
+                for row, hits in enumerate(found[name]):
+                    best = top_items(found[EXACT][row], k) if EXACT in found else []
+                    sums.update(exact=len(best), found=len({*best} & {*top_items(hits, k)}))
+                    sums.update(hits=len(hits[:k]), proven=sum(hit.proven for hit in hits[:k]))
         for case in cases:
             self.counts.update(
                 cases=1, targets=len(case.targets), absent=case.absent, hidden=case.hidden
@@ -82,21 +85,23 @@ class Evaluation:
         """Where an id has several sequences, the exact top k items need more than k hits."""
         found = self._engine.search(jobs, options)
         for row, job in enumerate(jobs if options.exact else ()):
-            count = options.num_beams
-            while len(found[row]) == count and len(ranking_of(found[row])) < options.num_beams:
+            count = k = options.num_beams
+            while len(found[row]) == count and len(top_items(found[row], k)) < k:
                 count *= 2
                 (found[row],) = self._engine.search([job], replace(options, num_beams=count))
         return found
 
     def results(self) -> list[dict[str, Any]]:
         """A row for each k and each way of searching."""
-        return [
-            {
-                "k": k,
-                "search": name,
-                **self._tallies[name][k].metrics(),
-                "seconds_per_case": self._seconds[name] / self.counts["cases"],
-            }
-            for k in next(iter(self._tallies.values()))
-            for name in self._searches
-        ]
+        rows, cases = [], self.counts["cases"]
+        for k in next(iter(self._tallies.values())):
+            for name, tallies in self._tallies.items():
+                sums = tallies[k]
+                means = {metric: sums[metric] / cases for metric in ("recall", "ndcg", "mrr")}
+                shares = {
+                    "exact_found": sums["found"] / sums["exact"] if sums["exact"] else None,
+                    "proven": sums["proven"] / sums["hits"] if sums["hits"] else None,
+                    "seconds_per_case": self._seconds[name] / cases,
+                }
+                rows.append({"k": k, "search": name} | means | shares)
+        return rows
