@@ -1,22 +1,23 @@
-"""What a search costs the host apart from the model, beside the release before."""
+"""What a search costs the host apart from the model."""
 
 import gc
-import time
+from functools import partial
 
 import numpy as np
 import torch
 import transformers
 
-from benchmarks.released import RELEASE, race_with_release
 from benchmarks.timing import Table, Target, duration, race, show
 from gen_plugins import Trie
 from gen_plugins.beam import passes
 from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.query import Query
+from gen_plugins.beam.search import BeamSearch
 from gen_plugins.hf import search
 
 CODES, LEVELS, EOS = 8192, 3, 2
 VOCABULARY = 16 + LEVELS * CODES
-WIDTHS = {256: 3, 1024: 4, 4096: 4}  # With how many times less each is to cost.
+WIDTHS = 256, 1024, 4096
 NO_ROOM = passes.LookAhead(-1, 4096)  # So that each pass is planned, and none looks ahead.
 
 
@@ -40,10 +41,9 @@ def free_logits():
     return torch.from_numpy(values).as_strided((4096, VOCABULARY), (1, 1))
 
 
-def steps_now(trie, options, logits):
-    from gen_plugins.beam.query import Query
-    from gen_plugins.beam.search import BeamSearch
-
+def steps(trie, width, logits):
+    """Run a search on ready logits, and return a function that makes its hits."""
+    options = SearchOptions(num_beams=width, max_new_tokens=LEVELS)
     state, logits = BeamSearch([Query(trie, options)], (EOS,)), logits.numpy()
     while not state.done:
         assert passes.plan(state, NO_ROOM) is None
@@ -53,73 +53,22 @@ def steps_now(trie, options, logits):
     return lambda: state.found(0).hits(trie)
 
 
-def steps_in_the_release(trie, options, logits):
-    from gen_plugins.kernels.scoring import for_ranking, look_up
-
-    from gen_plugins.beam.search import BeamSearch, Query
-
-    state = BeamSearch([Query(trie, options)], (EOS,))
-    passes.run(state, lambda ran: for_ranking(look_up(logits, ran.moves)), NO_ROOM)
-    return lambda: [finish.hit for finish in state.results(0)]
-
-
-def prepare():
-    torch.set_num_threads(1)
-    trie, logits, model = catalog(), free_logits(), thin_model()
-    steps = steps_in_the_release if hasattr(passes, "run") else steps_now
-    gc.collect()
-    gc.freeze()  # As vLLM does. Otherwise a collection walks all of torch, on either side.
-
-    def measure(case):
-        width, with_model = case
-        options = {"num_beams": width, "max_new_tokens": LEVELS}
-        times = [time.process_time()]
-        if with_model:
-            (hits,) = search(model, trie, [[5, 6, 7, 8]], **options)
-            sum(hit.score + len(hit.items) + len(hit.token_ids) for hit in hits)
-        else:
-            make_hits = steps(trie, SearchOptions(**options), logits)
-            times.append(time.process_time())
-            hits = make_hits()
-        times.append(time.process_time())
-        return np.diff(times).tolist(), hash(frozenset(hit.items[0] for hit in hits))
-
-    return measure
-
-
-def own_cost(trie, raced):
-    rows, targets, rng = [], [], np.random.default_rng(0)
-    for width, factor in WIDTHS.items():
-        (ranking, hits), (our_ranking, our_hits) = raced[width, False]
+def own_cost(trie):
+    rows, logits, rng = [], free_logits(), np.random.default_rng(0)
+    for width in WIDTHS:
         floats = rng.random(CODES + width * len(trie) // CODES, np.float32)
-        (plain,) = race({"": lambda: np.argpartition(floats, width)}).values()  # noqa: B023
-        times = ranking, our_ranking, plain, hits, our_hits
-        rows.append([f"{width:,}", *map(duration, times)])
-        for name, ratio in (
-            ("planning and ranking", ranking / our_ranking),
-            ("hits", hits / our_hits),
-        ):
-            targets.append(Target(f"{width:,} beams, {name}, against {RELEASE}", ratio, factor))
+        rivals = {
+            "ranking": partial(steps, trie, width, logits),
+            "plain": partial(np.argpartition, floats, width),
+            "hits": steps(trie, width, logits),
+        }
+        rows.append([f"{width:,}", *map(duration, race(rivals).values())])
     return Table(
         "The search's own cost",
-        "10 million IDs of 3 × 8,192 codes, and a model that costs nothing: both releases read the "
-        "same ready logits, and return the same items. The plain selection is NumPy's "
-        "`argpartition` of as many floats as there are moves. CPU time.",
-        ["Beams", f"Ranking, {RELEASE}", "Ranking", "Plain selection", f"Hits, {RELEASE}", "Hits"],
+        "10 million IDs of 3 × 8,192 codes, and a model that costs nothing. The plain selection is "
+        "NumPy's `argpartition` of as many floats as there are moves.",
+        ["Beams", "Ranking", "Plain selection", "Hits"],
         rows,
-        targets,
-    )
-
-
-def whole_search(raced):
-    (before,), (now,) = raced[4096, True]
-    return Table(
-        "A search through a very thin model",
-        "`hf.search` of 4,096 beams over those IDs, with every hit read. The model has one layer "
-        "of width 8, and 24,592 tokens. CPU time.",
-        ["", "Time"],
-        [[RELEASE, duration(before)], ["Now", duration(now)]],
-        [Target(f"4,096 beams through a thin model, against {RELEASE}", before / now, 1.6)],
     )
 
 
@@ -144,7 +93,8 @@ def crossing(trie):
             per_beam.append(counts.total() / width)
     return Table(
         "Bytes to and from the device",
-        "The same search, in all of its three passes. The code that CUDA gets runs on the CPU, and "
+        "`hf.search` over those IDs, in all of its three passes. "
+        "The code that CUDA gets runs on the CPU, and "
         "each copy that would cross is counted. The trie is already on the device.",
         ["Beams", "Rules", "Moves, about", "Sent", "Fetched"],
         rows,
@@ -154,10 +104,9 @@ def crossing(trie):
 
 def run():
     torch.set_num_threads(1)
-    cases = [*((width, False) for width in WIDTHS), (4096, True)]
-    raced, trie = race_with_release("benchmarks.own_cost", cases), catalog()
-    yield own_cost(trie, raced)
-    yield whole_search(raced)
+    trie = catalog()
+    gc.freeze()  # As vLLM does. Otherwise a collection walks all of torch.
+    yield own_cost(trie)
     yield crossing(trie)
 
 

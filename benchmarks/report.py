@@ -29,7 +29,6 @@ SECTIONS = {
 HEADLINES = (
     "Long prompt, against",
     "Titles, against",
-    "4,096 beams, planning",
     "Gated delta, against",
     "77 labels",
     "vLLM, 512 beams",

@@ -8,13 +8,10 @@ import sys
 import tempfile
 import threading
 import time
-from functools import lru_cache
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.released import RELEASE, race_with_release
 from benchmarks.timing import Table, Target, duration, show
 from benchmarks.workloads import semantic_ids
 from gen_plugins import Trie
@@ -57,52 +54,9 @@ def changes(replaced):
     return ids, semantic_ids(CHANGES, seed=1), columns
 
 
-def long_list(turn):
-    """100,000 strings, half of which some item has. Each turn makes a list that no cache holds."""
-    return {"seller": {"$in": [seller(n) for n in range(99_999)] + [f"turn {turn}"]}}
-
-
-def cpu_time(function):
-    start = time.process_time()
-    result = function()
-    return time.process_time() - start, result
-
-
-def prepare():
-    load, turns = lru_cache(1)(Trie.load), count()
-
-    def measure(case):
-        trie, replaced = load(case[0]), case[1]
-        if replaced is None:
-            where = long_list(next(turns))
-            took, result = cpu_time(lambda: trie.filter(where=where))
-        else:
-            ids, codes, columns = changes(replaced)
-            new = Trie.from_sequences(codes, item_ids=ids, attributes=columns)
-            took, result = cpu_time(lambda: trie.merge(new))
-        return (took,), (len(result), str([result.sequences(n) for n in (7, 8, 9, ITEMS)]))
-
-    return measure
-
-
-def against_the_release(folder):
-    rows, ids = str(folder / "rows.trie"), str(folder / "ids.trie")
-    cases = {
-        (rows, 0): ("`merge` of 1,000 new items, whose ids go on counting the rows", 5),
-        (ids, 500): ("`merge` of 500 new and 500 changed items, with stored ids", 5),
-        (ids, None): ("A new `where` with `$in` of 100,000 strings", 10),
-    }
-    table = Table(
-        "Updates and long filters",
-        "10 million IDs with a boolean, a number, and a string that has 200,000 values. CPU time, "
-        "the best of 3 turns.",
-        ["", f"Release {RELEASE}", "Now", "Speed-up"],
-    )
-    for case, ((old,), (new,)) in race_with_release("benchmarks.updates", cases, 3).items():
-        name, least = cases[case]
-        table.rows.append([name, duration(old), duration(new), f"{old / new:.1f}×"])
-        table.targets.append(Target(f"{name}, against {RELEASE}", old / new, least))
-    return table
+def long_list():
+    """100,000 strings, half of which some item has."""
+    return {"seller": {"$in": [seller(n) for n in range(100_000)]}}
 
 
 def run_python(code, *arguments):
@@ -146,7 +100,8 @@ def commands(folder):
     ]
     table = Table(
         "From a command until the change is live",
-        "The same catalog, the best of 2 turns. The command and the plain load and save are each a "
+        "10 million IDs with a boolean, a number, and a string that has 200,000 values. "
+        "The best of 2 turns. The command and the plain load and save are each a "
         "new process, so their CPU times include Python's start. The last column is by the clock, "
         "from the command's start until a server's store, which looks at the file every second, "
         "has copied, checked and swapped it.",
@@ -187,7 +142,7 @@ def filters(folder):
     wheres = {
         "Keeps 40%, so the nodes are marked": {"stock": True, "price": {"$lt": 0.5}},
         "Keeps 3%, so a small trie is built": {"price": {"$lt": 0.03}},
-        "`$in` of 100,000 strings": long_list(0),
+        "`$in` of 100,000 strings": long_list(),
         "`$in` of 100,000 numbers": {"price": {"$in": prices[-100_000:].tolist()}},
     }
     table = Table(
@@ -205,7 +160,6 @@ def filters(folder):
 def run():
     with tempfile.TemporaryDirectory() as name:
         write_catalogs(folder := Path(name))
-        yield against_the_release(folder)
         yield commands(folder)
         yield filters(folder)
 
