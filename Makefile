@@ -15,7 +15,7 @@ BARE := .venv-tokenizers1
 OTHER := .venv-vllm-$(VLLM)
 CORE := $(shell find gen_plugins -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 CORE_TESTS := tests/trie tests/catalog tests/beam tests/patterns tests/text tests/cli tests/test_fuzz.py
-QUICK_CORE := tests/beam tests/runtime tests/trie tests/serving tests/kernels/test_ranking.py
+QUICK_CORE := tests/beam tests/runtime tests/trie tests/vllm/catalogs tests/kernels/test_ranking.py
 QUICK_HF := $(addprefix tests/hf/test_,runners.py search.py beam_search.py processor.py)
 
 .PHONY: demo test quick lint test-main test-transformers test-tokenizers test-vllm test-gpu

@@ -15,10 +15,10 @@ from benchmarks.workloads import EOS, titles, tokenizer
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.pattern import matcher_for
-from gen_plugins.serving.requests import Schema, TrieRequest
-from gen_plugins.serving.resolver import Model, Resolver
-from gen_plugins.serving.store import Observer, TrieStore
-from gen_plugins.vllm.engine.grammar import Grammar
+from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest
+from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+from gen_plugins.vllm.catalogs.store import Observer, TrieStore
+from gen_plugins.vllm.engine.grammar import TrieGrammar
 
 
 def schema(product, turn=0):
@@ -38,7 +38,7 @@ def run():
 
     def ours(product, turn):
         matcher = resolver.resolve(TrieRequest(schema=Schema(schema(product, turn)))).matcher
-        return Grammar.of_pattern(
+        return TrieGrammar.of_pattern(
             matcher_for(matcher.plan, matcher.tries, Lexicon.of(detokenizer)), (EOS,)
         )
 
@@ -71,7 +71,7 @@ def run():
 
     bitmask = torch.zeros(1, -(-len(own) // 32), dtype=torch.int32)
     opening, title = own.encode('{"product": "'), own.encode(names[0])
-    inside, plain = ours(item, 0), Grammar.of_trie(trie, (EOS,))
+    inside, plain = ours(item, 0), TrieGrammar.of_trie(trie, (EOS,))
     assert inside.accept_tokens("", opening + title[:1]) and plain.accept_tokens("", title[:1])
     fills = {
         "ours": lambda: inside.fill_bitmask(bitmask, 0),

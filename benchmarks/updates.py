@@ -68,7 +68,7 @@ def run_python(code, *arguments):
 
 def one_update(source, served, arguments):
     """The CPU time of a load and save, and the command's CPU time, peak and time until live."""
-    from gen_plugins.serving.store import TrieStore
+    from gen_plugins.vllm.catalogs.store import TrieStore
 
     shutil.copyfile(source, served)
     plain, _ = run_python(LOAD_AND_SAVE, served)

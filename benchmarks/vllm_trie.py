@@ -17,10 +17,10 @@ from vllm.sampling_params import StructuredOutputsParams  # noqa: E402
 from benchmarks.timing import Table, Target, duration, race, show  # noqa: E402
 from benchmarks.workloads import EOS, TOKENIZER, WIDE_VOCABULARY, semantic_ids, titles  # noqa: E402
 from gen_plugins import Trie  # noqa: E402
-from gen_plugins.serving.recipes import RecipeBook  # noqa: E402
-from gen_plugins.serving.requests import TrieRequest  # noqa: E402
-from gen_plugins.serving.store import TrieStore  # noqa: E402
-from gen_plugins.vllm.engine.grammar import Grammar  # noqa: E402
+from gen_plugins.vllm.catalogs.recipes import RecipeBook  # noqa: E402
+from gen_plugins.vllm.catalogs.requests import TrieRequest  # noqa: E402
+from gen_plugins.vllm.catalogs.store import TrieStore  # noqa: E402
+from gen_plugins.vllm.engine.grammar import TrieGrammar  # noqa: E402
 from gen_plugins.vllm.frontend.front_end import FrontEnd  # noqa: E402
 from gen_plugins.vllm.settings import Settings  # noqa: E402
 
@@ -82,7 +82,7 @@ def large_filters(front):
             start = time.perf_counter()
             constraint = front.resolver.resolve(TrieRequest("ids", **{kind: ids}))
             resolved = time.perf_counter()
-            Grammar.of_trie(book.get(constraint.recipe), (EOS,))
+            TrieGrammar.of_trie(book.get(constraint.recipe), (EOS,))
             times.append((time.perf_counter() - start, resolved - start))
         both, in_front = min(times)
         rows.append([f"`{kind}`", duration(in_front), duration(both - in_front)])
@@ -100,7 +100,7 @@ def bitmask_row():
     ids, bitmask = semantic_ids(1_000_000), torch.zeros(8, WIDE_VOCABULARY // 32, dtype=torch.int32)
     trie, words, rows, ratios = Trie.from_sequences(ids), bitmask.numpy(), [], []
     for depth in (0, 2, 4):
-        grammar = Grammar.of_trie(trie, (EOS,))
+        grammar = TrieGrammar.of_trie(trie, (EOS,))
         assert grammar.accept_tokens("request", ids[0, :depth].tolist())
         grammar.fill_bitmask(bitmask, 3)
         allowed = np.unpackbits(words[3].view(np.uint8), bitorder="little").nonzero()[0].tolist()

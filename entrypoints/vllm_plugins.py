@@ -3,14 +3,14 @@
 from typing import Any
 
 from gen_plugins.switches import disabled
-from gen_plugins.vllm import plugin
 from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.log import logger
 
 
 def register_trie() -> None:
+    """Whatever fits is wrapped even if the rest does not, so that a configured trie is refused."""
     if not disabled("trie"):
-        plugin.install()
+        hooks.install(ledger.AT_LOAD)
 
 
 class Routes:

@@ -11,8 +11,8 @@ from gen_plugins import vllm
 from gen_plugins.beam.hits import Hit
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError, require
-from gen_plugins.serving.searches import check_widths
 from gen_plugins.vllm import compat
+from gen_plugins.vllm.settings import check_widths
 
 from .flags import EngineName, Precision, json_object
 from .jobs import Job, Jobs

@@ -1,15 +1,22 @@
 """Our part of vLLM's `additional_config`."""
 
 import os
+import re
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any
 
-from gen_plugins.beam.options import check_count
+from gen_plugins.beam.options import SearchOptions, check_count
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.serving.names import NAME, NONE
 
 KEY = "gen_plugins"
+MAX_BEAMS = 8192
+
+DEFAULT = "default"  # The trie of a request that names none.
+NONE = "none"  # What a request names to have no trie.
+NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+
+
 _CHOICES = {
     "route": ("auto", "host", "device"),
     "beams": ("auto", "worker", "steps"),
@@ -47,6 +54,11 @@ class Settings:
             _check_range("search_memory", settings.search_memory, 1024, "GiB")
         check_count("search_tokens", settings.search_tokens)
         return settings
+
+
+def check_widths(options: SearchOptions) -> None:
+    widest = max(options.num_beams, *options.beam_widths or (1,))
+    check_count("the beam width", widest, high=MAX_BEAMS)
 
 
 def _check_range(name: str, value: Any, most: int, unit: str) -> None:

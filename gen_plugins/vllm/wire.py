@@ -10,23 +10,19 @@ No client can send an object or bytes, and the input processor refuses any other
 """
 
 from argparse import Namespace
-from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
 
 import msgspec
-import numpy as np
 
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.plan import Plan
-from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.boosts import Boost, Packed
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.recipes import Recipe
-from gen_plugins.vllm import plugin
+from gen_plugins.vllm.catalogs.boosts import Boost, Packed
+from gen_plugins.vllm.catalogs.recipes import Constraint, Recipe
+from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.settings import KEY, Settings
 
 Value = TypeVar("Value")
@@ -48,7 +44,7 @@ class Configured(str):
 
     @staticmethod
     def of(settings: Settings, served: tuple[Recipe, ...]) -> "Configured":
-        plugin.install()
+        hooks.install(ledger.AT_LOAD)
         configured = Configured("on")
         configured.settings, configured.served = settings, served
         return configured
@@ -210,21 +206,12 @@ ANSWERED = -7  # Stands first in the logprob ids of a beam step that the worker 
 class SearchResult(msgspec.Struct, array_like=True):
     """What a worker answers a `Search` with. Just one of the first four fields is set."""
 
-    arrays: list[tuple[str, tuple[int, ...], bytes]] = []  # The dtype, shape and data of each.
+    arrays: bytes = b""  # Packed: the fields of a `Found`, or a score's log-probabilities.
     declined: str = ""  # Why the search must be run as steps.
     failed: str = ""
     busy: bool = False  # Its rules are still being worked out, so it must be sent again.
     nodes: int = 0  # How many tokens the model ran for it after the prompt,
     passes: int = 0  # and in how many passes.
-
-    @staticmethod
-    def with_arrays(arrays: Iterable[Array], nodes: int, passes: int) -> "SearchResult":
-        """The fields of a search's `Found`, or a score's one array of log-probabilities."""
-        packed = [(array.dtype.str, array.shape, array.tobytes()) for array in arrays]
-        return SearchResult(packed, nodes=nodes, passes=passes)
-
-    def unpacked(self) -> list[Array]:
-        return [np.frombuffer(data, kind).reshape(shape) for kind, shape, data in self.arrays]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -239,7 +226,7 @@ class SearchResult(msgspec.Struct, array_like=True):
 # Attributes
 
 
-class Attribute(Generic[Value]):
+class AddedAttribute(Generic[Value]):
     """An attribute that we add to objects of vLLM's. It is no field, so it stays in its process."""
 
     def __init__(self, name: str) -> None:
@@ -252,5 +239,6 @@ class Attribute(Generic[Value]):
         vars(holder)[self._name] = value
 
 
-ASKS_FOR_TRIE = Attribute[bool]("asks_for_trie")  # On a `StructuredOutputsConfig`.
-COMMAND = Attribute[Namespace]("command")  # On `EngineArgs` that come from a command line.
+ASKS_FOR_TRIE = AddedAttribute[bool]("asks_for_trie")  # On a `StructuredOutputsConfig`.
+COMMAND = AddedAttribute[Namespace]("command")  # On `EngineArgs` that come from a command line.
+SEARCHES = AddedAttribute[Any]("searches")  # On a model runner whose worker runs searches.

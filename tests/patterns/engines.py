@@ -82,13 +82,15 @@ class InVllm(Masks):
         import torch
 
         from gen_plugins.patterns.pattern import matcher_for
-        from gen_plugins.serving.requests import Schema, TrieRequest
-        from gen_plugins.vllm.engine.grammar import Grammar
+        from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest
+        from gen_plugins.vllm.engine.grammar import TrieGrammar
 
         structured = SimpleNamespace(**{"structural_tag" if is_tag else "json": schema})
         request = TrieRequest(schema=Schema.of(structured))
         sent = resolver(folder).resolve(request).matcher
-        self._grammar = Grammar.of_pattern(matcher_for(sent.plan, sent.tries, sent.lexicon), (EOS,))
+        self._grammar = TrieGrammar.of_pattern(
+            matcher_for(sent.plan, sent.tries, sent.lexicon), (EOS,)
+        )
         self._tokens, self._bitmask = [], torch.zeros(1, 9, dtype=torch.int32)
         self._allowed = functools.cache(self._allowed)
 
@@ -110,9 +112,9 @@ class InVllm(Masks):
 def resolver(folder):
     from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 
-    from gen_plugins.serving.patterns import Grammars
-    from gen_plugins.serving.resolver import Model, Resolver
-    from gen_plugins.serving.store import TrieStore
+    from gen_plugins.vllm.catalogs.patterns import Grammars
+    from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+    from gen_plugins.vllm.catalogs.store import TrieStore
 
     for name, trie in tries().items():
         trie.save(folder / f"{name}.trie")

@@ -14,11 +14,6 @@ _LARGE_BLOCK = 128
 _FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
-def has_v2_runner(config: Any) -> bool:
-    """Whether the engine has the V2 model runner. Releases after 0.33 have no other."""
-    return bool(getattr(config, "use_v2_model_runner", True))
-
-
 def why_no_search(config: Any) -> str | None:
     """What this engine has that rules out constrained beams altogether."""
     with _strictly():
@@ -29,7 +24,6 @@ def why_no_search(config: Any) -> str | None:
                 "speculative decoding with adaptive verification": drafts is not None
                 and drafts.enable_adaptive_verification,
                 "batch-sharded sampling": config.parallel_config.enable_batch_sharded_sampling,
-                "vLLM's V1 model runner": not has_v2_runner(config),
                 "--return-sampling-mask": config.model_config.return_sampling_mask,
             }
         )

@@ -8,7 +8,7 @@ from gen_plugins.errors import InputError
 from gen_plugins.internals import Entry, Imports
 from gen_plugins.vllm.compat import engine, frontend, text, worker
 
-TESTED_VERSIONS = ("0.33.", "0.34.", "0.35.")
+TESTED_VERSIONS = ("0.34.", "0.35.", "0.36.")
 
 # Wrapped for everyone, so that a configured trie is never overlooked.
 AT_LOAD = (*frontend.AT_LOAD, *engine.AT_LOAD, *worker.AT_LOAD)

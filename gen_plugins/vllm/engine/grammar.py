@@ -13,10 +13,10 @@ from gen_plugins.patterns.matcher import ENDED as PATTERN_ENDED
 from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.pattern import matcher_for
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.recipes import RecipeBook
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.recipes import RecipeBook
 from gen_plugins.vllm.compat import StructuredOutputGrammar
 from gen_plugins.vllm.text.detokenizers import detokenizer_for
 
@@ -24,7 +24,7 @@ _recipes = RecipeBook()
 _MOST_ROLLED_BACK = 128  # Only drafted tokens are.
 
 
-class Grammar(StructuredOutputGrammar):
+class TrieGrammar(StructuredOutputGrammar):
     """Keeps the state after each accepted token, so that a rollback is a cut.
 
     Args:
@@ -46,13 +46,13 @@ class Grammar(StructuredOutputGrammar):
         self.reset()
 
     @staticmethod
-    def of_trie(trie: Trie, eos: tuple[int, ...]) -> "Grammar":
+    def of_trie(trie: Trie, eos: tuple[int, ...]) -> "TrieGrammar":
         walk = Walk(trie, eos)
-        return Grammar(lambda: ROOT, ENDED, walk.follow, walk.fill_bitmask)
+        return TrieGrammar(lambda: ROOT, ENDED, walk.follow, walk.fill_bitmask)
 
     @staticmethod
-    def of_pattern(matcher: Matcher, eos: tuple[int, ...]) -> "Grammar":
-        return Grammar(
+    def of_pattern(matcher: Matcher, eos: tuple[int, ...]) -> "TrieGrammar":
+        return TrieGrammar(
             matcher.start,
             PATTERN_ENDED,
             lambda state, tokens: list(matcher.follow(state, tokens, eos)),
@@ -92,13 +92,13 @@ def give(manager: Any, structured_request: Any, mask: wire.Mask) -> None:
         words = -(-config.model_config.get_vocab_size() // 32)
         manager._grammar_bitmask = torch.full((rows, words), -1, dtype=torch.int32, device="cpu")
 
-    def make() -> Grammar:
+    def make() -> TrieGrammar:
         if mask.pattern is None:
-            return Grammar.of_trie(_recipes.get(mask.recipe), mask.eos_token_ids)
+            return TrieGrammar.of_trie(_recipes.get(mask.recipe), mask.eos_token_ids)
         (plan, recipes), detokenizer = mask.pattern, detokenizer_for(manager.tokenizer)
         assert detokenizer is not None  # The front end has read the same tokenizer.
         matcher = matcher_for(plan, list(map(_recipes.get, recipes)), Lexicon.of(detokenizer))
-        return Grammar.of_pattern(matcher, mask.eos_token_ids)
+        return TrieGrammar.of_pattern(matcher, mask.eos_token_ids)
 
     if mask.pattern is None and _recipes.is_quick(mask.recipe):
         with suppress(GenPluginsError):

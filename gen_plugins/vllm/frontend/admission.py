@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from gen_plugins.errors import InputError
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.requests import ARGUMENTS, check_options
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.catalogs.requests import ARGUMENTS, check_options
 from gen_plugins.vllm.compat import SamplingParams, StructuredOutputsParams
 from gen_plugins.vllm.frontend import answers, arguments, mask_route, metrics
 from gen_plugins.vllm.frontend.front_end import FRONT_END, FrontEnd, front_end_of

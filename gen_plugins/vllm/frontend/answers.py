@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from gen_plugins.patterns.matcher import Matcher
-from gen_plugins.serving.constraint import Constraint
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.compat import FinishReason
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.reasoning import IsClosed
@@ -47,7 +47,7 @@ class Expected(NamedTuple):
         )
 
 
-EXPECTED = wire.Attribute[Expected]("expected")  # On parameters, then on a `RequestState`.
+EXPECTED = wire.AddedAttribute[Expected]("expected")  # On parameters, then on a `RequestState`.
 
 
 def track(

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.serving.requests import (
+from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.requests import (
     ARGUMENTS,
     Schema,
     TrieRequest,
@@ -11,11 +12,10 @@ from gen_plugins.serving.requests import (
     meant_argument,
     stops_of,
 )
-from gen_plugins.serving.searches import SEARCH_ARGUMENTS, search_arguments
-from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import StructuredOutputsParams, VLLMValidationError
 from gen_plugins.vllm.frontend.front_end import FrontEnd
 from gen_plugins.vllm.frontend.mask_route import PROCESSOR
+from gen_plugins.vllm.frontend.served_search import SEARCH_ARGUMENTS, search_arguments
 from gen_plugins.vllm.settings import KEY
 
 # vLLM's fields of old, which it now ignores, and what each has become.

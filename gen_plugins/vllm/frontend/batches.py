@@ -13,15 +13,15 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.sampling import with_seeds
 from gen_plugins.beam.thinking import Think
 from gen_plugins.errors import InputError
-from gen_plugins.serving.boosts import Boost, checked_boosts
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.requests import requests_of_each
-from gen_plugins.serving.scores import Candidates, candidates_of_each
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.boosts import Boost, checked_boosts
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.catalogs.requests import requests_of_each
 from gen_plugins.vllm.frontend.beams import Beams, check_searchable
 from gen_plugins.vllm.frontend.front_end import FrontEnd
 from gen_plugins.vllm.frontend.prompts import Rendered
 from gen_plugins.vllm.frontend.scores import Scores
+from gen_plugins.vllm.frontend.served_score import Candidates, candidates_of_each
 from gen_plugins.vllm.frontend.thinking import Thinking
 
 Search = Beams | Thinking

@@ -11,13 +11,14 @@ from gen_plugins.beam.sampling import mixed_with_prompt, seeded
 from gen_plugins.beam.thinking import Think
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.boosts import Boost
-from gen_plugins.serving.searches import ServedSearch, check_widths, with_arguments
-from gen_plugins.serving.steps import Answer
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.boosts import Boost
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.front_end import FrontEnd
 from gen_plugins.vllm.frontend.job import Interrupted, TreeJob
+from gen_plugins.vllm.frontend.served_search import ServedSearch, with_arguments
+from gen_plugins.vllm.frontend.steps import Answer
+from gen_plugins.vllm.settings import check_widths
 
 
 class Beams(ServedSearch, TreeJob):

@@ -8,11 +8,12 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.rows.ids import Ids
-from gen_plugins.serving.limits import MAX_PROMPTS
-from gen_plugins.serving.names import DEFAULT
 from gen_plugins.vllm.compat import ChatCompletionRequest, CompletionRequest
 from gen_plugins.vllm.frontend.large_json import PIECE_BYTES, parse_object
 from gen_plugins.vllm.frontend.prompts import Rendered
+from gen_plugins.vllm.settings import DEFAULT
+
+MAX_PROMPTS = 1024
 
 Item = TypeVar("Item")
 # One error for a list, not one for each of its entries.

@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_args
 
-from gen_plugins.serving.names import DEFAULT, NAME
 from gen_plugins.vllm import wire
-from gen_plugins.vllm.settings import KEY
+from gen_plugins.vllm.settings import DEFAULT, KEY, NAME
 
 
 def add_cli_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,19 +6,19 @@ from typing import Any
 
 from gen_plugins.beam.bounds import rounding_of
 from gen_plugins.errors import InputError
-from gen_plugins.serving.line import Line
-from gen_plugins.serving.patterns import Grammars
-from gen_plugins.serving.resolver import Model, Resolver
-from gen_plugins.serving.searches import Engine
-from gen_plugins.serving.store import TrieStore
 from gen_plugins.trie.fit import as_eos_ids
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.patterns import Grammars
+from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+from gen_plugins.vllm.catalogs.store import TrieStore
 from gen_plugins.vllm.compat import (
     cached_tokenizer_from_config,
     has_xgrammar_unsupported_json_features,
 )
 from gen_plugins.vllm.compat.config import why_no_search, why_not_in_worker
+from gen_plugins.vllm.frontend.line import Line
 from gen_plugins.vllm.frontend.reasoning import Reasoning
+from gen_plugins.vllm.frontend.served_search import Engine
 from gen_plugins.vllm.settings import Settings
 from gen_plugins.vllm.text.detokenizers import backend_of, detokenizer_for
 
@@ -76,7 +76,7 @@ class FrontEnd:
         self.ranks: Iterator[int] | None = cycle(range(ranks)) if ranks > 1 else None
 
 
-FRONT_END = wire.Attribute[FrontEnd]("front_end")  # On an `InputProcessor`.
+FRONT_END = wire.AddedAttribute[FrontEnd]("front_end")  # On an `InputProcessor`.
 
 
 def front_end_of(engine: Any) -> FrontEnd | None:

@@ -10,15 +10,15 @@ from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
 from gen_plugins.patterns.schemas import as_text
-from gen_plugins.serving.requests import Schema, TrieRequest, check_options
-from gen_plugins.serving.searches import boost_among, search_arguments
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest, check_options
 from gen_plugins.vllm.compat import StructuredOutputsParams
 from gen_plugins.vllm.frontend import arguments, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beams import check_searchable, refuse_other_constraints
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
+from gen_plugins.vllm.frontend.served_search import boost_among, search_arguments
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ID_LISTS = ("trie_include", "trie_exclude")

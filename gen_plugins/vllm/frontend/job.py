@@ -7,11 +7,12 @@ from typing import Any
 
 from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.steps import Answer
+from gen_plugins.rows.packed import unpack
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import BeamSearchSequence, RequestOutputKind, SamplingParams
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.front_end import FrontEnd
+from gen_plugins.vllm.frontend.steps import Answer
 from gen_plugins.vllm.log import logger
 
 Request = tuple[Any, SamplingParams]  # A rendered prompt, and its parameters.
@@ -160,7 +161,7 @@ class TreeJob(Job):
             raise Interrupted("error", result.failed)
         elif not is_busy:
             self.nodes, self.passes = self.nodes + result.nodes, self.passes + result.passes
-            self.take_arrays(result.unpacked())
+            self.take_arrays(unpack(result.arrays))
 
 
 @lru_cache

@@ -3,9 +3,8 @@
 from typing import Any
 
 from gen_plugins.errors import InputError
-from gen_plugins.serving.constraint import Constraint
+from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.compat import current_platform
-from gen_plugins.vllm.compat.config import has_v2_runner
 from gen_plugins.vllm.settings import Settings
 
 PROCESSOR = "gen_plugins.vllm.worker.processor:TrieProcessor"
@@ -14,11 +13,9 @@ PROCESSOR = "gen_plugins.vllm.worker.processor:TrieProcessor"
 def add_processor(settings: Settings, config: Any) -> None:
     """Add our logits processor to the config, if this engine is to have the device route."""
     model = config.model_config
-    fits = has_v2_runner(config) and not getattr(model, "return_sampling_mask", False)
+    fits = not model.return_sampling_mask
     if settings.route == "device" and not fits:
-        raise InputError(
-            "the device route needs vLLM's V2 model runner, and no --return-sampling-mask"
-        )
+        raise InputError("the device route cannot be combined with --return-sampling-mask")
     if settings.route == "device" or (
         settings.route == "auto" and fits and current_platform.is_cuda()
     ):

@@ -2,8 +2,8 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from gen_plugins.serving.store import Observer
 from gen_plugins.vllm import log
+from gen_plugins.vllm.catalogs.store import Observer
 
 REQUESTS = Counter(
     "gen_plugins_trie_requests", "Prompts that a trie constrained.", ["trie", "route"]

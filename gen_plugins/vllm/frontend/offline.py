@@ -11,9 +11,8 @@ from gen_plugins.beam.options import check_count
 from gen_plugins.beam.per_prompt import one_for_each
 from gen_plugins.beam.query import warn_if_nothing_fits
 from gen_plugins.errors import InputError
-from gen_plugins.serving.requests import check_options
-from gen_plugins.serving.searches import boost_among, search_arguments
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.requests import check_options
 from gen_plugins.vllm.compat import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -27,6 +26,7 @@ from gen_plugins.vllm.frontend.beams import Beams, options_of, refuse_other_cons
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of, required_front_end
 from gen_plugins.vllm.frontend.job import Job
 from gen_plugins.vllm.frontend.refusals import refusals
+from gen_plugins.vllm.frontend.served_search import boost_among, search_arguments
 
 Kind = TypeVar("Kind", bound=Job)
 

@@ -10,11 +10,11 @@ from typing import Any
 from gen_plugins.beam.hits import Hit
 from gen_plugins.beam.query import warn_if_nothing_fits
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.serving.line import all_or_none
-from gen_plugins.serving.resolver import run_aside
+from gen_plugins.vllm.catalogs.resolver import run_aside
 from gen_plugins.vllm.frontend import batches, metrics, prompts
 from gen_plugins.vllm.frontend.front_end import required_front_end
 from gen_plugins.vllm.frontend.job import Interrupted, Job, TreeJob
+from gen_plugins.vllm.frontend.line import all_or_none
 from gen_plugins.vllm.frontend.refusals import refusals
 from gen_plugins.vllm.log import logger
 

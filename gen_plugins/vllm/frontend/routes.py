@@ -13,12 +13,10 @@ from fastapi.responses import JSONResponse, Response
 from gen_plugins.beam.hits import Hit
 from gen_plugins.beam.search import NOT_A_NUMBER
 from gen_plugins.errors import InputError
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.limits import MAX_ALL_THOUGHTS, MAX_SCORES
-from gen_plugins.serving.names import DEFAULT
-from gen_plugins.serving.resolver import run_aside
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import item_count
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.catalogs.resolver import run_aside
 from gen_plugins.vllm.compat import with_cancellation
 from gen_plugins.vllm.frontend import batches, online
 from gen_plugins.vllm.frontend.beam_text import text_after
@@ -29,9 +27,11 @@ from gen_plugins.vllm.frontend.large_json import PIECE_BYTES
 from gen_plugins.vllm.frontend.online_beams import refuse_if_nothing_fits
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 from gen_plugins.vllm.frontend.scores import Scores
+from gen_plugins.vllm.settings import DEFAULT
 
 router = APIRouter()
 
+MAX_SCORES, MAX_ALL_THOUGHTS = 2_000_000, 16_384  # For all prompts of one request.
 _LOWEST = -sys.float_info.max  # JSON has no -inf.
 _FEW_HITS = 1024  # A reply with more is written in a thread, so that other requests go on.
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.scores import Candidates, ServedScore
-from gen_plugins.serving.steps import Answer
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.front_end import FrontEnd
 from gen_plugins.vllm.frontend.job import TreeJob
+from gen_plugins.vllm.frontend.served_score import Candidates, ServedScore
+from gen_plugins.vllm.frontend.steps import Answer
 
 
 class Scores(ServedScore, TreeJob):  # type: ignore[override]  # Its state is in properties.

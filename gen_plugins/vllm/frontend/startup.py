@@ -55,7 +55,7 @@ def start_input_processor(
 
 def _start(settings: Settings, get_config: Callable[[], Any]) -> "FrontEnd":
     ledger.check_fit("trie")
-    from gen_plugins.serving.store import TrieStore
+    from gen_plugins.vllm.catalogs.store import TrieStore
     from gen_plugins.vllm.compat import __version__
     from gen_plugins.vllm.frontend import mask_route, metrics
     from gen_plugins.vllm.frontend.front_end import FrontEnd
@@ -80,9 +80,11 @@ def _start(settings: Settings, get_config: Callable[[], Any]) -> "FrontEnd":
 
 
 def _refuse_other_front_ends(command: Any) -> None:
-    if os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip() not in ("", "0"):
+    """`vllm serve` has already replaced `auto` by its choice. An offline `LLM` has no command."""
+    choice = os.environ.get("VLLM_USE_RUST_FRONTEND", "0").strip().lower()
+    if command is not None and choice not in ("", "0", "auto"):
         raise InputError(
-            "vLLM's Rust front end cannot enforce a trie. Unset VLLM_USE_RUST_FRONTEND"
+            "vLLM's Rust front end cannot enforce a trie. Set VLLM_USE_RUST_FRONTEND=0"
         )
     if getattr(command, "grpc", False):
         raise InputError("vLLM's gRPC front end cannot enforce a trie. Leave out --grpc")

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from gen_plugins.errors import InputError
-from gen_plugins.serving.requests import Schema
+from gen_plugins.vllm.catalogs.requests import Schema
 
 
 def schemas_with_tries(tools: Any, choice: Any = None) -> list[dict[str, Any]]:

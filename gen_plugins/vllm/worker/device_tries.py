@@ -9,9 +9,9 @@ import torch
 from gen_plugins.errors import GenPluginsError
 from gen_plugins.kernels.device import is_uploaded, unload_trie, upload_trie
 from gen_plugins.runtime.budget import Reserve
-from gen_plugins.serving.recipes import Recipe, RecipeBook
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.recipes import Recipe, RecipeBook
 from gen_plugins.vllm.compat import gpu_sync_allowed
 from gen_plugins.vllm.log import logger
 

@@ -54,5 +54,5 @@ class NarrowHead:
 
 
 def _banned(runner: Any) -> Tensor | None:
-    """The tokens that the engine never generates. Older releases have none."""
+    """The tokens that the engine never generates. vLLM 0.34 has none."""
     return getattr(runner, "masked_token_ids", None)

@@ -37,7 +37,7 @@ _HANDLED = {
         """.split(),
 }
 
-_ARGUMENTS = wire.Attribute[set[str]]("arguments")  # On a layer: those off their defaults.
+_ARGUMENTS = wire.AddedAttribute[set[str]]("arguments")  # On a layer: those off their defaults.
 
 
 def note_arguments(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:

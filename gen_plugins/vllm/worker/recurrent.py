@@ -16,7 +16,7 @@ from gen_plugins.runtime.self_check import Unsupported
 from gen_plugins.runtime.state.convolution import ConvolutionCache
 from gen_plugins.runtime.state.recurrence import RecurrenceCache
 from gen_plugins.vllm.compat import get_forward_context
-from gen_plugins.vllm.worker.tree_layer import TreeLayer, TreeMetadata
+from gen_plugins.vllm.worker.tree_layer import StandIn, TreeMetadata
 
 
 def _state(states: Tensor, of: TreeMetadata, span: Span) -> Tensor:
@@ -25,7 +25,7 @@ def _state(states: Tensor, of: TreeMetadata, span: Span) -> Tensor:
     return states[of.table[span.prompt, column : column + 1]][0]
 
 
-class _Convolving(TreeLayer):
+class _Convolving(StandIn):
     """A layer that starts with a short convolution, whose last inputs are its first state."""
 
     _CONVOLUTION = "conv1d"  # The name of its module, whose weight is [channels, 1, width].

@@ -59,6 +59,7 @@ class WorkerRunner(TreeRunner):
         self.layout = PromptLayout(rows, ranges, lengths + shifts)
         self._adapters = Adapters(runner, [prompt.request_id for prompt in prompts], rows)
         self.can_narrow = model.can_narrow and not self._adapters.ids.any()
+        self.counts = np.zeros((2, len(prompts)), np.int64)  # Each prompt's nodes, and its passes.
 
     @property
     def working_bytes(self) -> int:
@@ -77,6 +78,11 @@ class WorkerRunner(TreeRunner):
     def run_prompts(self, roots: NodeBatch, head: Head) -> Iterator[Tensor]:
         hidden = torch.cat([self._prompts[number].hidden for number in roots.prompts.tolist()])
         return self._logits(roots, hidden, head)
+
+    def run_nodes(self, nodes: NodeBatch, head: Head) -> Iterator[Tensor]:
+        counts = np.bincount(nodes.prompts, minlength=len(self._prompts))
+        self.counts += np.stack([counts, counts > 0])
+        return super().run_nodes(nodes, head)
 
     def forward(self, batch: MicroBatch, head: Head) -> Iterator[Tensor]:
         self._adapters.use(batch.nodes.prompts)

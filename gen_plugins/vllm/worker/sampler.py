@@ -17,7 +17,7 @@ from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import LogprobsTensors
 
 # On a sampler: each request's message, by its row in the model runner's tables.
-MESSAGES = wire.Attribute[dict[int, wire.Message]]("messages")
+MESSAGES = wire.AddedAttribute[dict[int, wire.Message]]("messages")
 
 
 def add_request(

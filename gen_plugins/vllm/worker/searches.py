@@ -16,23 +16,23 @@ import numpy as np
 import torch
 
 from gen_plugins.beam.bounds import rounding_of
-from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.kernels.device import UploadCache, fetch, send
 from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.packed import pack
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.score import run_scores
 from gen_plugins.runtime.search import run_search
-from gen_plugins.serving.rules_aside import Rules, RulesAside
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.settings import Settings
+from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker import ranks
 from gen_plugins.vllm.worker.device_tries import RECIPES, DeviceTries
-from gen_plugins.vllm.worker.runner import Head, Prompt, WorkerRunner
+from gen_plugins.vllm.worker.rules import Rules, RulesAside
+from gen_plugins.vllm.worker.runner import Prompt, WorkerRunner
 from gen_plugins.vllm.worker.sampler import MESSAGES
-from gen_plugins.vllm.worker.startup import SEARCHES
 from gen_plugins.vllm.worker.tree_model import TreeModel
 
 # The default shares of the device's memory: for the nodes' slots, and for logits and ranking.
@@ -40,7 +40,9 @@ _NODE_SHARE, _WORKING_SHARE, _MOST_WORKING_BYTES = 0.02, 0.01, 512 << 20
 _RULES_SECONDS = 0.025  # How long a step waits for the rules of all of its searches.
 
 
-class _Job(NamedTuple):
+class _Ready(NamedTuple):
+    """A search or a score that this worker can run now."""
+
     prompt: Prompt
     query: Query
     eos_token_ids: tuple[int, ...]
@@ -48,28 +50,10 @@ class _Job(NamedTuple):
     score: wire.Score | None  # None for a search.
 
 
-class _CountingRunner(WorkerRunner):
-    """Counts the nodes and the passes of each prompt, for the front end's metrics."""
-
-    def __init__(self, model: TreeModel, prompts: Sequence[Prompt], *rest: Any) -> None:
-        super().__init__(model, prompts, *rest)
-        self._nodes, self._passes = np.zeros((2, len(prompts)), np.int64)
-
-    def run_nodes(self, nodes: NodeBatch, head: Head) -> Iterator[torch.Tensor]:
-        counts = np.bincount(nodes.prompts, minlength=len(self._nodes))
-        self._nodes += counts
-        self._passes += counts > 0
-        return super().run_nodes(nodes, head)
-
-    def result(self, prompt: int, arrays: Iterable[Array]) -> wire.SearchResult:
-        nodes, passes = int(self._nodes[prompt]), int(self._passes[prompt])
-        return wire.SearchResult.with_arrays(arrays, nodes, passes)
-
-
 def sample_tokens(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the end of a step. Once vLLM has sampled, the model runner's input buffers are free."""
     searches: Searches | None = SEARCHES.get(runner)
-    ready = _ready(runner) if searches else []
+    ready = _ended_prompts(runner) if searches else []
     output = original(runner, *args, **kwargs)
     if searches and ready:
         for request_id, result in searches.run(ready).items():
@@ -79,7 +63,7 @@ def sample_tokens(original: Callable[..., Any], runner: Any, *args: Any, **kwarg
     return output
 
 
-def _ready(runner: Any) -> list[tuple[Prompt, wire.Search]]:
+def _ended_prompts(runner: Any) -> list[tuple[Prompt, wire.Search]]:
     """The searches whose prompts end in this step."""
     messages, state = MESSAGES.get(runner.sampler), runner.execute_model_state
     if not messages or state is None:
@@ -152,8 +136,8 @@ class Searches:
         finally:
             self._working.take_back(self._uploads.nbytes)
 
-    def runner_for(self, prompts: Sequence[Prompt], keeps: Any = None) -> _CountingRunner:
-        runner = _CountingRunner(self.model, prompts, self._working.size, keeps)
+    def runner_for(self, prompts: Sequence[Prompt], keeps: Any = None) -> WorkerRunner:
+        runner = WorkerRunner(self.model, prompts, self._working.size, keeps)
         runner.uploads = self._uploads
         return runner
 
@@ -167,7 +151,7 @@ class Searches:
         prepared = [self._prepare(*each, own) for each, own in zip(ready, rules, strict=True)]
         results: dict[str, wire.SearchResult] = {}
         # Any searches can share their passes. Scores can if they have the same options.
-        groups: dict[object, list[_Job]] = {}
+        groups: dict[object, list[_Ready]] = {}
         # A search runs only if every rank is ready for it.
         states = ranks.highest([2 if isinstance(job, str) else job is None for job in prepared])
         for (prompt, _), job, state in zip(ready, prepared, states, strict=True):
@@ -186,7 +170,7 @@ class Searches:
 
     def _prepare(
         self, prompt: Prompt, search: wire.Search, rules: Future[Rules]
-    ) -> _Job | str | None:
+    ) -> _Ready | str | None:
         """The job, or why it must fall back to steps. None while its rules are being worked out."""
         if not self._has_slots:
             return "the worker has no memory for searches"
@@ -203,9 +187,9 @@ class Searches:
             return f"the worker does not have its trie: {error}"
         if (score.depth if score else slots) > self.slots:  # A score can run in several passes.
             return f"it may run {slots:,} tokens, and search_memory holds {self.slots:,}"
-        return _Job(prompt, query, search.eos_token_ids, slots, score)
+        return _Ready(prompt, query, search.eos_token_ids, slots, score)
 
-    def _run_safely(self, wave: list[_Job]) -> dict[str, wire.SearchResult]:
+    def _run_safely(self, wave: list[_Ready]) -> dict[str, wire.SearchResult]:
         """After a failure, each search runs again alone, so that only the culprit is lost."""
         try:
             with ranks.together():
@@ -217,7 +201,7 @@ class Searches:
             return {wave[0].prompt.request_id: wire.SearchResult(failed=failure)}
         return {name: result for job in wave for name, result in self._run_safely([job]).items()}
 
-    def _run(self, wave: list[_Job]) -> dict[str, wire.SearchResult]:
+    def _run(self, wave: list[_Ready]) -> dict[str, wire.SearchResult]:
         eos, rounding = wave[0].eos_token_ids, rounding_of(self.model.dtype)
         search = BeamSearch([job.query for job in wave], eos, rounding)
         runner = self.runner_for([job.prompt for job in wave], search.is_exact)
@@ -230,11 +214,11 @@ class Searches:
         return {
             job.prompt.request_id: wire.SearchResult(failed=failure)
             if (failure := search.failure(number))
-            else runner.result(number, search.found(number))
+            else _result(runner, number, search.found(number))
             for number, job in enumerate(wave)
         }
 
-    def _score(self, wave: list[_Job]) -> dict[str, wire.SearchResult]:
+    def _score(self, wave: list[_Ready]) -> dict[str, wire.SearchResult]:
         scores = [job.score for job in wave if job.score]
         ends = [np.frombuffer(score.ends, np.int32).astype(np.int64) for score in scores]
         rows = [Ragged(own, np.arange(len(own) + 1)) for own in ends]
@@ -247,6 +231,11 @@ class Searches:
         with runner.waiting():
             each = np.split(fetch(logprobs), np.cumsum(list(map(len, ends)))[:-1])
         return {
-            job.prompt.request_id: runner.result(number, [each[number]])
+            job.prompt.request_id: _result(runner, number, [each[number]])
             for number, job in enumerate(wave)
         }
+
+
+def _result(runner: WorkerRunner, prompt: int, arrays: Iterable[Array]) -> wire.SearchResult:
+    nodes, passes = runner.counts[:, prompt].tolist()
+    return wire.SearchResult(pack(arrays), nodes=nodes, passes=passes)

@@ -14,12 +14,12 @@ from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.compat import worker as table
 from gen_plugins.vllm.compat.config import why_no_prefix_cache, why_no_search, why_not_in_worker
 from gen_plugins.vllm.log import logger
+from gen_plugins.vllm.wire import SEARCHES
 
-# On a model runner, each unless it has none.
-SEARCHES = wire.Attribute[Any]("searches")
-_SELF_CHECK = wire.Attribute[Any]("self_check")
-_TRIES = wire.Attribute[Any]("tries")
-_WHY_STEPS = wire.Attribute[str | None]("why_steps")
+# What we keep on a model runner, beside its `SEARCHES`.
+_SELF_CHECK = wire.AddedAttribute[Any]("self_check")
+_TRIES = wire.AddedAttribute[Any]("tries")
+_WHY_STEPS = wire.AddedAttribute[str | None]("why_steps")
 _BY_CHOICE = "the settings say so"
 
 

@@ -40,7 +40,7 @@ class TreeMetadata:
         return output
 
 
-class TreeLayer(ABC):
+class StandIn(ABC):
     """Stands in for one method of a layer, and holds the layer's nodes."""
 
     def __init__(self, layer: Any, dtype: torch.dtype, device: torch.device) -> None:

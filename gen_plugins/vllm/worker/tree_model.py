@@ -17,12 +17,11 @@ from gen_plugins.vllm.compat import (
     set_forward_context,
 )
 from gen_plugins.vllm.worker import layers
-from gen_plugins.vllm.worker.attention import TreeAttention
-from gen_plugins.vllm.worker.latent import TreeLatentAttention
+from gen_plugins.vllm.worker.attention import TreeAttention, TreeLatentAttention
 from gen_plugins.vllm.worker.recurrent import TreeGatedDelta, TreeMamba2, TreeShortConvolution
-from gen_plugins.vllm.worker.tree_layer import TreeLayer, TreeMetadata
+from gen_plugins.vllm.worker.tree_layer import StandIn, TreeMetadata
 
-_STAND_INS: dict[str | None, type[TreeLayer]] = {
+_STAND_INS: dict[str | None, type[StandIn]] = {
     "attention": TreeAttention,
     "latent attention": TreeLatentAttention,
     "short convolution": TreeShortConvolution,
@@ -45,7 +44,7 @@ class TreeModel:
             ours[name] = _STAND_INS[layers.kind_of(layer)](layer, self.dtype, runner.device)
             if target := getattr(layer, "kv_sharing_target_layer_name", None):
                 ours[name].source = ours[target].source or ours[target]
-        self.layers: list[TreeLayer] = list(ours.values())
+        self.layers: list[StandIn] = list(ours.values())
         self.attend: Attend = torch_twin.attend
         self.can_narrow = False
         self.graphs: Graphs | None = None  # Ours, each of which holds a whole call.

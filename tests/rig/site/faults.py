@@ -80,8 +80,8 @@ def _taking_novel(found, note):
 
 def _on_request(folder):
     from gen_plugins.kernels.attention import torch_twin
-    from gen_plugins.serving.choices import ChoiceBuilder
-    from gen_plugins.serving.recipes import RecipeBook
+    from gen_plugins.vllm.catalogs.choices import ChoiceBuilder
+    from gen_plugins.vllm.catalogs.recipes import RecipeBook
 
     build, attend = ChoiceBuilder.build, torch_twin.attend
     matching = RecipeBook.matching

@@ -15,7 +15,7 @@ from vllm import LLM
 from benchmarks.waits import noting_waits
 from gen_plugins import Trie, hf
 from gen_plugins.vllm import search, wire
-from gen_plugins.vllm.worker.startup import SEARCHES
+from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker.tree_layer import TreeMetadata
 from tests.oracles import assert_hits
 from tests.rig import llm_options

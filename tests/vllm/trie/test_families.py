@@ -13,9 +13,9 @@ from vllm.v1.attention.backends import cpu_attn
 from gen_plugins import hf
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend.front_end import front_end_of
+from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker import layers, recurrent
 from gen_plugins.vllm.worker.self_check import SelfCheck
-from gen_plugins.vllm.worker.startup import SEARCHES
 from tests.vllm.trie.families import (
     BOTH,
     DELTA,
@@ -35,7 +35,7 @@ from tests.vllm.trie.families import (
 
 pytestmark = pytest.mark.engine
 
-BEFORE_0_35 = __version__.startswith(("0.33.", "0.34."))
+BEFORE_0_35 = __version__.startswith("0.34.")
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 8}
 MAMBA |= {"mamba_expand": 1, "mamba_chunk_size": 16}
 CONVOLUTIONS = {"layer_types": ["conv", "full_attention"], "hidden_size": 128, "conv_dim": 128}

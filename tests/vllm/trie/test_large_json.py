@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gen_plugins.serving.requests import requests_of_each
+from gen_plugins.vllm.catalogs.requests import requests_of_each
 from gen_plugins.vllm.frontend import bodies, large_json
 from tests.oracles import refused
 

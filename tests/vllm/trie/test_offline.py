@@ -23,18 +23,18 @@ from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
 from gen_plugins.kernels.attention import torch_twin
-from gen_plugins.serving.requests import TrieRequest
-from gen_plugins.serving.snapshots import Snapshot
 from gen_plugins.trie import bonuses
 from gen_plugins.vllm import score, search, wire
+from gen_plugins.vllm.catalogs.requests import TrieRequest
+from gen_plugins.vllm.catalogs.snapshots import Snapshot
 from gen_plugins.vllm.frontend.beams import Beams
 from gen_plugins.vllm.frontend.front_end import front_end_of
+from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker import layers, self_check
 from gen_plugins.vllm.worker import searches as worker_searches
 from gen_plugins.vllm.worker.adapters import Adapters
 from gen_plugins.vllm.worker.device_tries import RECIPES, DeviceTries
 from gen_plugins.vllm.worker.processor import TrieProcessor
-from gen_plugins.vllm.worker.startup import SEARCHES
 from gen_plugins.vllm.worker.tree_model import TreeModel
 from tests.hf.models import Subject
 from tests.oracles import assert_hits, prefixes, refused

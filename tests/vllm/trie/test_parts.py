@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from gen_plugins import Trie
-from gen_plugins.vllm.engine.grammar import Grammar
+from gen_plugins.vllm.engine.grammar import TrieGrammar
 from gen_plugins.vllm.frontend import beam_text as texts
 from tests import oracles
 from tests.oracles import catalogs
@@ -21,7 +21,7 @@ EOS = (5, 37)
 @given(catalogs(), st.data())
 def test_the_grammar_equals_brute_force_through_accepts_and_rollbacks(sequences, data):
     gone = data.draw(st.sets(st.integers(1, 30)))
-    grammar = Grammar.of_trie(Trie.from_sequences(sequences).filter(exclude=gone), EOS)
+    grammar = TrieGrammar.of_trie(Trie.from_sequences(sequences).filter(exclude=gone), EOS)
     left, history = [s for row, s in enumerate(sequences) if row not in gone], []
     bitmask = torch.full((2, 2), -1, dtype=torch.int32)
     for _ in range(8):

@@ -1,7 +1,6 @@
 """Both routes under speculative decoding, on a real server."""
 
 import pytest
-from vllm import __version__
 
 from tests.rig import serve
 from tests.vllm.trie.patterns import assert_patterns_hold
@@ -37,12 +36,9 @@ def test_drafts_are_accepted_and_rejected_along_the_trie(server, route):
     found = complete(server, prompts, vllm_xargs=only, temperature=0, **route)
     assert [(choice.text, choice.finish_reason) for choice in found] == [(CITIES[-1], "stop")] * 3
     drafted, accepted = (now - then for now, then in zip(counts(), before, strict=True))
-    assert accepted > 10
-    if not route:  # On the host, vLLM 0.33 cuts a draft to its valid part before it counts it.
-        assert drafted > accepted
+    assert drafted > accepted > 10
 
 
-@pytest.mark.skipif(__version__.startswith("0.33."), reason="0.33 refuses logit_bias with drafts")
 def test_patterns_hold_while_drafts_are_rolled_back(server, world):
     assert_patterns_hold(
         server, world, '{"to":"Lyon","via":["Paris","Paris","Oslo"]} Nice, Nice, Lille'

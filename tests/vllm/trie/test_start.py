@@ -15,8 +15,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from gen_plugins import Trie
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.internals import Calls, Reads
-from gen_plugins.serving.requests import TrieRequest
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.requests import TrieRequest
 from gen_plugins.vllm.compat import ledger
 from gen_plugins.vllm.compat.config import why_no_search, why_not_in_worker
 from gen_plugins.vllm.frontend import mask_route, startup

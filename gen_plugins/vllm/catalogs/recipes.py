@@ -9,12 +9,13 @@ from typing import Any
 from cachetools import TTLCache
 
 from gen_plugins.errors import InputError, MissingFileError
-from gen_plugins.serving import shared_files
-from gen_plugins.serving.shared_files import SharedFile
-from gen_plugins.serving.snapshots import Snapshot, version_of
+from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.trie.outline import from_outline
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.where import from_json
+from gen_plugins.vllm.catalogs import shared_files
+from gen_plugins.vllm.catalogs.shared_files import SharedFile
+from gen_plugins.vllm.catalogs.snapshots import Snapshot, version_of
 
 # An engine copies a request for each sample and prompt. So a larger outline goes in a file.
 MAX_INLINE_BYTES = 8 << 10
@@ -65,6 +66,38 @@ class Recipe:
     @property
     def file_name(self) -> str:
         return f"{self.digest}.outline"
+
+
+CHOICE = "(choice)"  # The name of a trie that was made from a request's own strings.
+
+
+@dataclass(frozen=True, eq=False)
+class Constraint:
+    """Holding it lets a request finish on the version that it began on."""
+
+    trie: Trie
+    recipe: Recipe
+    snapshot: Snapshot | None = None  # The served trie, if it is no choice.
+    outline: SharedFile | None = None
+    matching: Trie | None = None  # What the `where` of a filter keeps, before its lists.
+    # A pattern has a constraint for each of its tries. The fields above are those of one of them.
+    matcher: Matcher | None = None
+    parts: tuple["Constraint", ...] = ()
+
+    def __deepcopy__(self, _: Any) -> "Constraint":
+        return self
+
+    def __repr__(self) -> str:
+        return f"<trie {self.name}>"
+
+    @property
+    def name(self) -> str:
+        return self.recipe.name or CHOICE
+
+    @property
+    def lost_files(self) -> list[SharedFile]:
+        files = self.outline, self.snapshot.file if self.snapshot else None
+        return [file for file in files if file is not None and file.is_lost]
 
 
 class RecipeBook:

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gen_plugins import Trie
-from gen_plugins.serving import snapshots
-from gen_plugins.serving.recipes import RecipeBook
-from gen_plugins.serving.snapshots import Snapshot
-from gen_plugins.serving.store import Observer, TrieStore
+from gen_plugins.vllm.catalogs import snapshots
+from gen_plugins.vllm.catalogs.recipes import RecipeBook
+from gen_plugins.vllm.catalogs.snapshots import Snapshot
+from gen_plugins.vllm.catalogs.store import Observer, TrieStore
 from tests.oracles import refused
 
 

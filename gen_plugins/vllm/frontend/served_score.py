@@ -12,14 +12,15 @@ from gen_plugins.beam.query import Query
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.ids import Ids
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.limits import MAX_CANDIDATES
-from gen_plugins.serving.requests import TrieRequest, checked_name
-from gen_plugins.serving.resolver import Resolver
-from gen_plugins.serving.searches import MAX_STEPPED_BEAMS, Engine
-from gen_plugins.serving.steps import ScoreSteps
 from gen_plugins.trie.trie import view_of
 from gen_plugins.trie.walk import Walk
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.catalogs.requests import TrieRequest, checked_name
+from gen_plugins.vllm.catalogs.resolver import Resolver
+from gen_plugins.vllm.frontend.served_search import MAX_STEPPED_BEAMS, Engine
+from gen_plugins.vllm.frontend.steps import ScoreSteps
+
+MAX_CANDIDATES = 100_000  # For one prompt.
 
 
 class Part(NamedTuple):

@@ -12,10 +12,11 @@ from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
 from gen_plugins.patterns.schemas import MAX_LITERAL
 from gen_plugins.rows.arrays import Ragged, pieces
 from gen_plugins.rows.encoder import Encoder
-from gen_plugins.serving.limits import MAX_CHOICE_CHARACTERS, MAX_CHOICES
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.trie import Trie, assemble
+
+MAX_CHOICES, MAX_CHOICE_CHARACTERS = 500_000, 32_000_000
 
 
 class ChoiceBuilder:

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from gen_plugins import Detokenizer, Trie
-from gen_plugins.serving import choices, resolver
-from gen_plugins.serving.line import Line
-from gen_plugins.serving.recipes import RecipeBook
-from gen_plugins.serving.requests import Stops, TrieRequest, meant_argument
-from gen_plugins.serving.resolver import Model, Resolver
-from gen_plugins.serving.store import TrieStore
 from gen_plugins.trie.trie import catalog_tokens
+from gen_plugins.vllm.catalogs import choices, resolver
+from gen_plugins.vllm.catalogs.recipes import RecipeBook
+from gen_plugins.vllm.catalogs.requests import Stops, TrieRequest, meant_argument
+from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+from gen_plugins.vllm.catalogs.store import TrieStore
+from gen_plugins.vllm.frontend.line import Line
 from tests import oracles
 from tests.oracles import catalogs, refused
 

@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 from gen_plugins.errors import InputError, file_errors
-from gen_plugins.serving import shared_files
-from gen_plugins.serving.shared_files import SharedFile
 from gen_plugins.trie import container
 from gen_plugins.trie.file import read_trie
 from gen_plugins.trie.trie import Trie, from_contents
+from gen_plugins.vllm.catalogs import shared_files
+from gen_plugins.vllm.catalogs.shared_files import SharedFile
 
 _VERSION = re.compile("[0-9a-f]{32}")
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from gen_plugins import registry
 from gen_plugins.errors import GenPluginsError, InputError
-from gen_plugins.serving.names import DEFAULT, NAME, NONE
-from gen_plugins.serving.recipes import Recipe
-from gen_plugins.serving.snapshots import Snapshot
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.installed import named_trie
 from gen_plugins.trie.trie import Trie
+from gen_plugins.vllm.catalogs.recipes import Recipe
+from gen_plugins.vllm.catalogs.snapshots import Snapshot
+from gen_plugins.vllm.settings import DEFAULT, NAME, NONE
 
 LONGEST_RETRY_SECONDS = 60
 
@@ -27,7 +27,7 @@ _stores: weakref.WeakSet["TrieStore"] = weakref.WeakSet()
 class Observer:
     """A server overrides these to log and count in its own way."""
 
-    logger = logging.getLogger("gen_plugins.serving")
+    logger = logging.getLogger("gen_plugins.vllm.catalogs")
 
     def reloaded(self, name: str, result: str) -> None:
         """`result` is "ok" or "failed"."""

@@ -9,12 +9,12 @@ from cachetools import LRUCache
 
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.limits import MAX_ALL_STOP_BYTES, MAX_STOP_BYTES
-from gen_plugins.serving.requests import Stops
 from gen_plugins.trie.trie import Trie, catalog_tokens
 from gen_plugins.trie.walk import ROOT, Walk
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.catalogs.requests import Stops
 
+MAX_STOP_BYTES, MAX_ALL_STOP_BYTES = 256, 1024  # In one stop string, and in all together.
 _NODES_AT_ONCE = 4096
 # A stop string, with whether special tokens are left out of the text; or the stop tokens.
 _Stop = tuple[str, bool] | frozenset[int]

@@ -12,9 +12,9 @@ from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
 from gen_plugins.patterns.schemas import KEYWORD, LARGE_ENUM, as_text
 from gen_plugins.rows.ids import Ids
-from gen_plugins.serving.limits import MAX_FILTER_IDS, MAX_WHERE_CHARS
 from gen_plugins.trie.where import from_json
 
+MAX_FILTER_IDS, MAX_WHERE_CHARS = 1_000_000, 4_000_000
 _OF_LISTS = ("trie_separator", "trie_min_items", "trie_max_items", "trie_distinct")
 _OF_SPANS = ("trie_start", "trie_end")
 ARGUMENTS = ("trie", "trie_include", "trie_exclude", "trie_where", *_OF_LISTS, *_OF_SPANS)

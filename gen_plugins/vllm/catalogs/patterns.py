@@ -9,11 +9,11 @@ from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.pattern import matcher_for
 from gen_plugins.patterns.plan import Plan
 from gen_plugins.patterns.schemas import KEYWORD, Marked
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.names import NONE
-from gen_plugins.serving.requests import Schema, TrieRequest
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.trie import Trie
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest
+from gen_plugins.vllm.settings import NONE
 
 
 class Grammars(NamedTuple):

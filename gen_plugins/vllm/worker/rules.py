@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from gen_plugins.serving.boosts import Packed
-from gen_plugins.serving.recipes import Recipe, RecipeBook
 from gen_plugins.trie.bonuses import Bonuses
 from gen_plugins.trie.trie import Trie
+from gen_plugins.vllm.catalogs.boosts import Packed
+from gen_plugins.vllm.catalogs.recipes import Recipe, RecipeBook
 
 _IDLE_SECONDS = 5  # Longer than a front end waits before it asks again.
 

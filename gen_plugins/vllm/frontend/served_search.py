@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gen_plugins.beam.hits import Found, Hit
-from gen_plugins.beam.options import SearchOptions, check_count
+from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.query import Query
 from gen_plugins.errors import InputError, parse_json
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
-from gen_plugins.serving.boosts import Boost, checked_boosts
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.steps import Steps
+from gen_plugins.vllm.catalogs.boosts import Boost, checked_boosts
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.frontend.steps import Steps
+from gen_plugins.vllm.settings import check_widths
 
-MAX_BEAMS = 8192
 MAX_STEPPED_BEAMS = 1024  # As steps, every beam is a request.
 
 
@@ -35,10 +35,6 @@ class Engine(NamedTuple):
             raise InputError(
                 f'this {what} cannot run in the worker, as beams="worker" asks: {reason}'
             )
-
-
-def check_widths(options: SearchOptions) -> None:
-    check_count("the beam width", max(options.num_beams, *options.widths), high=MAX_BEAMS)
 
 
 class ServedSearch:

@@ -14,19 +14,18 @@ from cachetools import LRUCache
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.ids import Ids, as_ids
-from gen_plugins.serving import choices
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.names import DEFAULT, NONE
-from gen_plugins.serving.patterns import Grammars, Patterns
-from gen_plugins.serving.recipes import Recipe
-from gen_plugins.serving.requests import TrieRequest
-from gen_plugins.serving.snapshots import Snapshot
-from gen_plugins.serving.stops import StopCheck
-from gen_plugins.serving.store import TrieStore
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.fit import check_model, check_tokenizer
 from gen_plugins.trie.outline import outline_of
 from gen_plugins.trie.trie import Trie, view_of
+from gen_plugins.vllm.catalogs import choices
+from gen_plugins.vllm.catalogs.patterns import Grammars, Patterns
+from gen_plugins.vllm.catalogs.recipes import Constraint, Recipe
+from gen_plugins.vllm.catalogs.requests import TrieRequest
+from gen_plugins.vllm.catalogs.snapshots import Snapshot
+from gen_plugins.vllm.catalogs.stops import StopCheck
+from gen_plugins.vllm.catalogs.store import TrieStore
+from gen_plugins.vllm.settings import DEFAULT, NONE
 
 CHOICE_CACHE_BYTES = 256 << 20
 # Up to here, work takes about a millisecond, and is done on the event loop.

@@ -11,14 +11,13 @@ import numpy as np
 from gen_plugins.beam.per_prompt import each_once, one_for_each
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.serving import shared_files
-from gen_plugins.serving.constraint import Constraint
-from gen_plugins.serving.limits import MAX_BOOSTS
-from gen_plugins.serving.recipes import MAX_INLINE_BYTES, Recipe, RecipeBook
-from gen_plugins.serving.shared_files import SharedFile
 from gen_plugins.trie.bonuses import Bonuses, Booster, Layer
 from gen_plugins.trie.trie import view_of
+from gen_plugins.vllm.catalogs import shared_files
+from gen_plugins.vllm.catalogs.recipes import MAX_INLINE_BYTES, Constraint, Recipe, RecipeBook
+from gen_plugins.vllm.catalogs.shared_files import SharedFile
 
+MAX_BOOSTS = 100_000  # Ids, for one prompt.
 MOST_SENT_BYTES = 64 << 20
 # The fields of a `Layer`, with the narrow type last, so that all are aligned.
 _TYPES = {"own": "<f8", "below": "<f8", "nodes": "<i4"}
