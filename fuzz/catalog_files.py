@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import pathlib
 import random
 import warnings
@@ -15,7 +16,6 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from gen_plugins import GenPluginsError, Trie
-from gen_plugins.catalog.source import zstd
 from gen_plugins.rows.encoder import Encoder
 
 TEMPLATE = "<s_{level}_{code}>"
@@ -98,7 +98,7 @@ def fuzz_one(rng: random.Random, folder: pathlib.Path) -> None:
         data, extension = rng.choice(
             [
                 (gzip.compress(data, mtime=0), extension),
-                (zstd.compress(data), extension),
+                (lzma.compress(data, preset=0), extension),
                 (_zipped(f"a.{extension}", data), "zip"),
             ]
         )

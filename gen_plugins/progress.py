@@ -14,12 +14,9 @@ def progress_bar(*, shown: bool) -> Iterator[Report]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
     console = Console(stderr=True)
-    # Not Rich's `disable`, with which older releases still print an empty line.
-    if not (shown and (console.is_terminal or console.is_jupyter)):
-        yield lambda stage, done: None
-        return
+    hidden = not (shown and (console.is_terminal or console.is_jupyter))
     columns = "{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True) as bar:
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         known, unknown = bar.add_task("", visible=False), bar.add_task("Starting", total=None)
 
         def report(stage: str, done: float | None) -> None:

@@ -1,10 +1,13 @@
 """`gen-plugins bench`: the throughput, latency and errors of a server's search route."""
 
+import asyncio
 import json
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -15,11 +18,23 @@ from gen_plugins.progress import progress_bar
 
 from . import flags
 from .lines import SEARCH_FIELDS, Lines
-from .load import Outcome, Server
 from .output import print_table
 
-MAX_CONCURRENCY = 4096  # Each client is a thread and a socket.
+MAX_CONCURRENCY = 4096  # Each client has a socket.
+_SEARCH, _TRIES = "/v1/trie/search", "/v1/tries"
 _PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+_ADVICE = {
+    "HTTP 401": ". Give its key with --api-key",
+    "HTTP 404": ". Start it with --guided-decoding-trie-routes",
+}
+
+
+class Outcome(NamedTuple):
+    """How one request went."""
+
+    seconds: float
+    error: str | None = None  # Its kind, such as "HTTP 400".
+    message: str = ""
 
 
 def bench(
@@ -52,17 +67,29 @@ def bench(
         raise InputError(f"--timeout must be over 0 and at most 86,400 seconds, not {timeout}")
     shared = {} if body is None else flags.json_object(body, "--body")
     shared |= {k: v for k, v in (("trie", trie), ("num_beams", num_beams)) if v is not None}
-    server, lines = Server(url, api_key, timeout), Lines(source)
-    if not (bodies := _bodies(lines, shared, requests)):
+    if not url.startswith(("http://", "https://")) or "?" in url or "@" in url:
+        raise InputError("the URL must start with http:// or https://, and have no user or query")
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise InputError("the API key must be printable ASCII")
+    if not (bodies := _bodies(lines := Lines(source), shared, requests)):
         raise InputError(f"{source} has no line that could be sent")
-    server.check()
-    count, outcomes = requests or len(bodies), []
+    root, count = url.rstrip("/").removesuffix(_SEARCH).removesuffix("/v1"), requests or len(bodies)
+
+    def check(outcome: Outcome) -> None:
+        if error := outcome.error:
+            advice = _ADVICE.get(error, "")
+            raise InputError(f"cannot use {url}: {error}, {outcome.message}{advice}")
+
+    def note(outcome: Outcome) -> None:
+        outcomes.append(outcome)
+        report(f"Sending: {len(outcomes):,} requests", len(outcomes) / count)
+
+    asyncio.run(_send(root + _TRIES, iter([None]), 1, api_key, timeout, check))
+    outcomes: list[Outcome] = []
     with progress_bar(shown=True) as report:
-        start = time.perf_counter()
-        for outcome in server.load(islice(cycle(bodies), count), min(concurrency, count)):
-            outcomes.append(outcome)
-            report(f"Sending: {len(outcomes):,} requests", len(outcomes) / count)
-        figures = summary(outcomes, time.perf_counter() - start)
+        each, clients = islice(cycle(bodies), count), min(concurrency, count)
+        seconds = asyncio.run(_send(root + _SEARCH, each, clients, api_key, timeout, note))
+    figures = summary(outcomes, seconds)
     if as_json:
         print(json.dumps(figures))
     else:
@@ -81,6 +108,45 @@ def _bodies(lines: Lines, shared: dict[str, Any], most: int | None) -> list[byte
         if len(bodies) == most:
             break
     return bodies
+
+
+async def _send(
+    url: str,
+    bodies: Iterator[bytes | None],
+    clients: int,
+    api_key: str | None,
+    timeout: float,
+    note: Callable[[Outcome], None],
+) -> float:
+    """POST each body, or GET for None, with no proxy and no retry. Returns the seconds it took."""
+    import httpx
+
+    headers = {"Content-Type": "application/json"}
+    headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    tls = httpx.create_ssl_context()  # It is slow to make, so the clients share one.
+
+    async def client() -> None:
+        async with httpx.AsyncClient(verify=tls, timeout=timeout, trust_env=False) as http:
+            for body in bodies:
+                method, sent, kind, message = (
+                    "POST" if body else "GET",
+                    time.perf_counter(),
+                    None,
+                    "",
+                )
+                try:
+                    reply = await http.request(method, url, content=body, headers=headers)
+                    if reply.status_code != 200:
+                        kind, message = f"HTTP {reply.status_code}", reply.text
+                        with suppress(KeyError, RecursionError, TypeError, ValueError):
+                            message = str(reply.json()["error"]["message"])
+                except Exception as error:  # A wrong URL raises more than httpx's own errors.
+                    kind, message = type(error).__name__, str(error)
+                note(Outcome(time.perf_counter() - sent, kind, message[:300]))
+
+    start = time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return time.perf_counter() - start
 
 
 def summary(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:

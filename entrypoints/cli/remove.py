@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich import filesize
 
-from gen_plugins.catalog.account import Account, shortened
+from gen_plugins.catalog.batch import Account, shortened
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import Text, content_lines
 from gen_plugins.errors import InputError

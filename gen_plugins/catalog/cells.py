@@ -17,7 +17,7 @@ from statistics import median_high
 from typing import Any
 
 from gen_plugins.catalog import printed
-from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.batch import Account
 from gen_plugins.catalog.options import Kind
 from gen_plugins.catalog.printed import is_null
 from gen_plugins.errors import InputError

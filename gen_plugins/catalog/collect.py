@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gen_plugins.catalog.account import Account, shortened
 from gen_plugins.catalog.attribute_cells import typed
-from gen_plugins.catalog.batch import Batch, Cells, as_list, empty_rows
+from gen_plugins.catalog.batch import Account, Batch, Cells, as_list, empty_rows, shortened
 from gen_plugins.catalog.columns import MissingColumns
 from gen_plugins.catalog.item_ids import IdColumn
 from gen_plugins.catalog.options import Options

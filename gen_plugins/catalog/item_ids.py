@@ -9,7 +9,7 @@ from uuid import UUID
 import numpy as np
 
 from gen_plugins.catalog.batch import Cells, as_list, empty_rows
-from gen_plugins.catalog.numbers import as_integers
+from gen_plugins.catalog.codes import as_integers
 from gen_plugins.catalog.options import IdType
 from gen_plugins.catalog.printed import NULL_WORDS
 from gen_plugins.errors import GenPluginsError, InputError

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins import registry
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch, Cells, places
+from gen_plugins.catalog.batch import Account, Batch, Cells, places
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.options import Options, flag
 from gen_plugins.catalog.source import first_bytes, plain_name, uncompressed

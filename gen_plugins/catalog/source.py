@@ -1,41 +1,25 @@
 """Opens a catalog however it was compressed or encoded."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
+import json
+import os
 import re
 import shutil
-import sys
 import tempfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from gen_plugins.catalog.account import Account
+from xopen import xopen
+
+from gen_plugins.catalog.batch import Account
 from gen_plugins.catalog.limits import CHUNK_CHARS, MAX_LINE_CHARS, TOO_LONG
 from gen_plugins.errors import GenPluginsError, InputError, file_errors
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
-_DAMAGE = EOFError, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zlib.error, zstd.ZstdError
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,  # pzstd starts with the second.
-}
-# The byte-order marks. UTF-32's come first, because one of them begins with UTF-16's.
-_MARKS = {"\ufeff".encode(n): n for n in "utf-32-le utf-32-be utf-16-le utf-16-be utf-8".split()}
 # A decoder reads ahead, so its own error cannot tell the line. It leaves this mark instead.
 _UNDECODABLE = "\udfff"
 codecs.register_error("gen_plugins.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
@@ -47,15 +31,15 @@ def opened(path: Path) -> Iterator[tuple[Any, io.BufferedReader]]:
     with file_errors("read", path):
         if path.exists() and not path.is_file():
             raise OSError("it is not a regular file")
-        with open(path, "rb") as file:
-            start = file.peek(10)
-            undo = next((f for magic, f in _DECOMPRESSORS.items() if re.match(magic, start)), None)
-            if member := _only_member(path):
-                undo = partial(_unzipped, path, member)
-            try:
-                yield undo(file) if undo else file, file
-            except _DAMAGE as error:
-                raise InputError(f"{path} is cut off or damaged: {error}") from error
+        # xopen trusts an extension, so it gets a file with no name: browsers unpack a .gz and
+        # keep its name. Only zstd is named, since pzstd's files do not start with the usual bytes.
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    with open(descriptor, "rb") as file, parsing(path, "a whole file; it is cut off or damaged"):
+        member, format = _only_member(path), "zst" if path.suffix == ".zst" else None
+        if member:
+            yield zipfile.ZipFile(file).open(member), file
+        else:
+            yield xopen(file, "rb", threads=0, format=format), file
 
 
 def _only_member(path: Path) -> str | None:
@@ -65,11 +49,6 @@ def _only_member(path: Path) -> str | None:
     with parsing(path, "a zip archive"), zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if not re.search(r"(^|/)(\.[^/]*|)$", name)]
     return names[0] if len(names) == 1 else None
-
-
-def _unzipped(path: Path, member: str, file: Any) -> Any:
-    with parsing(path, "a zip archive"):
-        return zipfile.ZipFile(file).open(member)
 
 
 def plain_name(path: Path) -> PurePosixPath:
@@ -87,14 +66,15 @@ def first_bytes(path: Path) -> bytes:
 def uncompressed(path: Path) -> Iterator[Path]:
     """`path`, or a temporary plain copy for a reader that seeks."""
     with opened(path) as (data, file):
-        if data is file:
-            yield path
-            return
-        with tempfile.TemporaryDirectory(prefix="gen-plugins-") as folder:
-            copy = Path(folder, plain_name(path))
-            with open(copy, "wb") as target:
-                shutil.copyfileobj(data, target)
-            yield copy
+        is_plain = data is file
+    if is_plain:
+        yield path
+        return
+    with file_errors("unpack", path), tempfile.TemporaryDirectory(prefix="gen-plugins-") as folder:
+        copy = Path(folder, plain_name(path))
+        with open(copy, "wb") as target, opened(path) as (data, _):
+            shutil.copyfileobj(data, target)
+        yield copy
 
 
 @contextmanager
@@ -113,11 +93,11 @@ class Text:
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
-        self.encoding = _encoding_of(first_bytes(path), encoding)
+        self.encoding = encoding or json.detect_encoding(first_bytes(path))
         self.done = 0.0
 
     def chunks(self) -> Iterator[str]:
-        with parsing(self.path, self.encoding), opened(self.path) as (data, file):
+        with opened(self.path) as (data, file):
             size, line = self.path.stat().st_size, 1
             with io.TextIOWrapper(data, self.encoding, "gen_plugins.mark") as text:
                 while chunk := text.read(CHUNK_CHARS):
@@ -181,14 +161,3 @@ def _split(block: str) -> list[str]:
     lines = block.split("\n")
     # Files that were joined have a byte-order mark where each began.
     return [line.lstrip("\ufeff") for line in lines] if "\ufeff" in block else lines
-
-
-def _encoding_of(start: bytes, given: str | None) -> str:
-    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    if marked or given:
-        return marked or given or ""
-    # Without a mark, UTF-16 shows in the zero byte of each ASCII character.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 8, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"

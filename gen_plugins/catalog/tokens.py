@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.catalog import codes
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch, Cells, among, as_list
+from gen_plugins.catalog.batch import Account, Batch, Cells, among, as_list
 from gen_plugins.catalog.cells import TOKEN, TokenCells, kind_of, shape_of
 from gen_plugins.catalog.limits import MAX_ITEM_CHARS, SAMPLE_ROWS
-from gen_plugins.catalog.numbers import numbers_in
 from gen_plugins.catalog.options import Kind, Options
 from gen_plugins.catalog.printed import is_null
 from gen_plugins.errors import InputError
@@ -76,7 +74,7 @@ class Converter:
     def parse(self, items: Cells, place: Place) -> Cells:
         """Lists of tokens, or rows of integers. A null becomes an empty row."""
         if self.kind == "ids":
-            return numbers_in(items, self.options.padding, place)
+            return codes.numbers_in(items, self.options.padding, place)
         return self._token_cells.read(as_list(items), place, self._account)
 
     def convert(self, items: Any, place: Place) -> tuple[Ragged, list[str] | None, Array]:

@@ -5,7 +5,7 @@ import decimal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -71,21 +71,6 @@ class Words:
     def of(words: Sequence[bytes]) -> "Words":
         starts = starts_of(np.fromiter(map(len, words), np.int64, len(words)))
         return Words(Ragged(np.frombuffer(b"".join(words), np.uint8), starts))
-
-    def merged(self, other: "Words") -> tuple["Words", Array, Array]:
-        """The union of two sets of words, and where each word of either now stands.
-
-        The two arrays are int32 [len(self)] and int32 [len(other)].
-        """
-        below, found = self.search(other)
-        is_new = ~found
-        own = np.arange(len(self))
-        own += np.searchsorted(below[is_new], own, "right")
-        others = below + is_new.cumsum() - is_new
-        both = Ragged.join([self.text, other.text])
-        order = np.empty(len(self) + np.count_nonzero(is_new), np.int64)
-        order[others], order[own] = len(self) + np.arange(len(other)), np.arange(len(self))
-        return Words(both.take(order)), own.astype(np.int32), others.astype(np.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,29 +141,27 @@ class Attribute:
 
     @staticmethod
     def join(name: str, parts: Sequence["Attribute"]) -> "Attribute":
-        """Concatenates columns in their widest kind. It is quickest if the first is the largest."""
+        """Concatenates columns in their widest kind."""
         kind = common_kind(name, {part.kind for part in parts})
         parts = [part.widened(kind) for part in parts]
         nulls = None
         if any(part.nulls is not None for part in parts):
             nulls = np.concatenate([part._nulls() for part in parts])
-        if (words := parts[0].words) is None:
+        if parts[0].words is None:
             exact = np.concatenate([part.exact() for part in parts])
             if exact.dtype == complex:
                 return Attribute(kind, exact.real.copy(), nulls, remainders=exact.imag.copy())
             return Attribute(kind, exact, nulls)
-        listed = [part.words.tolist() if part.words else [] for part in parts[1:]]
-        later = sorted({word for own in listed for word in own})
-        words, first, places = words.merged(Words.of(later))
-        known = dict(zip(later, places.tolist(), strict=True))
-        tables = [first, *(np.array([known[word] for word in own], np.int32) for own in listed)]
+        listed = [part.words.tolist() if part.words else [] for part in parts]
+        places = {word: at for at, word in enumerate(sorted(set(chain.from_iterable(listed))))}
+        tables = [np.array([places[word] for word in own], np.int32) for own in listed]
         values = [t[p.values] if len(t) else p.values for t, p in zip(tables, parts, strict=True)]
         lengths = [np.diff(part.starts) for part in parts if part.starts is not None]
         starts = starts_of(np.concatenate(lengths)) if lengths else None
         joined = np.concatenate(values)
         if nulls is not None and starts is None:
             joined[nulls] = 0
-        return Attribute(kind, joined, nulls, words, starts)
+        return Attribute(kind, joined, nulls, Words.of(list(places)), starts)
 
 
 Attributes = Mapping[str, Attribute]

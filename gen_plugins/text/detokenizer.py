@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.text import auto, files, live
+from gen_plugins.text import files, live
 from gen_plugins.text._stream import Stream
 from gen_plugins.text._table import Table, as_ids
 from gen_plugins.text.limits import MAX_STOP_CHARACTERS, MAX_STOPS
@@ -78,7 +78,7 @@ class Detokenizer:
             if found.is_dir() and (
                 path == found or path.name == files.JSON or files.is_sentence_piece(path)
             ):
-                own = auto.load(os.path.expanduser(name_or_path), revision, found, path)
+                own = files.auto_tokenizer(os.path.expanduser(name_or_path), revision, found, path)
                 if own is not None:
                     return cls.from_tokenizer(own)
             return cls(files.describe(path))

@@ -1,11 +1,13 @@
-"""Finds a tokenizer's file and tells its format by its contents."""
+"""Finds a tokenizer's file, tells its format by its contents, and reads it."""
 
 import codecs
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from gen_plugins.errors import (
     MissingExtraError,
     MissingFileError,
     file_errors,
+    require,
 )
 from gen_plugins.text.families import hub, ranks, sentence_piece
 from gen_plugins.text.limits import MAX_FILE_BYTES
@@ -156,3 +159,30 @@ def _parse(text: str) -> dict[str, Any]:
 def read_config(path: Path) -> dict[str, Any]:
     with blame(path):
         return _parse(read_text(path)) if path.exists() else {}
+
+
+def is_configured(folder: Path) -> bool:
+    return (folder / CONFIG).exists() or (folder / MODEL_CONFIG).exists()
+
+
+def auto_tokenizer(name_or_folder: str, revision: str | None, folder: Path, file: Path) -> Any:
+    """AutoTokenizer's tokenizer, or None if the folder's `file` is to be read as it is."""
+    if not file.is_dir() and not is_configured(folder):
+        return None
+    try:
+        auto = require("transformers", "transformers").AutoTokenizer
+        return auto.from_pretrained(name_or_folder, revision=revision, trust_remote_code=False)
+    except Exception as error:  # It passes on whatever its parsers raise.
+        if file.is_dir() or is_sentence_piece(file):  # A class may renumber the pieces.
+            raise
+        if file.name == JSON:
+            _warn_once(
+                f"{name_or_folder} is read from its tokenizer.json, and the model's class may "
+                f"split text differently. AutoTokenizer could not be used: {error!s:.300}"
+            )
+        return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

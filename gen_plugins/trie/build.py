@@ -11,11 +11,7 @@ from gen_plugins.rows.arrays import Array, Ragged, distinct_tokens
 from gen_plugins.rows.attributes import Attributes
 from gen_plugins.rows.ids import Ids
 from gen_plugins.rows.limits import MAX_NODES, check_item_count
-from gen_plugins.trie._build import (
-    distances_to_ends,
-    end_level,
-    split_level,
-)
+from gen_plugins.trie._build import distances_to_ends, end_level, split_level
 from gen_plugins.trie._packed import column_ranges, pack, split_packed_level
 from gen_plugins.trie.items import Items, index_items
 from gen_plugins.trie.nodes import Nodes
@@ -23,7 +19,7 @@ from gen_plugins.trie.nodes import Nodes
 _KEY_BITS = 64
 
 
-class _Field(NamedTuple):
+class _KeyBits(NamedTuple):
     """Where a level's token lies in a packed key."""
 
     shift: int
@@ -95,7 +91,7 @@ def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
     return Nodes(tokens, offsets, reach, distinct_tokens(tokens[1:]))
 
 
-def _sort_packed(matrix: Array, keys: Array) -> list[_Field] | None:
+def _sort_packed(matrix: Array, keys: Array) -> list[_KeyBits] | None:
     """Packs each row of `matrix` (int32 [rows, width]) above its number in `keys`, and sorts those.
 
     Returns where each level's token lies in a key (uint64), or None if 64 bits are too few.
@@ -108,4 +104,4 @@ def _sort_packed(matrix: Array, keys: Array) -> list[_Field] | None:
     shifts.reverse()
     pack(matrix, lows, np.array(shifts, np.uint8), keys)
     keys.sort()
-    return list(map(_Field, shifts, bits, lows.tolist()))
+    return list(map(_KeyBits, shifts, bits, lows.tolist()))

@@ -9,7 +9,7 @@ from cachetools import LRUCache, cached
 
 T = TypeVar("T")
 
-LEAST_BYTES, BYTES_AN_ITEM = 1 << 30, 32  # A cache may hold the larger of the two.
+LEAST_BYTES, BYTES_AN_ITEM = 1 << 28, 32  # A cache may hold the larger of the two.
 MOST_ENTRIES = 1024
 
 

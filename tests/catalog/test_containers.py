@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from backports import zstd
 from pyarrow import feather
 
 from gen_plugins import Trie
-from gen_plugins.catalog.source import zstd
 from tests.catalog.support import CODES, IDS, items_of
 from tests.catalog.test_arrays import BY_ID, BY_ROW, ID_ARRAY, MATRIX, Trap, arrow, safetensors
 from tests.oracles import refused

@@ -7,8 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from gen_plugins.entrypoints.cli import app
-from gen_plugins.entrypoints.cli.bench import summary
-from gen_plugins.entrypoints.cli.load import Outcome, Server
+from gen_plugins.entrypoints.cli.bench import Outcome, summary
 from typer.testing import CliRunner
 
 
@@ -32,27 +31,31 @@ def test_the_clients_send_at_once_and_go_on_after_a_dropped_connection():
     all_three = threading.Barrier(3, timeout=30)
 
     class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            all_three.wait()
-            if body == b"answer":
-                self.send_response(200)
-                self.end_headers()
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
 
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            all_three.wait()
+            if body["prompt"] == "answer":
+                self.do_GET()
+
+    lines = "\n".join(json.dumps({"prompt": each}) for each in ["drop"] * 3 + ["answer"] * 3)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as peer:
         threading.Thread(target=peer.serve_forever).start()
-        server = Server(f"http://127.0.0.1:{peer.server_port}", None, 60)
-        outcomes = list(server.load(iter([b"drop"] * 3 + [b"answer"] * 3), 3))
+        command = f"bench http://127.0.0.1:{peer.server_port} --input - --concurrency 3 --json"
+        figures = json.loads(CliRunner().invoke(app, command, input=lines).stdout)
         peer.shutdown()
-    assert sorted(each.error or "" for each in outcomes) == [""] * 3 + ["RemoteDisconnected"] * 3
+    assert (figures["requests"], figures["errors"]["RemoteProtocolError"]["count"]) == (6, 3)
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("http://{}", "ConnectionRefusedError"),
+        ("http://{}", "ConnectError"),
         ("{}", "must start with http://"),
-        ("http://{}x", "the URL is wrong"),
+        ("http://{}x", "InvalidURL"),
         ("http://{} --concurrency 0", "--concurrency must be"),
         ("http://{} --timeout nan", "--timeout must be"),
         ("http://{} --body 7", "must be a JSON object"),

@@ -14,7 +14,7 @@ import pytest
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.rows.fingerprint import Fingerprint
-from gen_plugins.text import auto, files
+from gen_plugins.text import files
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.trie import contents_of, from_contents
 from tests.oracles import refused
@@ -94,7 +94,7 @@ def test_a_name_or_folder_is_what_auto_tokenizer_gives(source, tmp_path):
 
 @pytest.mark.parametrize("name", [SMOL, BERT, T5, "openai/whisper-tiny"])
 def test_without_transformers_the_file_serves_with_one_warning(name):
-    auto._warn_once.cache_clear()
+    files._warn_once.cache_clear()
     with without_transformers(), pytest.warns(UserWarning) as caught:
         assert tokens_of(name) == tokens_of(name) == tokens_of(families.rust(name))
         assert Detokenizer.from_pretrained(name).decode(tokens_of(name, ["paris"])[0]) == "paris"

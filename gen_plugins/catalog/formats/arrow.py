@@ -7,8 +7,7 @@ from uuid import UUID
 
 import numpy as np
 
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch, Cells, places
+from gen_plugins.catalog.batch import Account, Batch, Cells, places
 from gen_plugins.catalog.columns import choose, named
 from gen_plugins.catalog.limits import ARRAY_ROWS
 from gen_plugins.catalog.options import Options
@@ -33,7 +32,7 @@ def read(path: Path, options: Options, _: Account) -> Iterator[Batch]:
             stored = map(reader.get_batch, numbers)
         else:
             stored = reader = ipc.open_stream(file)
-        table = Table(path, reader.schema.names, options, index)
+        table = ArrowColumns(path, reader.schema.names, options, index)
         for rows in stored:
             rows.validate()
             for first in range(0, len(rows), ARRAY_ROWS):
@@ -42,7 +41,7 @@ def read(path: Path, options: Options, _: Account) -> Iterator[Batch]:
                 yield batch
 
 
-class Table:
+class ArrowColumns:
     def __init__(
         self, path: Path, stored: list[str], options: Options, derived: Mapping[str, Derived]
     ) -> None:

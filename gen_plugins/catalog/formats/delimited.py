@@ -5,8 +5,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch, in_batches, places
+from gen_plugins.catalog.batch import Account, Batch, in_batches, places
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.formats.layout import Layout, layout_of
 from gen_plugins.catalog.formats.records import Records, records

@@ -10,8 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch, in_batches, places
+from gen_plugins.catalog.batch import Account, Batch, in_batches, places
 from gen_plugins.catalog.cells import plain_shape
 from gen_plugins.catalog.columns import Choice, MissingColumns, choose
 from gen_plugins.catalog.formats.json_objects import JsonObject

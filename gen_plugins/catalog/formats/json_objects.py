@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.batch import Account
 from gen_plugins.catalog.cells import plain_shape, shape_of
 from gen_plugins.catalog.columns import choose, looks_transposed, named, names_in, plain
 from gen_plugins.catalog.limits import MAX_WRAPPER_KEYS
@@ -71,11 +71,8 @@ class JsonObject:
                 )
             return False
         # A list of tokens or numbers is one item, unless the names around it say otherwise.
-        shape = (shape_of if options.wanted or options.kind == "ids" else plain_shape)(first)
-        if isinstance(first, str) and shape not in ("tokens", "digits"):
-            is_one_item = options.kind == "tokens"
-        else:
-            is_one_item = not isinstance(first, list | dict)
+        is_text = isinstance(first, str) and plain_shape(first) not in ("tokens", "digits")
+        is_one_item = options.kind == "tokens" if is_text else not isinstance(first, list | dict)
         has_notes = bool(others) and (isinstance(first, str) or options.kind == "ids")
         is_named = are_notes and (has_notes or bool(_ROWS.fullmatch(plain(key))))
         return not is_one_item or (is_named and not options.wanted)
@@ -145,18 +142,16 @@ class JsonObject:
         """Whether this is `{"nail": 17}`, and not `{"17": "nail"}`."""
         if self.options.wanted:
             return choose(self.path, ["key", "value"], self.options).items == [0]
-        (key, value), are_ids = self.pairs[0], self.options.kind == "ids"
-        if type(value) is int and not (are_ids and shape_of(key) == "digits"):
-            # In `{"1984": 0, "Dune": 1}`, the first key does not tell.
-            texts = (pair for pair in self.pairs if plain_shape(pair[0]) == "text")
-            key, value = next((pair for pair in texts if type(pair[1]) is int), (key, value))
-        for shape in (shape_of, plain_shape) if are_ids else (plain_shape, shape_of):
-            if shape(key) in ("tokens", "ids") or (shape(key) == "numbers" and "," in key):
-                return True
-            if shape(key) == "digits" or shape(value) == "tokens":
-                return False
-            if shape(key) == "text" and shape(value) in ("ids", "integer"):
-                return shape(value) == "integer"
+        # In `{"1984": 0, "Dune": 1}` the first key could be an id, so look for one that is text.
+        texts = ((k, v) for k, v in self.pairs if type(v) is int and shape_of(k) == "text")
+        key, value = next(texts, self.pairs[0])
+        of_key, of_value = shape_of(key), shape_of(value)
+        if of_key in ("tokens", "ids") or (of_key == "numbers" and "," in key):
+            return True
+        if of_key == "digits" or of_value == "tokens":
+            return False
+        if plain_shape(key) == "text" and of_value in ("ids", "integer"):
+            return of_value == "integer"
         raise InputError(
             f"{self.path}: in {key!r:.40}: {value!r:.40}, which is the item and which its id? "
             "Say with --column key or --column value"

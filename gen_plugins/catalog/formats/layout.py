@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.batch import Account
 from gen_plugins.catalog.cells import plain_shape, shape_of
 from gen_plugins.catalog.columns import named, names_in, plain
 from gen_plugins.catalog.formats.records import Record, records

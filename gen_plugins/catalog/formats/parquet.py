@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch
-from gen_plugins.catalog.formats.arrow import Derived, Table, pandas_index
+from gen_plugins.catalog.batch import Account, Batch
+from gen_plugins.catalog.formats.arrow import ArrowColumns, Derived, pandas_index
 from gen_plugins.catalog.limits import ARRAY_ROWS
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import first_bytes, parsing, uncompressed
@@ -45,7 +44,7 @@ def read(path: Path, options: Options, _: Account) -> Iterator[Batch]:
                 raise InputError(f"{part} has other columns than {parts[0]}")
             # Each part's own index starts again from 0.
             derived = partitions[number] | (pandas_index(schema, count) if part == path else {})
-            table = Table(part, names, options, derived)
+            table = ArrowColumns(part, names, options, derived)
             for rows in stored.iter_batches(ARRAY_ROWS, columns=table.needed, use_threads=False):
                 batch = table.batch(rows)
                 batch.done = (number + table.rows / max(count, table.rows, 1)) / len(parts)

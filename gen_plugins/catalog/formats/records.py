@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gen_plugins.catalog.account import Account
+from gen_plugins.catalog.batch import Account
 from gen_plugins.catalog.limits import MAX_LINE_CHARS
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.source import is_comment

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch, Cells, places
+from gen_plugins.catalog.batch import Account, Batch, Cells, places
 from gen_plugins.catalog.columns import Choice, choose, looks_transposed, names_in
 from gen_plugins.catalog.limits import ARRAY_ROWS
 from gen_plugins.catalog.options import Options

@@ -1,13 +1,11 @@
 """One item a line, alone or after its id."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from gen_plugins.catalog.account import Account
-from gen_plugins.catalog.batch import Batch, as_list, places
+from gen_plugins.catalog.batch import Account, Batch, as_list, places
 from gen_plugins.catalog.cells import shape_of
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.formats import json_files
@@ -33,7 +31,11 @@ def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     if not options.wanted and not options.delimiter:
         return _lines(text, options, account)
     is_open = options.format is None and options.delimiter is None and options.header is None
-    if is_open and _JSON.match(start := next(text.chunks(), "")) and not _starts_a_row(start):
+    if (
+        is_open
+        and _JSON.match(start := next(text.chunks(), ""))
+        and "\t" not in start.partition("\n")[0]
+    ):
         return json_files.read(path, options, account)
     return read_table(path, options, account, "\t")
 
@@ -61,15 +63,6 @@ def _lines(text: Text, options: Options, account: Account) -> Iterator[Batch]:
         if block == 0 and options.header:
             account.header, numbers, lines = repr(lines[0]), numbers[1:], lines[1:]
         yield Batch(lines, places(text.path, "line", numbers), may_hold_header=True, done=text.done)
-
-
-def _starts_a_row(text: str) -> bool:
-    """Whether the JSON that opens the text is a table's first cell, with others after it."""
-    try:
-        json.loads(text.lstrip().partition("\n")[0])
-    except (RecursionError, ValueError) as error:
-        return str(error).startswith("Extra data")
-    return False
 
 
 def _lookalike(lines: list[str]) -> str | None:
