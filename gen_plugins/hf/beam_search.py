@@ -9,23 +9,20 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateBeamEncoderDecoderOutput
 
-from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.hits import Found, warn_if_out_of_nodes
-from gen_plugins.beam.options import Renormalize, SearchOptions
+from gen_plugins.beam.options import Renormalize
 from gen_plugins.beam.query import Query, warn_if_nothing_fits
-from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
+from gen_plugins.beam.request import Request
 from gen_plugins.errors import InputError
-from gen_plugins.hf.inputs.arguments import as_tries, check_room, per_prompt
-from gen_plugins.hf.inputs.generation_fields import (
-    processors_to_call,
-    refuse_what_cannot_be_honoured,
-)
+from gen_plugins.hf.inputs.generation_fields import processors_to_call, refuse_unsupported
 from gen_plugins.hf.inputs.model_inputs import as_bytes
-from gen_plugins.hf.inputs.padding import is_padded_on, padded, unpadded
-from gen_plugins.hf.inputs.prompts import Prompts
-from gen_plugins.hf.runners import driver
-from gen_plugins.hf.runners.capabilities import remembered, self_check
+from gen_plugins.hf.inputs.prompts import PromptBatch, is_padded_on, with_padding_on
+from gen_plugins.hf.model import check_lengths, check_searchable, in_eval_mode, tries_of
+from gen_plugins.hf.plan import choose_plan, remembered, self_check
+from gen_plugins.hf.runners.tree import why_inputs_miss_the_tree
 from gen_plugins.hf.runners.whole_rows import WholeRows
+from gen_plugins.hf.search import run_searches, seeds_of, with_seeds
+from gen_plugins.runtime.search import run_search
 from gen_plugins.trie.bonuses import Boost
 from gen_plugins.trie.trie import Trie
 
@@ -69,8 +66,8 @@ class TrieBeamSearch:
         exact: bool = False,
         max_nodes: int | None = None,
     ) -> None:
-        self._options = SearchOptions.among(locals() | {"num_beams": 1})
-        self._tries, self._seed, self._boost = as_tries(trie), seed, boost
+        self._request = Request.of(locals() | {"num_beams": 1})
+        self._tries = tries_of(trie, len(trie) if isinstance(trie, list | tuple) else 1)
 
     def __call__(
         self,
@@ -84,17 +81,17 @@ class TrieBeamSearch:
         **model_kwargs: Any,
     ) -> Any:
         config = generation_config
-        refuse_what_cannot_be_honoured(config, stopping_criteria)
-        driver.check_searchable(model)
+        refuse_unsupported(config, stopping_criteria)
+        check_searchable(model)
         width = max(config.num_beams, config.num_return_sequences)
-        prompts = Prompts.of(model, input_ids, width, config, model_kwargs)
+        prompts = PromptBatch.of(model, input_ids, width, config, model_kwargs)
         given = prompts.input_ids[:: prompts.copies]
         queries = self._queries(
             prompts, inputs_tensor, stopping_criteria.max_length - given.shape[1]
         )
         prompts = _with_encoder_padded_on_the_right(model, prompts, inputs_tensor)
-        longest = max(query.limit((0,)) for query in queries)
-        check_room(model, "the prompt", int(prompts.lengths().max()), longest)
+        answers = np.array([query.limit((0,)) for query in queries])
+        check_lengths(model, prompts.lengths(), answers)
         warn_if_nothing_fits(queries)
 
         whole_rows, detailed = None, config.return_dict_in_generate
@@ -103,69 +100,75 @@ class TrieBeamSearch:
         if (processors := processors_to_call(config, logits_processor)) or any(keep.values()):
             self._check_rows(width)
             whole_rows = WholeRows(_padding_first(prompts), width, processors, **keep)
-        kind = (
-            frozenset(prompts.kwargs),
-            bool(config.use_cache),
-            prompts.has_history,
-            prompts.copies,
+        no_tree = why_inputs_miss_the_tree(prompts)
+        kind = frozenset(prompts.kwargs), no_tree, prompts.has_history, prompts.copies
+        plan = choose_plan(
+            model,
+            remembered(model, kind, lambda: self_check(model, prompts)),
+            queries,
+            prompts.mask.shape[1] + int(answers.max()),
+            can_split=prompts.can_split,
+            sees_every_logit=whole_rows is not None,
         )
-        lacks = remembered(model, kind, lambda: self_check(model, prompts))
-        found = driver.run_searches(model, prompts, queries, lacks, whole_rows)
+        with in_eval_mode(model):
+            run = run_search if whole_rows is None else whole_rows.run_search
+            found = list(
+                map(run_searches(model, prompts, queries, plan, run).found, range(len(prompts)))
+            )
         warn_if_out_of_nodes(found)
         return _output(model, config, given, given.shape[1] - input_ids.shape[1], found, whole_rows)
 
     def _check_rows(self, rows: int) -> None:
         """Processors and per-step outputs have `num_beams` rows a prompt, all of one length."""
-        if self._options.exact or max(self._options.widths) > rows:
-            option = "exact" if self._options.exact else "beam_widths over num_beams"
+        options = self._request.options
+        if options.exact or max(options.widths) > rows:
+            option = "exact" if options.exact else "beam_widths over num_beams"
             raise InputError(
                 f"{option} cannot be combined with logits processors, output_scores or "
                 "output_logits"
             )
 
-    def _queries(self, prompts: Prompts, inputs: Tensor | None, limit: int) -> list[Query]:
-        config = prompts.config
+    def _queries(self, prompts: PromptBatch, inputs: Tensor | None, limit: int) -> list[Query]:
+        config, options = prompts.config, self._request.options
         options = replace(
-            self._options,
+            options,
             num_beams=max(config.num_beams, config.num_return_sequences),
             max_new_tokens=limit,
             length_penalty=1.0 if config.length_penalty is None else config.length_penalty,
-            renormalize=self._options.renormalize or bool(config.renormalize_logits),
+            renormalize=options.renormalize or bool(config.renormalize_logits),
             do_sample=bool(config.do_sample),
             temperature=1.0 if config.temperature is None else config.temperature,
         )
-        each = with_seeds(options, self._seed, len(prompts))
-        if options.do_sample and self._seed is not None:
-            inputs = prompts.input_ids[:: prompts.copies] if inputs is None else inputs
-            mask = prompts.kwargs.get("attention_mask")
-            rows = list(inputs)
-            if mask is not None and mask[:: prompts.copies].shape == inputs.shape[:2]:
-                rows = unpadded(inputs, mask[:: prompts.copies])
-            each = [
-                mixed_with_prompt(own, [], [as_bytes(row)])
-                if row.is_floating_point()
-                else mixed_with_prompt(own, row.tolist())
-                for own, row in zip(each, rows, strict=True)
-            ]
-        tries = per_prompt(self._tries, len(prompts))
-        return driver.with_torch_seeds(boosted(list(map(Query, tries, each)), self._boost))
+        queries = replace(self._request, options=options).queries(
+            tries_of(self._tries, len(prompts))
+        )
+        rows = prompts.input_ids[:: prompts.copies] if inputs is None else inputs
+        mask = prompts.kwargs.get("attention_mask")
+
+        def content(number: int) -> tuple[list[int], list[bytes]]:
+            row = rows[number]
+            if mask is not None and mask.shape[1] == len(row):
+                row = row[mask[number * prompts.copies].to(row.device) != 0]
+            return ([], [as_bytes(row)]) if row.is_floating_point() else (row.tolist(), [])
+
+        return with_seeds(queries, seeds_of(queries), content) if options.do_sample else queries
 
 
-def _with_encoder_padded_on_the_right(model: Any, prompts: Prompts, inputs: Any) -> Prompts:
-    """An encoder counts positions from its first column, so other padding has misled it."""
+def _with_encoder_padded_on_the_right(model: Any, prompts: PromptBatch, inputs: Any) -> PromptBatch:
+    """Run the encoder again if the padding was on the left, since it counted that as positions."""
     mask = prompts.kwargs.get("attention_mask")
     if not prompts.seq2seq or mask is None or inputs is None or is_padded_on("right", mask):
         return prompts
     if inputs.shape[:2] != mask.shape or model.main_input_name != "input_ids":
         return prompts
-    inputs, mask = (padded(unpadded(batch, mask), "right") for batch in (inputs, mask))
+    inputs, mask = (with_padding_on("right", batch, mask) for batch in (inputs, mask))
     name = "inputs_embeds" if inputs.is_floating_point() else "input_ids"
     encoded = model.get_encoder()(**{name: inputs}, attention_mask=mask, return_dict=True)
     changes = {"encoder_outputs": encoded, "attention_mask": mask}
     return replace(prompts, kwargs=prompts.kwargs | changes)
 
 
-def _padding_first(prompts: Prompts) -> Tensor:
+def _padding_first(prompts: PromptBatch) -> Tensor:
     """The prompts as processors should see them: what is generated follows their last token."""
     ids, mask = prompts.input_ids[:: prompts.copies], prompts.mask[:: prompts.copies]
     if ids.shape != mask.shape:

@@ -2,10 +2,7 @@
 
 from functools import cache
 
-import transformers
-
 from gen_plugins import internals
-from gen_plugins.errors import InputError
 from gen_plugins.internals import Calls, Reads
 
 _GENERATION = "transformers.generation.utils"
@@ -45,11 +42,3 @@ LEDGER = (
 @cache
 def misfit(*, deep: bool = False) -> str | None:
     return internals.misfit(LEDGER, deep=deep)
-
-
-def check_fit() -> None:
-    if reason := misfit():
-        raise InputError(
-            f"the beam searches do not fit transformers {transformers.__version__}: {reason}. "
-            "Upgrade gen-plugins, or use TrieLogitsProcessor"
-        )

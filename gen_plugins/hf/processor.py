@@ -1,5 +1,6 @@
 """A logits processor that keeps every row of `generate` on a trie or a pattern."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,14 +10,31 @@ from transformers import LogitsProcessor
 
 from gen_plugins.beam.options import check_count
 from gen_plugins.errors import InputError
-from gen_plugins.hf.inputs.arguments import OverruleWarning, check_generates
 from gen_plugins.hf.inputs.pattern_rows import PatternRows
 from gen_plugins.hf.inputs.prompt_tracker import PromptTracker
+from gen_plugins.hf.model import check_generates
 from gen_plugins.kernels.api import mask_rows, on_trie
 from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.patterns.pattern import Pattern
 from gen_plugins.trie.fit import as_eos_ids, check_model
 from gen_plugins.trie.trie import Trie, as_trie
+
+OVERRULED = (
+    "An earlier stage, such as min_new_tokens, bad_words_ids or a forced EOS, banned every token "
+    "that the trie allows. The trie wins: those tokens stay allowed."
+)
+
+
+class OverruleWarning:
+    """Call it whenever the trie wins. It warns the first time."""
+
+    def __init__(self) -> None:
+        self._given = False
+
+    def __call__(self) -> None:
+        if not self._given:
+            self._given = True
+            warnings.warn(OVERRULED, UserWarning, stacklevel=3)
 
 
 class TrieLogitsProcessor(LogitsProcessor):

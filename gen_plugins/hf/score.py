@@ -1,25 +1,26 @@
 """`score`: the exact log-probability of chosen items, with gradients."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from gen_plugins.beam.options import MAX_BEAMS, Renormalize, SearchOptions
 from gen_plugins.beam.per_prompt import items_of_each
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.hf.inputs.arguments import as_tries, per_prompt
-from gen_plugins.hf.inputs.prompts import Prompts
-from gen_plugins.hf.runners.capabilities import Capabilities, why_training_misses_the_tree
-from gen_plugins.hf.runners.checkpointing import temporarily_set
-from gen_plugins.hf.runners.choice import runner_for, running
-from gen_plugins.hf.runners.footprint import Footprint
-from gen_plugins.hf.runners.waves import Waves
-from gen_plugins.rows.arrays import Ragged
+from gen_plugins.hf.inputs.model_inputs import ModelInputs
+from gen_plugins.hf.inputs.prompts import PromptBatch
+from gen_plugins.hf.model import check_searchable, tries_of
+from gen_plugins.hf.runners import checkpointing
+from gen_plugins.hf.waves import Waves
+from gen_plugins.kernels.device import send
+from gen_plugins.rows.arrays import Ragged, spans
 from gen_plugins.rows.ids import ItemId
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.score import run_scores
@@ -66,30 +67,36 @@ def score(
         [1]
     """
     options = SearchOptions(num_beams=1, score_eos=score_eos, renormalize=renormalize)
-    waves = Waves("score", model, input_ids, attention_mask, model_inputs, batch_size)
-    chosen = _chosen(
-        per_prompt(as_tries(trie), len(waves.inputs)), items, narrow=not options.over_allowed
-    )
-    if not any(len(ends) for _, ends in chosen):
+    check_searchable(model)
+    given = {"input_ids": input_ids, "attention_mask": attention_mask} | model_inputs
+    inputs, gradients = ModelInputs("score", model, given), torch.is_grad_enabled()
+    chosen = _chosen(tries_of(trie, len(inputs)), items, narrow=not options.over_allowed)
+    counts = np.array([len(ends) for _, ends in chosen], np.int64)
+    if not counts.any():
         return torch.empty(len(chosen), 0, device=model.device)
-    queries = [
-        Query(own, replace(options, num_beams=min(len(ends.values) or 1, MAX_BEAMS)))
-        for own, ends in chosen
-    ]
-    waves.check(queries)
-    # Dropout would fail the self-check of the tree, which holds for a model in training too.
-    with temporarily_set([part for part in model.modules() if part.training], "training", False):
-        lacks = waves.capabilities()
-    lacks = lacks._replace(tree=lacks.tree or why_training_misses_the_tree(model))
+    # Each sequence takes the memory of a beam.
+    as_wide = cache(lambda count: replace(options, num_beams=min(count or 1, MAX_BEAMS)))
+    queries = [Query(own, as_wide(len(ends.values))) for own, ends in chosen]
+    waves = Waves(inputs, queries, batch_size, trains=gradients or model.training)
 
-    def run(model: Any, prompts: Prompts, wave: list[int]) -> Iterable[Tensor]:
-        own, ends = [queries[n] for n in wave], [chosen[n][1] for n in wave]
-        return _score_wave(model, prompts, own, ends, lacks).split(list(map(len, ends)))
+    def run(model: Any, prompts: PromptBatch, numbers: list[int]) -> Tensor:
+        state = BeamSearch([queries[number] for number in numbers], prompts.eos_token_ids)
+        most_leaves = 1 << 62  # Gradients keep every node in memory anyway.
+        if not gradients:
+            longest = max(query.limit((0,)) for query in state.queries)
+            each = waves.footprint.of_a_beam(prompts.mask.shape[1], longest)
+            most_leaves = max(budget.wave_bytes(model.device) // each, 1)
+        ends, runner = [chosen[n][1] for n in numbers], waves.plan.runner(model, prompts)
+        needs_cache = model.training and not waves.plan.why_no_tree
+        with checkpointing.with_cache(model) if needs_cache else nullcontext():
+            return run_scores(state, ends, runner, most_leaves)
 
-    rows = waves.run(
-        run, queries, lacks, "Scoring" if progress else None, gradients=torch.is_grad_enabled()
-    )
-    return pad_sequence(rows, batch_first=True, padding_value=-torch.inf)
+    done = list(waves.run(run, "Scoring" if progress else None, gradients=gradients))
+    order = np.concatenate([numbers for numbers, _ in done])
+    values, width = torch.cat([own for _, own in done]), int(counts.max())
+    places = send(spans(order * width, counts[order]), values.device)
+    table = values.new_full((len(counts) * width,), -torch.inf)
+    return table.index_put((places,), values).view(-1, width)
 
 
 def _chosen(tries: list[Trie], items: Any, *, narrow: bool) -> list[tuple[Trie, Ragged]]:
@@ -107,17 +114,3 @@ def _chosen(tries: list[Trie], items: Any, *, narrow: bool) -> list[tuple[Trie, 
             made[key] = own, view_of(own).ends(ids)
         chosen.append(made[key])
     return chosen
-
-
-def _score_wave(
-    model: Any, prompts: Prompts, queries: list[Query], ends: list[Ragged], lacks: Capabilities
-) -> Tensor:
-    search, with_gradients = BeamSearch(queries, prompts.eos_token_ids), torch.is_grad_enabled()
-    runner = runner_for(model, prompts, search, lacks, trains=with_gradients or model.training)
-    most_leaves = 1 << 62  # Gradients keep every node in memory anyway.
-    if not with_gradients:
-        footprint = Footprint(model, lacks.vocab_size, shares_prompts=runner.shares_prompts)
-        each = max(footprint.of_a_beam(prompts.mask.shape[1], query) for query in queries)
-        most_leaves = max(budget.wave_bytes(model.device) // each, 1)
-    with running(runner):
-        return run_scores(search, ends, runner, most_leaves)

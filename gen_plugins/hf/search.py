@@ -1,23 +1,27 @@
 """`search`: prompts in, ranked catalog items out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from gen_plugins.beam.boosts import boosted
+from gen_plugins.beam.bounds import rounding_of
 from gen_plugins.beam.hits import Found, Hit, warn_if_out_of_nodes
-from gen_plugins.beam.options import Renormalize, SearchOptions
+from gen_plugins.beam.options import Renormalize
 from gen_plugins.beam.query import Query, warn_if_nothing_fits
-from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
+from gen_plugins.beam.request import Request
+from gen_plugins.beam.sampling import mixed_with_prompt
+from gen_plugins.beam.search import BeamSearch
 from gen_plugins.beam.thinking import Think, merged
-from gen_plugins.hf.inputs.arguments import as_tries, per_prompt
 from gen_plugins.hf.inputs.model_inputs import ModelInputs
-from gen_plugins.hf.inputs.prompts import Prompts
-from gen_plugins.hf.runners import driver
-from gen_plugins.hf.runners.capabilities import Capabilities
-from gen_plugins.hf.runners.thinking import run_thoughts
-from gen_plugins.hf.runners.waves import Waves
+from gen_plugins.hf.inputs.prompts import PromptBatch
+from gen_plugins.hf.model import check_searchable, dtype_of, in_eval_mode, text_config, tries_of
+from gen_plugins.hf.plan import RunPlan
+from gen_plugins.hf.waves import Waves
+from gen_plugins.runtime.search import run_search
+from gen_plugins.runtime.thoughts import AfterThoughts, Thought, sample_thoughts
+from gen_plugins.runtime.tree import TreeRunner
 from gen_plugins.trie.bonuses import Boost
 from gen_plugins.trie.trie import Trie
 
@@ -93,63 +97,103 @@ def search(
         >>> [hit.items for hit in hits]
         [['Paris'], ['Rome']]
     """
-    options = SearchOptions.among(locals())
-    waves = Waves("search", model, input_ids, attention_mask, model_inputs, batch_size)
-    if think is not None:
-        waves.think = Think.of(think, model.config.get_text_config(decoder=True).vocab_size)
-    queries = _queries(waves.inputs, per_prompt(as_tries(trie), len(waves.inputs)), options, seed)
-    waves.check(queries)
-    queries = boosted(queries, boost)
-    if not queries:
+    arguments = dict(locals())
+    check_searchable(model)
+    request = Request.of(arguments, text_config(model).vocab_size if think else 0)
+    given = {"input_ids": input_ids, "attention_mask": attention_mask} | model_inputs
+    inputs = ModelInputs("search", model, given)
+    if not (queries := request.queries(tries_of(trie, len(inputs)))):
         return []
+    waves = Waves(inputs, queries, batch_size, think=request.think)
+    seeds = seeds_of(queries) if do_sample or request.think else []
+    if do_sample:
+        queries = with_seeds(queries, seeds, inputs.content)
     warn_if_nothing_fits(queries)
-    lacks, title = waves.capabilities(), "Searching" if progress else None
-    if waves.think is not None:
-        seeds = [own.seed for own in with_seeds(options, seed, len(queries))]
-        return _think_and_search(waves, waves.think, queries, seeds, lacks, title)
+    out_of_nodes: list[Found] = []
 
-    def run(model: Any, prompts: Prompts, wave: list[int]) -> list[Found]:
-        return driver.run_searches(model, prompts, [queries[n] for n in wave], lacks)
+    def run(model: Any, prompts: PromptBatch, numbers: list[int]) -> list[list[Hit]]:
+        own = [queries[number] for number in numbers]
+        if request.think is None:
+            done = run_searches(model, prompts, own, waves.plan)
+            found = [done.found(n) for n in range(len(own))]
+            out_of_nodes.extend(found)
+            return [each.hits(query.trie) for each, query in zip(found, own, strict=True)]
+        of_thoughts = [request.think.seeds(seeds[n], *inputs.content(n)) for n in numbers]
+        results = _think_and_search(model, prompts, own, waves.plan, request.think, of_thoughts)
+        out_of_nodes.extend(found for each in results for _, found in each)
+        return [
+            merged([(thought, found.hits(trie)) for thought, found in each], options)
+            for each, (trie, options, _) in zip(results, own, strict=True)
+        ]
 
-    found = waves.run(run, queries, lacks, title)
-    warn_if_out_of_nodes(found)
-    return [own.hits(query.trie) for own, query in zip(found, queries, strict=True)]
+    hits: dict[int, list[Hit]] = {}
+    with in_eval_mode(model):
+        for numbers, own in waves.run(run, "Searching" if progress else None):
+            hits.update(zip(numbers, own, strict=True))
+    warn_if_out_of_nodes(out_of_nodes)
+    return [hits[number] for number in range(len(queries))]
+
+
+def seeds_of(queries: list[Query]) -> list[int]:
+    """A query that has no seed gets one from torch's generator, so that `set_seed` holds."""
+    seeds: list[Any] = [query.options.seed for query in queries]
+    drawn = torch.randint(2**62, (len(seeds),)).tolist() if None in seeds else seeds
+    return [other if seed is None else seed for seed, other in zip(seeds, drawn, strict=True)]
+
+
+def with_seeds(
+    queries: list[Query], seeds: list[int], content: Callable[[int], Any]
+) -> list[Query]:
+    """Mix each seed with its prompt's `content`, so that different prompts draw independently."""
+    return [
+        query._replace(options=mixed_with_prompt(query.options.with_seed(seeds[n]), *content(n)))
+        for n, query in enumerate(queries)
+    ]
+
+
+def run_searches(
+    model: Any, prompts: PromptBatch, queries: list[Query], plan: RunPlan, run: Any = run_search
+) -> BeamSearch:
+    """Run the searches of one batch of prompts to their end."""
+    state = BeamSearch(queries, prompts.eos_token_ids, rounding_of(dtype_of(model)))
+    run(state, plan.runner(model, prompts, state.is_exact))
+    return state
 
 
 def _think_and_search(
-    waves: Waves,
-    think: Think,
+    model: Any,
+    prompts: PromptBatch,
     queries: list[Query],
-    seeds: list[int | None],
-    lacks: Capabilities,
-    title: str | None,
-) -> list[list[Hit]]:
-    inputs = waves.inputs
-    of_thoughts = [
-        think.seeds(
-            driver.torch_seed() if seed is None else seed, inputs.token_ids(n), inputs.media(n)
+    plan: RunPlan,
+    think: Think,
+    seeds: list[list[int]],
+) -> list[list[tuple[list[int], Found]]]:
+    """For each prompt, each of its distinct thoughts, with what the search after it found."""
+
+    def from_the_start(thought: Thought, query: Query) -> Found:
+        own, row = prompts.with_new_cache(model), thought.prompt
+        if own.can_split:  # If not, as with images, the other rows run too, and are thrown away.
+            own, row = own.select(torch.tensor([row])), 0
+        tokens = own.input_ids.new_tensor(thought.tokens).expand(len(own), -1)
+        return run_searches(model, own.followed_by(model, tokens), [query] * len(own), plan).found(
+            row
         )
-        for n, seed in enumerate(seeds)
+
+    runner = plan.runner(model, prompts)
+    thoughts = sample_thoughts(runner, think, seeds, prompts.eos_token_ids)
+    after = [queries[thought.prompt] for thought in thoughts]
+    after = [
+        query._replace(options=mixed_with_prompt(query.options, thought.tokens))
+        for query, thought in zip(after, thoughts, strict=True)
     ]
-
-    def run(model: Any, prompts: Prompts, wave: list[int]) -> list[list[tuple[list[int], Found]]]:
-        own = [queries[n] for n in wave]
-        return run_thoughts(model, prompts, own, lacks, think, [of_thoughts[n] for n in wave])
-
-    results = waves.run(run, queries, lacks, title)
-    warn_if_out_of_nodes([found for own in results for _, found in own])
-    return [
-        merged([(thought, found.hits(trie)) for thought, found in own], options)
-        for own, (trie, options, _) in zip(results, queries, strict=True)
-    ]
-
-
-def _queries(
-    inputs: ModelInputs, tries: list[Trie], options: SearchOptions, seed: Any
-) -> list[Query]:
-    queries = []
-    for number, own in enumerate(with_seeds(options, seed, len(inputs))):
-        if own.do_sample:
-            own = mixed_with_prompt(own, inputs.token_ids(number), inputs.media(number))
-        queries.append(Query(tries[number], own))
-    return driver.with_torch_seeds(queries)
+    if isinstance(runner, TreeRunner) and runner.look_ahead is not None:
+        state = BeamSearch(after, prompts.eos_token_ids, rounding_of(runner.dtype))
+        run_search(state, AfterThoughts(runner, thoughts, keeps=any(state.is_exact)))
+        found = list(map(state.found, range(len(after))))
+    else:  # The prompt and each thought run again, as one prompt.
+        del runner  # Frees its cache.
+        found = list(map(from_the_start, thoughts, after))
+    results: list[list[tuple[list[int], Found]]] = [[] for _ in queries]
+    for thought, own in zip(thoughts, found, strict=True):
+        results[thought.prompt].append((thought.tokens, own))
+    return results

@@ -12,12 +12,12 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from gen_plugins import Trie
 from gen_plugins.hf import TrieBeamSearch, score, search
-from gen_plugins.hf.runners import capabilities, choice
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.slots import Slots
 from tests import oracles
 from tests.hf.architectures import ADAPTERS, AHEAD, KINDS, PLAIN, ROTARY, SMALL, TREE, architecture
 from tests.hf.models import MIXED, PROMPT, Subject, random_ids
+from tests.hf.test_search import passes_of
 from tests.oracles import assert_hits
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -117,8 +117,7 @@ def test_a_tree_that_gives_other_logits_steps_aside(monkeypatch, log):
         return paths[:, -1:].repeat(paths.shape[1], 1)
 
     monkeypatch.setattr(Slots, "assign", without_ancestors)
-    monkeypatch.setattr(capabilities, "_known", {})
-    check_search(architecture("rotary"))
+    check_search(architecture.__wrapped__("rotary"))
     assert "plain path, as a self-check gave other logits" in log.text
 
 
@@ -149,11 +148,10 @@ def test_llama_4_is_padded_until_its_temperature_would_count_that(floor_scale, i
     config = AutoConfig.for_model(kind, **SMALL | settings | {"floor_scale": floor_scale})
     it = Subject(AutoModelForCausalLM.from_config(config).eval(), [2], None)
     prompts = [PROMPT * 11, PROMPT * 7]
-    with patch.object(choice, "_Split", wraps=choice._Split) as split:
-        found = search(it.model, TRIE, prompts, num_beams=3)
+    shapes, found = passes_of(it.model, TRIE, prompts, num_beams=3)
     for prompt, hits in zip(prompts, found, strict=True):
         assert_hits(hits, oracles.beam_search(ITEMS, it.logprobs(prompt), it.eos, 3), 2e-4)
-    assert AHEAD in log.text and split.called == is_split
+    assert AHEAD in log.text and ((2, 44) not in shapes) == is_split
 
 
 def test_threads_share_a_model_and_leave_transformers_as_it_was():

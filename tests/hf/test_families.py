@@ -12,10 +12,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from gen_plugins import Trie
-from gen_plugins.beam.options import SearchOptions
-from gen_plugins.beam.query import Query
 from gen_plugins.hf import TrieBeamSearch, score, search
-from gen_plugins.hf.runners.footprint import Footprint
+from gen_plugins.hf.waves import Footprint
 from gen_plugins.runtime import budget, graphs
 from tests import oracles
 from tests.examples import ROOT
@@ -256,7 +254,6 @@ def test_the_footprint_of_a_beam_on_the_plain_path_is_about_its_cache(kind):
         "granitemoehybrid": 4 * (128 * 64 * 256 + 8704 * 4),
         "deepseek_v3": 4 * 100 * 576,
     }[kind]
-    query = Query(TRIE, SearchOptions(num_beams=3))
     plain, tree = (Footprint(model, 0, shares_prompts=shares) for shares in (False, True))
-    assert 4 * numbers <= plain.of_a_beam(100, query) <= 4 * numbers * 1.3 + 1e6
-    assert tree.of_a_beam(100, query) < 4 * numbers / 4
+    assert 4 * numbers <= plain.of_a_beam(100, 5) <= 4 * numbers * 1.3 + 1e6
+    assert tree.of_a_beam(100, 5) < 4 * numbers / 4

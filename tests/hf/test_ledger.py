@@ -16,6 +16,6 @@ def test_a_private_member_that_moves_gives_a_clear_error(monkeypatch):
     assert ledger.misfit() is None
     model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1)).eval()
     monkeypatch.delattr("transformers.cache_utils.DynamicLayer")
-    monkeypatch.setattr(ledger, "misfit", ledger.misfit.__wrapped__)
+    monkeypatch.setattr("gen_plugins.hf.model.misfit", ledger.misfit.__wrapped__)
     with refused(f"do not fit transformers .*{DynamicLayer.__name__}"):
         search(model, Trie.from_sequences([[1]]), [[2]])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gen_plugins.hf.inputs.in_generate import in_generate
+from gen_plugins.hf.inputs.generate import in_generate
 from gen_plugins.hf.runners.forced import ForcedRunner
 from gen_plugins.hf.runners.plain import PlainRunner
 from gen_plugins.hf.runners.tree import TreeModelRunner

@@ -10,7 +10,7 @@ from benchmarks.waits import as_on_cuda, bytes_crossing, waits_by_pass
 from gen_plugins import Trie
 from gen_plugins.hf import TrieLogitsProcessor, search
 from gen_plugins.hf.runners import base
-from gen_plugins.hf.runners.narrow_head import narrowed
+from gen_plugins.hf.runners.base import narrowed
 from tests import oracles
 from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
 from tests.oracles import assert_hits, refused

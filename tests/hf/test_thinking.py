@@ -1,7 +1,6 @@
 """`think` against the plain way: one uncached pass for each prefix, and a merge by hand."""
 
 import sys
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,12 +9,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gen_plugins import Trie
 from gen_plugins.hf import search
-from gen_plugins.hf.runners import choice, graphs
+from gen_plugins.hf.runners import graphs
 from tests import oracles
 from tests.hf.architectures import KINDS, SMALL, architecture
 from tests.hf.models import MIXED, PROMPT, Subject, random_ids, subject
 from tests.hf.test_model_inputs import IMAGE, llava
 from tests.hf.test_score import tokens_run
+from tests.hf.test_search import passes_of
 from tests.oracles import assert_hits, refused
 
 pytestmark = pytest.mark.engine
@@ -77,12 +77,10 @@ def test_a_thought_may_reach_the_length_at_which_llama_4_s_temperature_changes(t
     config = AutoConfig.for_model(kind, **SMALL | settings | {"floor_scale": 60})
     it = Subject(AutoModelForCausalLM.from_config(config).eval(), [2], None)
     prompts = [PROMPT * 12, [20, 21]]
-    with patch.object(choice, "_Split", wraps=choice._Split) as split:
-        search(it.model, TRIE, prompts)
-        assert not split.called
-        found = search(it.model, TRIE, prompts, num_beams=2, think=THINK | {"n": 2}, seed=0)
-        assert split.called
-    for hits, prompt, own in zip(found, prompts, thoughts, strict=True):
+    assert (2, 48) in passes_of(it.model, TRIE, prompts)[0]
+    shapes, found = passes_of(it.model, TRIE, prompts, num_beams=2, think=THINK | {"n": 2}, seed=0)
+    assert (2, 48) not in shapes
+    for hits, prompt, own in zip(found, prompts, thoughts[-2:], strict=True):
         assert_merged(hits, by_hand(it, prompt, own, MIXED, 2)[:2])
 
 

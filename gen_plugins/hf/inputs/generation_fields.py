@@ -67,7 +67,7 @@ _NOT_CALLED = (
 _KNOWN_CRITERIA = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
 
 
-def refuse_what_cannot_be_honoured(config: Any, stopping_criteria: Any) -> None:
+def refuse_unsupported(config: Any, stopping_criteria: Any) -> None:
     options = REFUSED | (REFUSED_WHEN_SAMPLING if config.do_sample else {})
     names = [name for name, off in options.items() if getattr(config, name, None) not in off]
     names = names or [type(c).__name__ for c in stopping_criteria if type(c) not in _KNOWN_CRITERIA]

@@ -1,136 +1,139 @@
-"""What a caller gives `search` or `score` for the model: checked once, and cut into waves."""
+"""What a caller gives `search` or `score` for the model: checked once, and cut into batches."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.hf.inputs.arguments import check_room, unwrapped
-from gen_plugins.hf.inputs.padding import PER_TOKEN, padded
+from gen_plugins.hf.inputs.prompts import PER_TOKEN
+from gen_plugins.hf.model import unwrapped
+from gen_plugins.rows.arrays import Array, Ragged, starts_of
 
 # The fields of a generation config that `search` takes from its caller. It reads no others.
-_SPECIAL_TOKENS = ("decoder_start_token_id", "eos_token_id", "forced_bos_token_id")
+_FIELDS = ("decoder_start_token_id", "eos_token_id", "forced_bos_token_id", "use_cache")
 _NOT_INPUTS = frozenset(
     """
     assistant_model cache cache_params custom_generate generation_config labels logits_processor
     past_key_values prefix_allowed_tokens_fn stopping_criteria streamer synced_gpus
     """.split()
 )
-_FOR_ALL_PROMPTS = ("prompt_ids", *_SPECIAL_TOKENS)
-_ENCODER_POSITIONS = 1024  # A guess, for memory alone, where an encoder is given no tokens.
+_FOR_ALL_PROMPTS = ("prompt_ids", *_FIELDS)
+_ENCODER_POSITIONS = 1024  # A guess, used only to size waves, where an encoder is given no tokens.
 
 
 class ModelInputs:
-    def __init__(
-        self, caller: str, model: Any, input_ids: Any, attention_mask: Any, others: dict[str, Any]
-    ) -> None:
-        self._caller, self._model = caller, model
-        others = {
-            name: _as_tensor(name, value) for name, value in others.items() if value is not None
-        }
-        _check_names(caller, unwrapped(model), others)
-        # The inputs that have an entry for each token, without their padding.
-        self._rows: dict[str, list[Tensor]] = {}
-        if input_ids is not None:
-            self._rows["input_ids"] = _token_rows(caller, input_ids, attention_mask)
-        if input_ids is not None or "inputs_embeds" in others:
-            for name in others.keys() & set(PER_TOKEN):
-                self._rows[name] = _unpadded(name, others.pop(name), attention_mask)
-        elif attention_mask is not None:
-            others["attention_mask"] = torch.as_tensor(attention_mask)
-        self._others = others
-        self.lengths = self._lengths()
-        self._own = [name for name in others if self._is_per_prompt(name)]
-        tensors = (name for name, value in others.items() if isinstance(value, Tensor))
+    """The prompts of one call. Nothing is copied until a batch is gathered from them."""
+
+    def __init__(self, caller: str, model: Any, given: dict[str, Any]) -> None:
+        others = {name: value for name, value in given.items() if value is not None}
+        _check_names(caller, unwrapped(model), others.keys() - {"input_ids", "attention_mask"})
+        self.model = model
+        self.use_cache = others.pop("use_cache", model.generation_config.use_cache) is not False
+        # Each input that has an entry for each token, as [tokens of all prompts, ...].
+        self._flat: dict[str, Tensor] = {}
+        self.has_tokens = bool(others.keys() & {"input_ids", "inputs_embeds"})
+        if self.has_tokens:
+            self._places = self._take_rows(others)
+        self._others = others = {name: _as_tensor(name, value) for name, value in others.items()}
+        self.lengths = self._places.lengths if self.has_tokens else self._encoder_lengths(caller)
+        self._per_prompt = [name for name in others if self._is_per_prompt(name)]
+        tensors = {name for name, value in others.items() if isinstance(value, Tensor)}
+        self._media = sorted(tensors - set(_FOR_ALL_PROMPTS))
         # Patches of images may be joined in one tensor, in a way that only the model knows.
-        self.can_split = all(name in (*self._own, *_FOR_ALL_PROMPTS) for name in tensors)
-        self.can_split &= self._has_an_image_each()
+        self.can_split = set(self._media) <= set(self._per_prompt)
+        self.kind = frozenset((*self._flat, *others))
+        if "input_ids" in self._flat:
+            self._read_ids(self._flat["input_ids"].numpy()[self._places.values])
         self._check_audio()
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @property
-    def kind(self) -> frozenset[str]:
-        return frozenset((*self._rows, *self._others))
+    def content(self, number: int) -> tuple[list[int], Iterator[bytes]]:
+        """What sets a prompt apart: its token ids, and the bytes of its other inputs."""
+        places = self._places.take(np.array([number])).values if self.has_tokens else None
+        own = {name: flat[places] for name, flat in self._flat.items()}
+        media = [own[name] for name in sorted(own) if own[name].is_floating_point()]
+        for name in self._media:
+            if "mask" not in name:
+                media += [self._others[name][number] if self.can_split else torch.tensor([number])]
+        return own["input_ids"].tolist() if "input_ids" in own else [], map(as_bytes, media)
 
-    def check(self, number: int, new_tokens: int) -> None:
-        if not self._rows:
-            return
-        if not self.lengths[number]:
-            raise InputError(f"prompt {number} is empty")
-        if "input_ids" in self._rows:
-            prompt = self._rows["input_ids"][number]
-            vocab_size = getattr(self._model.get_input_embeddings(), "num_embeddings", None)
-            if prompt.min() < 0 or (vocab_size and not self._others and prompt.max() >= vocab_size):
-                raise InputError(f"prompt {number} holds a token id outside the model's vocabulary")
-        check_room(self._model, f"prompt {number}", self.lengths[number], new_tokens)
-
-    def token_ids(self, number: int) -> list[int]:
-        return self._rows["input_ids"][number].tolist() if "input_ids" in self._rows else []
-
-    def media(self, number: int) -> Iterator[bytes]:
-        """What sets a prompt apart besides its tokens."""
-        if "inputs_embeds" in self._rows:
-            yield as_bytes(self._rows["inputs_embeds"][number])
-        for name, value in sorted(self._others.items()):
-            if isinstance(value, Tensor) and "mask" not in name and name not in _FOR_ALL_PROMPTS:
-                yield as_bytes(value[number] if self.can_split else torch.tensor([number]))
-
-    def batch(self, numbers: Sequence[int], *, last_tokens: int | None = None) -> dict[str, Any]:
+    def batch(self, numbers: Array, *, last_tokens: int | None = None) -> dict[str, Any]:
         """Arguments for `generate`. Prompts that cannot be split must all be taken."""
-        side = "right" if self._model.config.is_encoder_decoder else "left"
-        tail = slice(None if self._others or last_tokens is None else -last_tokens, None)
-        batch = {name: [rows[n][tail] for n in numbers] for name, rows in self._rows.items()}
-        if batch:
-            rows = next(iter(batch.values()))
-            batch["attention_mask"] = [torch.ones(len(row), dtype=torch.long) for row in rows]
-        inputs = self._others | {name: padded(rows, side) for name, rows in batch.items()}
-        for name in self._own if self.can_split else ():
-            value = self._others[name]
+        inputs = dict(self._others)
+        if self.has_tokens:
+            inputs |= self._padded(numbers, None if self._media else last_tokens)
+        for name in self._per_prompt if self.can_split else ():
+            value = inputs[name]
             inputs[name] = (
-                value[list(numbers)] if isinstance(value, Tensor) else [value[n] for n in numbers]
+                value[numbers] if isinstance(value, Tensor) else [value[n] for n in numbers]
             )
-        return {name: self._on_device(value) for name, value in inputs.items()}
+        device, dtype = self.model.device, self.model.dtype
+        for name, value in inputs.items():
+            if isinstance(value, Tensor):
+                inputs[name] = value.to(device, dtype if value.is_floating_point() else None)
+        return inputs
 
-    def _on_device(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return value.to(
-            self._model.device, self._model.dtype if value.is_floating_point() else None
-        )
+    def _padded(self, numbers: Array, last_tokens: int | None) -> dict[str, Tensor]:
+        """An encoder's rows are padded on the right, and a decoder's on the left."""
+        lengths = self.lengths[numbers, None].clip(max=last_tokens or self.lengths[numbers].max())
+        columns = np.arange(width := lengths.max()) + 0 * lengths
+        if not self.model.config.is_encoder_decoder:
+            columns -= width - lengths
+        is_real = (columns >= 0) & (columns < lengths)
+        firsts = self._places.starts[numbers + 1, None] - lengths
+        places = torch.from_numpy(self._places.values[firsts + columns * is_real])
+        padded = {"attention_mask": torch.from_numpy(is_real).long()}
+        for name, flat in self._flat.items():
+            padded[name] = flat[places]
+            padded[name][torch.from_numpy(~is_real)] = 0
+        return padded
 
-    def _lengths(self) -> list[int]:
-        if self._rows:
-            lengths = {tuple(map(len, rows)) for rows in self._rows.values()}
-            if len(lengths) > 1:
-                raise InputError(f"{' and '.join(sorted(self._rows))} must have the same lengths")
-            return list(lengths.pop())
-        main = self._others.get(self._model.main_input_name)
-        if not isinstance(main, Tensor):
-            raise InputTypeError(
-                f"{self._caller} needs the model's input, {self._model.main_input_name}"
-            )
-        return [getattr(self._model.config, "max_source_positions", _ENCODER_POSITIONS)] * len(main)
+    def _take_rows(self, others: dict[str, Any]) -> Ragged:
+        """Move the inputs for each token to `_flat`. Returns where each prompt's are in there."""
+        names, lengths = sorted(others.keys() & {"input_ids", "attention_mask", *PER_TOKEN}), []
+        for name in names:
+            self._flat[name], own = _joined(name, others.pop(name))
+            lengths.append(own)
+        if not all(np.array_equal(own, lengths[0]) for own in lengths):
+            raise InputError(f"{' and '.join(names)} must have the same lengths")
+        places = Ragged(np.arange(lengths[0].sum()), starts_of(lengths[0]))
+        mask = self._flat.pop("attention_mask", None)
+        return places if mask is None else places.where((mask != 0).numpy())
+
+    def _read_ids(self, ids: Array) -> None:
+        size = getattr(self.model.get_input_embeddings(), "num_embeddings", None)
+        # The placeholder of an image may be beyond the embeddings.
+        is_outside = (ids < 0) | (ids >= (size if size and not self._media else np.inf))
+        if is_outside.any():
+            number = self._places.row_at(int(is_outside.argmax()))
+            raise InputError(f"prompt {number} holds a token id outside the model's vocabulary")
+        image = getattr(self.model.config, "image_token_id", None)
+        if image is not None and "pixel_values" in self._per_prompt:
+            # As many images as prompts may still mean two in one prompt, and none in another.
+            self.can_split &= bool(self._places.where(ids == image).lengths.all())
+
+    def _encoder_lengths(self, caller: str) -> Array:
+        name = self.model.main_input_name
+        if not isinstance(main := self._others.get(name), Tensor):
+            raise InputTypeError(f"{caller} needs the model's input, {name}")
+        positions = getattr(self.model.config, "max_source_positions", _ENCODER_POSITIONS)
+        return np.full(len(main), positions)
 
     def _is_per_prompt(self, name: str) -> bool:
         value = self._others[name]
         is_batch = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim > 0)
         return is_batch and len(value) == len(self) and name not in _FOR_ALL_PROMPTS
 
-    def _has_an_image_each(self) -> bool:
-        """Whether each prompt has an image. Equal counts may hide two in one, none in another."""
-        token = getattr(self._model.config, "image_token_id", None)
-        if token is None or "pixel_values" not in self._own or "input_ids" not in self._rows:
-            return True
-        return all(token in row for row in self._rows["input_ids"])
-
     def _check_audio(self) -> None:
-        features, config = self._others.get("input_features"), self._model.config
+        features, config = self._others.get("input_features"), self.model.config
         if features is not None and config.model_type == "whisper":
             frames = 2 * config.max_source_positions
             if features.shape[-1] > frames:
@@ -147,7 +150,7 @@ def as_bytes(tensor: Tensor) -> bytes:
 def _as_tensor(name: str, value: Any) -> Any:
     """Arrays and lists of ids become tensors. Options such as Whisper's `language` stay."""
     is_ids = name.endswith(("_ids", "_mask")) and isinstance(value, list | tuple)
-    if name in PER_TOKEN or not (is_ids or hasattr(value, "__array__")):
+    if not (is_ids or hasattr(value, "__array__")):
         return value
     try:
         return torch.as_tensor(value)
@@ -155,48 +158,43 @@ def _as_tensor(name: str, value: Any) -> Any:
         raise InputError(f"{name} must be a tensor, with rows of one length: {error}") from None
 
 
-def _check_names(caller: str, model: Any, others: dict[str, Any]) -> None:
+def _check_names(caller: str, model: Any, names: set[str]) -> None:
     methods = [model.forward, model.generate, model.base_model.forward]
     if model.config.is_encoder_decoder:
         methods.append(model.get_encoder().forward)
-    known = {name for method in methods for name in inspect.signature(method).parameters}
-    for name in others.keys() - {*_SPECIAL_TOKENS, "task_ids"}:
+    for name in names - {*_FIELDS, *PER_TOKEN, "task_ids"}:
         if name in _NOT_INPUTS or hasattr(GenerationConfig(), name):
             advice = ": use generate with TrieBeamSearch" if caller == "search" else ""
             raise InputTypeError(f"{caller} does not take {name}{advice}")
-        if name not in known and name not in PER_TOKEN:
+        if not any(name in inspect.signature(method).parameters for method in methods):
             raise InputTypeError(
                 f"{name} is neither an option of {caller} nor an input of {type(model).__name__}"
             )
 
 
-def _token_rows(caller: str, input_ids: Any, attention_mask: Any) -> list[Tensor]:
-    if isinstance(input_ids, Sequence | Mapping) and isinstance(next(iter(input_ids), 0), str):
+def _joined(name: str, rows: Any) -> tuple[Tensor, Array]:
+    """Rows of any lengths, laid end to end as [tokens, ...], and the length of each."""
+    if isinstance(rows, Sequence | Mapping) and isinstance(next(iter(rows), 0), str):
         raise InputTypeError(
-            "input_ids must be rows of token ids, not text or a mapping: "
-            f'call {caller}(model, trie, **tokenizer(prompts, padding=True, return_tensors="pt"))'
+            f"{name} must be rows of token ids, not text or a mapping: "
+            'pass **tokenizer(prompts, padding=True, return_tensors="pt")'
         )
-    rows = _unpadded("input_ids", _on_host(input_ids), attention_mask)
-    if any(row.ndim != 1 for row in rows):
-        raise InputError("input_ids must have two dimensions: prompts x tokens")
-    if any(len(row) and row.is_floating_point() for row in rows):
-        raise InputTypeError("input_ids must be integers")
-    return [row.long() for row in rows]
-
-
-def _unpadded(name: str, batch: Any, attention_mask: Any) -> list[Tensor]:
     try:
-        rows = [torch.as_tensor(row) for row in batch]
-        if attention_mask is None:
-            return rows
-        masks = _on_host(attention_mask)
-        return [row[torch.as_tensor(mask) != 0] for row, mask in zip(rows, masks, strict=True)]
-    except (IndexError, RuntimeError, TypeError, ValueError) as error:
-        what = "token ids" if name == "input_ids" else "one entry for each token"
-        raise InputError(
-            f"{name} must be rows of {what}, and attention_mask of the same shape: {error}"
-        ) from None
-
-
-def _on_host(rows: Any) -> Any:
-    return rows.cpu() if isinstance(rows, Tensor) else rows
+        if getattr(rows, "ndim", 1) > 1:
+            flat, lengths = torch.as_tensor(rows).flatten(0, 1), np.full(len(rows), rows.shape[1])
+        else:
+            lengths = np.array(list(map(len, rows := list(rows))), np.int64)
+            if rows and all(isinstance(row, Tensor) for row in rows):
+                flat = torch.cat(rows)
+            else:
+                flat = torch.from_numpy(np.array(list(chain.from_iterable(rows))))
+    except (RuntimeError, TypeError, ValueError) as error:
+        what = "rows of token ids" if name == "input_ids" else "rows of one entry for each token"
+        raise InputError(f"{name} must be {what}, in two dimensions: {error}") from None
+    if name not in ("input_ids", "attention_mask"):
+        return flat, lengths
+    if flat.ndim != 1:
+        raise InputError(f"{name} must have two dimensions: prompts x tokens")
+    if name == "input_ids" and len(flat) and flat.is_floating_point():
+        raise InputTypeError("input_ids must be integers")
+    return flat.cpu().long(), lengths

@@ -10,40 +10,49 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
-from gen_plugins.hf.inputs.arguments import forced_bos_of
-from gen_plugins.hf.inputs.padding import PER_TOKEN, padded, unpadded
+from gen_plugins.errors import InputError
+from gen_plugins.hf.model import text_config
 from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.fit import as_eos_ids
 
+# The inputs that have an entry for each token of a prompt, besides its ids and its mask.
+PER_TOKEN = (
+    "inputs_embeds",
+    "position_ids",
+    "token_type_ids",
+    "mm_token_type_ids",
+    "moe_mm_token_type_ids",
+)
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass(frozen=True)
-class Prompts:
+class PromptBatch:
     """The model's inputs. With an encoder, that has run, and the prompt is the decoder's."""
 
     input_ids: Tensor
     kwargs: dict[str, Any]
     config: Any  # The generation config.
     seq2seq: bool
-    # `generate` repeats each prompt for its beams. That is undone, except where a filled cache or
-    # image features are laid out for all the copies, in ways of their own.
+    # `generate` repeats each prompt for its beams. We keep just one copy, unless a filled cache or
+    # image features have been laid out for all of them.
     copies: int = 1
 
     @staticmethod
     def of(
         model: Any, input_ids: Tensor, copies: int, config: Any, kwargs: dict[str, Any]
-    ) -> "Prompts":
+    ) -> "PromptBatch":
         seq2seq, kwargs = bool(model.config.is_encoder_decoder), dict(kwargs)
-        if _hides_its_state(model):  # Slower, but exact.
+        if not model._supports_default_dynamic_cache() or hasattr(model.base_model, "_setup_cache"):
+            # As RWKV and RecurrentGemma, which keep a state that no cache can reorder.
             kwargs = _without_cache(kwargs)
         if model.config.model_type == "whisper":  # It is over audio frames, and Whisper ignores it.
             kwargs.pop("attention_mask", None)
-        if input_ids.shape[1] == 1 and (token := forced_bos_of(config)) is not None:
+        if input_ids.shape[1] == 1 and (token := _forced_bos(config)) is not None:
             forced = torch.full_like(input_ids, token)
             input_ids = torch.cat([input_ids, forced], 1)
             kwargs = model._update_model_kwargs_for_generation({}, kwargs, seq2seq)
-        prompts = Prompts(input_ids, kwargs, config, seq2seq, copies)
+        prompts = PromptBatch(input_ids, kwargs, config, seq2seq, copies)
         if copies == 1 or not prompts.can_split:
             return prompts
         firsts = torch.arange(0, len(input_ids), copies, device=input_ids.device)
@@ -95,7 +104,7 @@ class Prompts:
         """Whether the caller brought a filled cache."""
         try:
             return bool(self.cache and self.cache.get_seq_length())
-        except ValueError:  # transformers 5.20 will not say for a cache with no attention layer.
+        except ValueError:  # Older releases will not say for a cache with no attention layer.
             return False
 
     @property
@@ -110,7 +119,9 @@ class Prompts:
     def lengths(self) -> Array:
         return np.count_nonzero(self.mask[:: self.copies].cpu().numpy(), axis=1)
 
-    def select(self, rows: Tensor, shared: Callable[[Tensor], Tensor] | None = None) -> "Prompts":
+    def select(
+        self, rows: Tensor, shared: Callable[[Tensor], Tensor] | None = None
+    ) -> "PromptBatch":
         """Take these rows of every input but the cache. `shared` takes the encoder's."""
 
         def take(tensor: Tensor, axis: int = 0) -> Tensor:
@@ -129,7 +140,7 @@ class Prompts:
                     kwargs[name] = value.narrow(axis, 0, 1)
         return replace(self, input_ids=take(self.input_ids), kwargs=kwargs)
 
-    def with_tokens(self, change: Callable[[Tensor], Tensor]) -> "Prompts":
+    def with_tokens(self, change: Callable[[Tensor], Tensor]) -> "PromptBatch":
         """Apply `change` to the ids and each input beside them, as [rows, length, ...]."""
         kwargs, mask = self.kwargs | {self.mask_name: self.mask}, self.mask
         for name in {*self.per_token, self.mask_name}:
@@ -141,25 +152,45 @@ class Prompts:
         input_ids = change(self.input_ids) if self.input_ids.shape[1] else self.input_ids
         return replace(self, input_ids=input_ids, kwargs=kwargs)
 
-    def padded_on_the_left(self) -> "Prompts":
+    def padded_on_the_left(self) -> "PromptBatch":
         """The same prompts, with no more padding than the longest needs."""
         mask = self.mask
-        return self.with_tokens(lambda batch: padded(unpadded(batch, mask), "left"))
+        return self.with_tokens(lambda batch: with_padding_on("left", batch, mask))
 
-    def with_new_cache(self, model: Any) -> "Prompts":
+    def groups(self, model: Any, *, may_pad: bool) -> list[tuple[Array, "PromptBatch"]]:
+        """The numbers and inputs of the prompts that can run together, padded on the left."""
+        lengths, everyone = self.lengths(), np.arange(len(self))
+        if self.mask.all() or (may_pad and is_padded_on("left", self.mask)):
+            return [(everyone, self)]
+        if not self.has_history and (may_pad or lengths.min() == lengths.max()):
+            return [(everyone, self.padded_on_the_left())]
+        if not self.can_split:
+            raise InputError(
+                "this batch cannot be run with its padding, and its cache or images keep it from "
+                "being split. Pad it on the left, or give prompts of one length"
+            )
+        groups = [np.flatnonzero(lengths == length) for length in np.unique(lengths)]
+        return [
+            (rows, self.select(torch.from_numpy(rows)).padded_on_the_left().with_new_cache(model))
+            for rows in groups
+        ]
+
+    def with_new_cache(self, model: Any) -> "PromptBatch":
         """So that the same prompts can be run more than once."""
         if self.cache_name is None:
             return self
-        config = model.config.get_text_config(decoder=True)
+        config = text_config(model)
         cache = DynamicCache(config=config)
         if self.seq2seq:
             cache = EncoderDecoderCache(cache, DynamicCache(config=config))
         return replace(self, kwargs=self.kwargs | {self.cache_name: cache})
 
-    def without_cache(self) -> "Prompts":
-        return replace(self, kwargs=_without_cache(self.kwargs))
+    def without_cache(self) -> "PromptBatch":
+        config = copy(self.config)
+        config.prefill_chunk_size = None  # Chunks need a cache.
+        return replace(self, kwargs=_without_cache(self.kwargs), config=config)
 
-    def followed_by(self, model: Any, tokens: Tensor) -> "Prompts":
+    def followed_by(self, model: Any, tokens: Tensor) -> "PromptBatch":
         """tokens: [rows, count]."""
         prompts = self
         for _ in range(tokens.shape[1]):
@@ -177,14 +208,14 @@ class Prompts:
         view.prepare_inputs_for_generation = lambda *args, **kwargs: prepare(*args, **kwargs) | kept
         return view._prefill(self.input_ids, self.config, dict(self.kwargs)).logits[:, -count:]
 
-    def prefill(self, model: Any) -> tuple[Tensor, "Prompts"]:
+    def prefill(self, model: Any) -> tuple[Tensor, "PromptBatch"]:
         """Run the prompts. Returns the logits after each row, and the inputs for the next token."""
         outputs = model._prefill(self.input_ids, self.config, kwargs := dict(self.kwargs))
-        if not self.seq2seq and kwargs.get("use_cache"):
+        if not self.seq2seq:
             kwargs.pop("inputs_embeds", None)
         return outputs.logits[:, -1], replace(self, kwargs=kwargs).after(model, outputs)
 
-    def after(self, model: Any, outputs: Any) -> "Prompts":
+    def after(self, model: Any, outputs: Any) -> "PromptBatch":
         """The next step's inputs: the cache of `outputs`, and one more mask entry and position."""
         kwargs = model._update_model_kwargs_for_generation(outputs, dict(self.kwargs), self.seq2seq)
         return replace(self, kwargs=kwargs)
@@ -194,6 +225,28 @@ def _without_cache(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in kwargs.items() if k not in _CACHE_NAMES} | {"use_cache": False}
 
 
-def _hides_its_state(model: Any) -> bool:
-    """Whether it keeps state that no cache can reorder, as RWKV and RecurrentGemma do."""
-    return not model._supports_default_dynamic_cache() or hasattr(model.base_model, "_setup_cache")
+def _forced_bos(config: Any) -> int | None:
+    """The token that a generation config forces first. transformers also takes a list for it."""
+    given = config.forced_bos_token_id
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, list | tuple):
+        return given
+    if len(set(given)) != 1:
+        raise InputError(
+            f"forced_bos_token_id must be one token, for the item to follow, not {given!r:.60}"
+        )
+    return given[0]
+
+
+def with_padding_on(side: str, batch: Tensor, mask: Tensor) -> Tensor:
+    """Move the padding of [rows, length, ...] to one side, and drop columns that hold only that."""
+    is_real, longest = (mask != 0).int(), int((mask != 0).sum(1).max())
+    order = is_real.argsort(dim=1, stable=True, descending=side == "right").to(batch.device)
+    order = order[:, -longest:] if side == "left" else order[:, :longest]
+    return batch[torch.arange(len(batch), device=batch.device)[:, None], order]
+
+
+def is_padded_on(side: str, mask: Tensor) -> bool:
+    """Whether all of the padding, if any, is on that side."""
+    steps = (mask != 0).int().diff(dim=1)
+    return bool((steps >= 0 if side == "left" else steps <= 0).all())

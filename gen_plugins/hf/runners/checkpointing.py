@@ -5,7 +5,7 @@ pass would append to it again. A tree needs the cache. So while one runs, each s
 checkpointed here instead, and its replay gets a copy of the cache as the layer first found it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
@@ -17,26 +17,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Cache, EncoderDecoderCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from gen_plugins.hf.runners.tree_attention import reenter_pass
+from gen_plugins.hf.layers.attention import reenter_pass
+from gen_plugins.hf.model import temporarily_set, text_config
 
 
-@contextmanager
-def temporarily_set(modules: Iterable[nn.Module], name: str, value: Any) -> Iterator[None]:
-    """Give each module an attribute of its own, and afterwards put back what it had."""
-    before = [(vars(module), vars(module).get(name)) for module in modules]
-    for own, _ in before:
-        own[name] = value
-    try:
-        yield
-    finally:
-        for own, old in before:
-            if old is None:
-                del own[name]
-            else:
-                own[name] = old
-
-
-def why_checkpoints_miss_the_tree(model: nn.Module) -> str | None:
+def why_training_misses_the_tree(model: Any) -> str | None:
+    """What rules the tree out in training mode, for a model that otherwise takes it."""
+    configs = (model.config, text_config(model)) if model.training else ()
+    if any(getattr(own, name, 0) for own in configs for name in ("layerdrop", "decoder_layerdrop")):
+        return "it drops layers at random"
     if _checkpointed(model) and not any(_layers(model)):
         return "it checkpoints gradients in a way of its own"
     return None
@@ -44,6 +33,7 @@ def why_checkpoints_miss_the_tree(model: nn.Module) -> str | None:
 
 @contextmanager
 def with_cache(model: nn.Module) -> Iterator[None]:
+    """Passes over a tree run inside this, so that checkpointed layers keep their cache."""
     with ExitStack() as stack:
         for layer in list(_layers(model)) if torch.is_grad_enabled() else ():
             stack.enter_context(

@@ -1,7 +1,7 @@
 """Teacher forcing, where the tree does not hold: each leaf is a whole row, prompt and all.
 
-It uses no cache. So it has gradients on any model, and can return to any node, as an exact search
-does.
+It uses no cache. So it is right for any model, has gradients, and can return to any node, as an
+exact search does.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gen_plugins.beam.cover import leaf_paths
 from gen_plugins.beam.nodes import NodeBatch, ranks_within
-from gen_plugins.hf.inputs.prompts import Prompts
+from gen_plugins.hf.inputs.prompts import PromptBatch
 from gen_plugins.hf.runners.base import ModelRunner
 from gen_plugins.kernels.device import send
 from gen_plugins.rows.arrays import Array
@@ -22,9 +22,7 @@ MOST_TOKENS = 1 << 14  # In one call of the model.
 
 
 class ForcedRunner(ModelRunner):
-    uses_cache = False
-
-    def __init__(self, model: Any, vocab_size: int | None, prompts: Prompts) -> None:
+    def __init__(self, model: Any, vocab_size: int | None, prompts: PromptBatch) -> None:
         super().__init__(model, vocab_size)
         self._prompts = prompts.without_cache()
         roots = np.zeros(len(prompts), np.int64)
@@ -50,6 +48,7 @@ class ForcedRunner(ModelRunner):
             if prompts.can_split:
                 prompts = prompts.select(send(seen.prompts[paths[:, 0]], device))
             prompts = prompts.followed_by(head, send(seen.tokens[paths[:, 1:]], device))
+            paths = paths[:, min(nodes.depths.min(), paths.shape[1] - 1) :]
             logits = prompts.last_logits(head, paths.shape[1]).flatten(0, 1)
             rows, firsts = np.unique(paths, return_index=True)
             rows, firsts = rows[sources[rows] == -1], firsts[sources[rows] == -1]

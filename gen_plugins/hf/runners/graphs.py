@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.hf.inputs.prompts import Prompts
-from gen_plugins.hf.runners.narrow_head import shallow_copy
-from gen_plugins.hf.runners.tree_attention import TreeLayer, TreePass
-from gen_plugins.hf.runners.tree_layers import is_plain_attention
+from gen_plugins.hf.inputs.prompts import PromptBatch
+from gen_plugins.hf.layers.attention import TreeLayer, TreePass
+from gen_plugins.hf.layers.kinds import is_plain_attention
+from gen_plugins.hf.runners.base import shallow_copy
 from gen_plugins.runtime import graphs
 from gen_plugins.runtime.graphs import Graphs, NoGraph
 from gen_plugins.runtime.tree import Inputs, MicroBatch, PromptLayout
@@ -29,7 +29,7 @@ _MOST_TOKENS = _MOST_SLOTS = 16_384
 _PLAIN_INPUTS = {"attention_mask", "position_ids"}
 
 
-def why_no_graphs(model: Any, prompts: Prompts) -> str | None:
+def why_no_graphs(model: Any, prompts: PromptBatch) -> str | None:
     if not graphs.are_wanted(model.device):
         return "GEN_PLUGINS_ENABLE does not name it, or the model is not on a CUDA device"
     if not is_plain_attention(model):
@@ -49,7 +49,7 @@ class GraphedDecoder:
     The prompts of a search lie end to end in one block of that cache.
     """
 
-    def __init__(self, model: Any, prompts: Prompts, tokens: int, slots: int) -> None:
+    def __init__(self, model: Any, prompts: PromptBatch, tokens: int, slots: int) -> None:
         self.tokens, self.slots, self.weights = tokens, slots, _addresses(model)
         self.slots_wanted, self.is_broken, self.borrower = slots, False, lambda: None
         self._decoder, self._cache_name = model.base_model, prompts.cache_name or ""
@@ -91,7 +91,7 @@ class GraphedDecoder:
         return view(inputs_embeds=hidden, return_dict=True).logits[:, -1]
 
     def close(self) -> None:
-        """Let go of the graphs and the cache now. They refer to this object, and so would stay."""
+        """Free the graphs and the cache now. They are in a reference cycle with this object."""
         del self._graphs, self.cache
 
     def _forward(self, inputs: Inputs) -> Tensor:
@@ -110,7 +110,9 @@ _decoders: weakref.WeakKeyDictionary[Any, GraphedDecoder] = weakref.WeakKeyDicti
 _borrowing = threading.Lock()
 
 
-def borrow(model: Any, prompts: Prompts, tokens: int, borrower: object) -> GraphedDecoder | None:
+def borrow(
+    model: Any, prompts: PromptBatch, tokens: int, borrower: object
+) -> GraphedDecoder | None:
     """The model's decoder, for as long as `borrower` lives. None if it is busy or too small.
 
     It is made anew, and so are its graphs, when its cache is too small or a weight has moved.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,12 @@ from transformers.cache_utils import CacheLayerMixin
 
 from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.passes import LookAhead
-from gen_plugins.hf.inputs.padding import is_padded_on
-from gen_plugins.hf.inputs.prompts import Prompts
+from gen_plugins.errors import InputError
+from gen_plugins.hf.inputs.prompts import PromptBatch, is_padded_on
+from gen_plugins.hf.layers.attention import Seams, TreeLayer, TreePass
+from gen_plugins.hf.layers.kinds import has_temperature, take_over
 from gen_plugins.hf.runners import graphs
 from gen_plugins.hf.runners.base import ModelRunner
-from gen_plugins.hf.runners.seams import Seams
-from gen_plugins.hf.runners.temperature import has_temperature
-from gen_plugins.hf.runners.tree_attention import TreeLayer, TreePass
-from gen_plugins.hf.runners.tree_layers import take_over, why_layers_miss_the_tree
 from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.kernels.device import fetch, send
 from gen_plugins.rows.arrays import Array
@@ -31,14 +29,9 @@ from gen_plugins.runtime.self_check import Unsupported
 from gen_plugins.runtime.tree import MicroBatch, PromptLayout, TreeRunner
 
 
-def why_model_misses_the_tree(model: Any) -> str | None:
-    """What rules the tree out, as far as the model's config shows."""
-    return why_layers_miss_the_tree(model) or ("it is in training mode" if model.training else None)
-
-
-def why_inputs_miss_the_tree(prompts: Prompts) -> str | None:
+def why_inputs_miss_the_tree(prompts: PromptBatch) -> str | None:
     """What rules the tree out for these prompts, whatever the model can do."""
-    if prompts.cache is None or not prompts.kwargs.get("use_cache"):
+    if prompts.cache is None:
         return "it runs without a cache"
     if getattr(prompts.cache, "_is_user_defined", False):
         return "the caller brought a cache"
@@ -46,7 +39,7 @@ def why_inputs_miss_the_tree(prompts: Prompts) -> str | None:
         return "generate has repeated its images for each beam, which search avoids"
     if prompts.seq2seq and (mask := prompts.kwargs.get("attention_mask")) is not None:
         fits = mask.shape == prompts.kwargs["encoder_outputs"][0].shape[:2]
-        if not mask.all() and not (fits and is_padded_on("right", mask)):
+        if not (fits and is_padded_on("right", mask)):
             return "its encoder's mask is not plain padding on the right"
     return None
 
@@ -54,7 +47,6 @@ def why_inputs_miss_the_tree(prompts: Prompts) -> str | None:
 class TreeModelRunner(ModelRunner, TreeRunner):
     """The prompts must be padded on the left."""
 
-    shares_prompts = True
     # Only the self-check sets this, to see whether a model takes positions from its cache.
     misreported_length = 0
 
@@ -62,11 +54,12 @@ class TreeModelRunner(ModelRunner, TreeRunner):
         self,
         model: Any,
         vocab_size: int | None,
-        prompts: Prompts,
+        prompts: PromptBatch,
         *,
         keeps: Array | None = None,
         looks_ahead: bool = False,
         with_graphs: bool = False,
+        weight_bytes: int = 0,
     ) -> None:
         ModelRunner.__init__(self, model, vocab_size)
         TreeRunner.__init__(self, keeps)
@@ -80,6 +73,9 @@ class TreeModelRunner(ModelRunner, TreeRunner):
         self._encoder_ranges: Array
         self._encoder_keys: set[int] = set()
         self._seams: Seams = {}
+        self._room_for_logits = self.working_bytes
+        if self.device.type == "cpu":
+            self._room_for_logits = budget.room_for_logits_on_cpu(self.working_bytes, weight_bytes)
 
     def output_layer(self, columns: Columns | None) -> Any:
         self._width = len(columns) if columns else self.vocab_size or 1
@@ -87,13 +83,6 @@ class TreeModelRunner(ModelRunner, TreeRunner):
 
     def most_rows(self, head: Any) -> int:
         return min(budget.rows_of_logits(self._room_for_logits, self._width), graphs.MOST_ROWS)
-
-    @cached_property
-    def _room_for_logits(self) -> int:
-        if self.device.type != "cpu":
-            return self.working_bytes
-        weights = sum(each.numel() * each.element_size() for each in self.model.parameters())
-        return budget.room_for_logits_on_cpu(self.working_bytes, weights)
 
     def run_prompts(self, roots: NodeBatch, head: Any) -> Iterator[Tensor]:
         count, padding = len(self._prompts), self._prompts.mask.shape[1] - self._prompts.lengths()
@@ -122,7 +111,7 @@ class TreeModelRunner(ModelRunner, TreeRunner):
             return Tree.of(nodes.prompts, ranges, paths, nodes.depths, device)
 
         length = self._prompt_length + batch.paths.shape[1] - 1
-        if self._has_temperature:  # Its own scale is then 1, so a query is rounded only once.
+        if self._has_temperature:  # The model then scales by 1, and `_tempered` sets the scale.
             length = 1
         length += self.misreported_length
         with TreePass(tree_on, self.slots.count, length, self._encoder_keys, self._seams).running():
@@ -159,11 +148,13 @@ class TreeModelRunner(ModelRunner, TreeRunner):
         self._encoder_keys = {id(layer.keys) for layer in layers}
         ends = np.full(len(self._prompts), layers[0].keys.shape[2] if layers else 0)
         if (mask := self._prompts.kwargs.get("attention_mask")) is not None:
+            if not is_padded_on("right", mask):
+                raise InputError("the encoder's attention_mask must have its padding on the right")
             ends -= (mask == 0).sum(1).cpu().numpy()
         self._encoder_ranges = np.column_stack([np.zeros_like(ends), ends])
 
     def _inputs(self, model: Any, nodes: NodeBatch) -> dict[str, Any]:
-        """A row of one token for each node. The model's own preparation still has its say."""
+        """A row of one token for each node, as the model's own method prepares it."""
         prompts, device = self._prompts, self._prompts.input_ids.device
         owners, depths, tokens = send(np.stack([nodes.prompts, nodes.depths, nodes.tokens]), device)
         kwargs = {k: v for k, v in prompts.kwargs.items() if not k.endswith("attention_mask")}
@@ -172,7 +163,7 @@ class TreeModelRunner(ModelRunner, TreeRunner):
             first = kwargs[name][..., -1:]  # What the first token after the prompt gets.
             first = first.expand(*first.shape[:-2], len(prompts), 1).index_select(-2, owners)
             kwargs[name] = first + depths[:, None] - 1 if "position" in name else first
-        if prompts.seq2seq:  # Its keys and values are cached, so only its rows are counted.
+        if prompts.seq2seq:  # The encoder's keys and values are cached, so a stand-in will do.
             encoded = kwargs["encoder_outputs"]
             stand_in = encoded[0][:1, :1].expand(len(tokens), -1, -1)
             kwargs["encoder_outputs"] = type(encoded)(**{next(iter(encoded.keys())): stand_in})

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.search import BeamSearch
-from gen_plugins.hf.inputs.arguments import OverruleWarning
+from gen_plugins.hf.processor import OverruleWarning
 from gen_plugins.kernels.device import send
 from gen_plugins.kernels.device_moves import Family
 from gen_plugins.kernels.ranking import DeviceRanker

@@ -4,11 +4,10 @@ from typing import Any
 
 from transformers import DynamicCache, cache_utils
 
-from gen_plugins.hf.runners.seams import Seams
-from gen_plugins.hf.runners.temperature import has_temperature
-from gen_plugins.hf.runners.tree_attention import TreeLayer
-from gen_plugins.hf.runners.tree_latent import LatentLayer, latent_seams
-from gen_plugins.hf.runners.tree_state import HybridLayer, StateLayer, state_seams
+from gen_plugins.hf.layers.attention import Seams, TreeLayer
+from gen_plugins.hf.layers.latent import LatentLayer, latent_seams
+from gen_plugins.hf.layers.state import HybridLayer, StateLayer, state_seams
+from gen_plugins.hf.model import text_config
 from gen_plugins.runtime.self_check import Unsupported
 
 # The names in a config's `layer_types`.
@@ -19,11 +18,16 @@ _ATTENTION = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 def layer_kinds(model: Any) -> list[str]:
     """Each layer's kind, or nothing if the config lists none."""
-    return getattr(model.config.get_text_config(decoder=True), "layer_types", None) or []
+    return getattr(text_config(model), "layer_types", None) or []
 
 
 def is_latent(model: Any) -> bool:
-    return bool(getattr(model.config.get_text_config(decoder=True), "kv_lora_rank", None))
+    return bool(getattr(text_config(model), "kv_lora_rank", None))
+
+
+def has_temperature(model: Any) -> bool:
+    """Whether queries are scaled by their position, as in Llama 4 from 8,192 tokens on."""
+    return bool(getattr(text_config(model), "attn_temperature_tuning", 0))
 
 
 def is_plain_attention(model: Any) -> bool:
@@ -32,7 +36,7 @@ def is_plain_attention(model: Any) -> bool:
 
 
 def why_layers_miss_the_tree(model: Any) -> str | None:
-    kinds, config = layer_kinds(model), model.config.get_text_config(decoder=True)
+    kinds, config = layer_kinds(model), text_config(model)
     if not kinds and getattr(config, "attention_chunk_size", None):
         return "its config does not say which layers attend in chunks"
     unknown = sorted(set(kinds) - _KINDS)

@@ -2,8 +2,8 @@
 
 Every model that has them calls three functions of its own Python module, which a pass replaces.
 They lie above the choice of kernel, so flash-linear-attention, mamba_ssm and hub kernels run the
-prompt alone. The model's cache hands out a `State` in place of a tensor, and takes back the next.
-A model that does anything else with it fails the self-check.
+prompt alone. The model's cache hands out a `TreeState` in place of a tensor, and takes back the
+next. A model that does anything else with it fails the self-check.
 """
 
 import sys
@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 from transformers.cache_utils import LinearAttentionLayer
 
-from gen_plugins.hf.runners.seams import Seams
-from gen_plugins.hf.runners.tree_attention import TreeLayer, current_pass
+from gen_plugins.hf.layers.attention import Seams, TreeLayer, current_pass
 from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.runtime.self_check import Unsupported
 from gen_plugins.runtime.state.convolution import ConvolutionCache
 from gen_plugins.runtime.state.recurrence import RecurrenceCache
 
 
-class State(NamedTuple):
+class TreeState(NamedTuple):
     """One convolution's or recurrence's state."""
 
     prompts: Tensor  # [prompts, ...], as the stock cache held it.
@@ -48,7 +47,7 @@ class StateLayer(LinearAttentionLayer):
     def __init__(self, filled: Any) -> None:
         self.__dict__.update(filled.__dict__)
         self.conv_states, self.recurrent_states = (
-            {number: None if held is None else State(held) for number, held in table.items()}
+            {number: None if held is None else TreeState(held) for number, held in table.items()}
             for table in (filled.conv_states, filled.recurrent_states)
         )
 
@@ -70,8 +69,8 @@ class HybridLayer(TreeLayer, StateLayer):
         StateLayer.__init__(self, filled)
 
 
-def _ours(state: Any) -> State:
-    if not isinstance(state, State):
+def _ours(state: Any) -> TreeState:
+    if not isinstance(state, TreeState):
         raise Unsupported("a layer keeps a state in a way of its own")
     return state
 
@@ -92,7 +91,7 @@ def _convolve(
     out, nodes = nodes.convolve(
         tree, inputs, lambda span: tails[span.prompt], conv1d.weight[:, 0], conv1d.bias
     )
-    cache.update_conv_state(State(tails, nodes), layer_idx, state_idx)
+    cache.update_conv_state(TreeState(tails, nodes), layer_idx, state_idx)
     return (ACT2FN[activation](out) if activation else out).to(inputs.dtype)[:, :, None]
 
 
@@ -102,10 +101,10 @@ def _gated_delta(
     value: Tensor,
     g: Tensor,
     beta: Tensor,
-    initial_state: State,
+    initial_state: TreeState,
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
-) -> tuple[Tensor, State]:
+) -> tuple[Tensor, TreeState]:
     """Each tensor is [nodes, 1, heads, ...]."""
     if not use_qk_l2norm_in_kernel:
         raise Unsupported("its delta rule does not normalize its keys")
@@ -114,7 +113,7 @@ def _gated_delta(
     out, nodes = nodes.gated_delta(
         tree, query[:, 0], keys, values, g[:, 0], beta[:, 0], lambda span: states[span.prompt]
     )
-    return out.to(query.dtype).contiguous()[:, None], State(states, nodes)
+    return out.to(query.dtype).contiguous()[:, None], TreeState(states, nodes)
 
 
 def _mamba2(
@@ -130,11 +129,11 @@ def _mamba2(
     out, nodes = nodes.mamba2(
         tree, queries, keys, values, steps, rates, module.D, lambda span: states[span.prompt].mT
     )
-    cache.update_recurrent_state(State(states, nodes), module.layer_idx)
+    cache.update_recurrent_state(TreeState(states, nodes), module.layer_idx)
     return out.to(values.dtype, memory_format=torch.contiguous_format).flatten(1)[:, None]
 
 
-def _recurrence(state: State, keys: Tensor, values: Tensor) -> tuple[Tree, RecurrenceCache]:
+def _recurrence(state: TreeState, keys: Tensor, values: Tensor) -> tuple[Tree, RecurrenceCache]:
     heads, sizes = zip(keys.shape[1:], values.shape[1:], strict=True)
     return state.entered(lambda: RecurrenceCache.empty(heads, 0, sizes, device=keys.device))
 

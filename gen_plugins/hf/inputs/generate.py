@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from gen_plugins.hf.inputs.arguments import unwrapped
-from gen_plugins.hf.inputs.prompts import Prompts
+from gen_plugins.hf.inputs.prompts import PromptBatch
+from gen_plugins.hf.model import unwrapped
 
 Result = TypeVar("Result")
 
@@ -29,7 +29,7 @@ _PLAIN = {
 
 
 class _Finished(Exception):
-    """Carries a result out through a `generate` that would go on to read it as tokens."""
+    """Carries a result out of a model's own `generate`, which would read it as tokens."""
 
 
 def in_generate(
@@ -39,7 +39,7 @@ def in_generate(
     *args: Any,
     gradients: bool = False,
 ) -> Result:
-    """`work(model, prompts, *args)`, once `generate` and whatever wraps it have prepared both."""
+    """Call `work(model, prompts, *args)`, once `generate` has prepared the model and its inputs."""
     inner, hooks = unwrapped(model), ExitStack()
     is_stock = getattr(type(inner), "generate", None) is GenerationMixin.generate
 
@@ -53,7 +53,7 @@ def in_generate(
     ) -> Result:
         hooks.close()
         with torch.set_grad_enabled(gradients):
-            prompts = Prompts.of(model, input_ids, 1, generation_config, model_kwargs)
+            prompts = PromptBatch.of(model, input_ids, 1, generation_config, model_kwargs)
             result = work(model, prompts, *args)
         if is_stock:
             return result

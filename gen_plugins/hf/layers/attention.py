@@ -5,7 +5,9 @@ one copy of each prompt, and hand the model an empty stand-in. While a pass runs
 look-up of its attention function finds ours, which knows the layer by that stand-in.
 """
 
-from collections.abc import Callable, Container, Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from copy import copy
@@ -17,8 +19,6 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.cache_utils import DynamicLayer
 
-from gen_plugins.hf.runners.seams import Seams, redirected
-from gen_plugins.hf.runners.temperature import tempered
 from gen_plugins.kernels.attention.choice import attend
 from gen_plugins.kernels.attention.inputs import Layer, Tree
 from gen_plugins.runtime.graphs import MOST_PROMPTS
@@ -33,6 +33,9 @@ _IRRELEVANT = ("position_ids", "cache_position")
 # A cache layer's attention. It takes the model's attention module, the queries as [nodes, heads,
 # size], the tree, and options of `Layer`. It returns [nodes, heads, value size].
 Attention = Callable[..., Tensor]
+# A seam is a function of transformers that a pass replaces: a class or a Python module, and a name
+# in it. This maps each seam to our function.
+Seams = Mapping[tuple[Any, str], Callable[..., Any]]
 
 
 class TreePass:
@@ -57,7 +60,9 @@ class TreePass:
     ) -> None:
         self.tree_on, self.slot_count, self.seen_length = tree_on, slot_count, seen_length
         self._encoder_keys = encoder_keys
-        self._seams = seams or {}
+        self._has_other_layers = bool(seams)
+        look_up = {(AttentionInterface, "get_interface"): lambda *_, **__: self.attention}
+        self.seams: Seams = {**look_up, **(seams or {})}
         self._layers: dict[int, tuple[Tensor, Attention]] = {}  # By the id of the stand-in.
         self._unread: set[int] = set()
 
@@ -81,7 +86,7 @@ class TreePass:
         for name, option in options.items():
             if isinstance(option, Tensor) and name not in _APPLIED + _IRRELEVANT:
                 raise Unsupported(f"its attention takes {name}")
-        # Where transformers' sdpa takes a cap at all, it drops it.
+        # transformers' sdpa ignores a cap, so the tree must ignore it too.
         is_sdpa = getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa"
         ours = {
             "scale": options.get("scaling") or query.shape[3] ** -0.5,
@@ -104,23 +109,43 @@ class TreePass:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        look_up: Seams = {(AttentionInterface, "get_interface"): lambda *_, **__: self.attention}
+        """Replace the seams for a while. Other threads still get the stock functions."""
+        with _lock:
+            for seam in self.seams:
+                if not _users[seam]:
+                    _stock[seam] = getattr(*seam)
+                    setattr(*seam, _switch(seam, _stock[seam]))
+                _users[seam] += 1
         token = _running.set(self)
         try:
-            with redirected({**look_up, **self._seams}):
-                yield
+            yield
         finally:
             _running.reset(token)
+            with _lock:
+                for seam in self.seams:
+                    _users[seam] -= 1
+                    if not _users[seam]:
+                        setattr(*seam, _stock.pop(seam))
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with self.current():
             yield
-        if self._unread or not (self._layers or self._seams):
+        if self._unread or not (self._layers or self._has_other_layers):
             raise Unsupported("its attention is its own, not one of transformers' shared functions")
 
 
 _running: ContextVar[TreePass | None] = ContextVar("tree_pass", default=None)
+_lock = threading.Lock()
+_users: Counter[tuple[Any, str]] = Counter()  # How many passes, in all threads, need each seam.
+_stock: dict[tuple[Any, str], Callable[..., Any]] = {}
+
+
+def _switch(seam: tuple[Any, str], stock: Callable[..., Any]) -> Callable[..., Any]:
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        return (ran.seams.get(seam, stock) if (ran := _running.get()) else stock)(*args, **kwargs)
+
+    return switch
 
 
 def reenter_pass() -> Callable[[], AbstractContextManager[None]]:
@@ -170,8 +195,8 @@ class TreeLayer(DynamicLayer):
     def _attend_to(
         self, new: dict[str, Tensor], module: Any, queries: Tensor, tree: Tree, **options: Any
     ) -> Tensor:
-        seen = current_pass().seen_length
-        queries = tempered(module, queries, tree.depths, self.prompt_length, seen)
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            queries = _tempered(module, queries, tree.depths + self.prompt_length)
         options |= new | self._reach(options)
         return _attended(queries, self._nodes.beside(self.keys, self.values, **options), tree)
 
@@ -188,6 +213,13 @@ class TreeLayer(DynamicLayer):
     def get_mask_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
         """The model's mask is not read, so it is kept to one column."""
         return 1, self.get_seq_length()
+
+
+def _tempered(module: Any, queries: Tensor, lengths: Tensor) -> Tensor:
+    """Llama 4 scales all queries by the cache's length. Scale each by its own row's instead."""
+    counts = torch.nn.functional.pad(lengths, (0, 1), value=current_pass().seen_length + 1)
+    scales = (counts / module.floor_scale).floor().log1p() * module.attn_scale + 1
+    return (queries * (scales[:-1] / scales[-1])[:, None, None]).to(queries.dtype)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

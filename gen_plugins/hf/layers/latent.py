@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer
 
-from gen_plugins.hf.runners.seams import Seams
-from gen_plugins.hf.runners.tree_attention import TreeLayer, current_pass
+from gen_plugins.hf.layers.attention import Seams, TreeLayer, current_pass
 from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.runtime.state.latent import LatentCache
 
