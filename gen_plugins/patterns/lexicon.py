@@ -1,13 +1,12 @@
 """A tokenizer's tokens as bytes, and how an item's tokens are written inside a pattern.
 
-Escaping is a matter of tokens, not of catalogs: a token that holds a quote is written as the tokens
-that spell its escaped bytes. So it is worked out once for a tokenizer, and serves every trie.
+Inside a JSON string, a token that holds a quote is written as the tokens that spell its escaped
+bytes. That depends only on the tokenizer, so it is worked out once and serves every trie.
 """
 
 import json
 import re
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -19,6 +18,7 @@ from cachetools import LRUCache
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
 from gen_plugins.text import Detokenizer
+from gen_plugins.text.cache import PerTokenizer
 from gen_plugins.text.detokenizer import decoder_of
 from gen_plugins.text.window import Window
 
@@ -59,10 +59,7 @@ class Lexicon:
     @staticmethod
     def of(detokenizer: Detokenizer) -> "Lexicon":
         """The one lexicon of a detokenizer."""
-        with _making:
-            if detokenizer not in _lexicons:
-                _lexicons[detokenizer] = Lexicon(detokenizer)
-            return _lexicons[detokenizer]
+        return _lexicon_of(detokenizer)
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         """Caches what a pattern works out for this tokenizer. `make` runs if `key` is new."""
@@ -119,12 +116,11 @@ class Lexicon:
 
     @cached_property
     def _ordinary(self) -> dict[bytes, int]:
-        """The token for some bytes. Of two, the later wins: the earlier is a byte fallback."""
+        """Maps bytes to a token. If two have the same bytes, the lower id is a byte fallback."""
         return {piece: n for n, piece in enumerate(self.pieces) if n not in self.special}
 
 
-_lexicons: weakref.WeakKeyDictionary[Detokenizer, Lexicon] = weakref.WeakKeyDictionary()
-_making = threading.Lock()
+_lexicon_of = PerTokenizer(Lexicon)
 
 
 def _escape(found: re.Match[bytes]) -> bytes:

@@ -4,15 +4,18 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
-from itertools import islice
+from functools import cache
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from gen_plugins.errors import InputError, InputTypeError, parse_json
 from gen_plugins.patterns.grammar import MAX_SLOTS, placeholder, xgrammar
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan, Slot
+from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS, Budget
+from gen_plugins.patterns.schema.budget import OutOfTime as OutOfTime
+from gen_plugins.patterns.schema.document import APPLICATORS, MISSPELLING, Document, Keyword, Node
 from gen_plugins.patterns.schema.document import KEYWORD as KEYWORD
-from gen_plugins.patterns.schema.document import Document, Keyword, Node
 from gen_plugins.patterns.schema.shapes import Shape, misplaced
 from gen_plugins.patterns.schema.writer import Writer, unreached
 from gen_plugins.trie.trie import Trie
@@ -27,14 +30,16 @@ _OF_STRINGS = ("const", "enum", "format", "maxLength", "minLength", "pattern")
 # Where response formats and tool definitions keep their schema.
 _WRAPPERS = """response_format format json_schema schema function parameters input_schema
     inputSchema structured_outputs json""".split()
-_OF_SCHEMAS = ("properties", "items", "$ref", "allOf", "anyOf", "oneOf", "additionalProperties")
+_NAMING_KEY = re.compile(rf'"{KEYWORD}"|"{MISSPELLING}"\s*:\s*"')
 _MARKER = re.compile(r'(\\"|)slot-([0-9a-f]{20})-([0-9]+)-')  # In EBNF, after any opening quote.
 # The rule for a character of a string with a length bound, which lets control characters in.
 _COUNTED_CHARACTER = re.compile(r'(?m)^(\w*_characters\w* ::= \(\(\[\^)(?=\\"\\\\\\r\\n\])')
 _NO_CONTROLS = r"\1\\0-\\x1f"
 
 
-class _Field(NamedTuple):
+class _Marking(NamedTuple):
+    """What a marker stands for."""
+
     trie: Trie
     is_enum: bool
     array: int = 0  # From 1, if it is an entry of an array of distinct items.
@@ -44,7 +49,8 @@ class Marked:
     """A schema, rewritten so that each field that holds an item is a constant, its *marker*.
 
     `named` finds the trie that `x-trie` names. `listed` may make one of a large enum. With
-    `is_tag`, the schema is a structural tag, and each schema inside it is rewritten.
+    `is_tag`, the schema is a structural tag, and each schema inside it is rewritten. After
+    `seconds` of CPU time, it raises `OutOfTime`.
     """
 
     def __init__(
@@ -55,19 +61,21 @@ class Marked:
         listed: Callable[[list[str]], Trie | None] = lambda _: None,
         *,
         is_tag: bool = False,
+        seconds: float = MAX_REWRITE_SECONDS,
     ) -> None:
         self._lexicon, self._named, self._listed, self._is_tag = lexicon, named, listed, is_tag
         text = as_text(schema)
-        # The same for the same schema, so that its grammar is cached. No schema can hold its own.
+        # Markers hold the schema's hash, so no user's string can pass for one, and the same schema
+        # gives the same grammar, which is cached.
         self._prefix = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:20]
-        self._fields: list[_Field] = []
-        self._texts: dict[str, tuple[list[str], bool]] = {}
+        self._fields: list[_Marking] = []
+        self._texts = cache(self._first_texts)
         self._arrays = 0
         self.loose: list[Keyword] = []  # What is left to xgrammar, away from the catalog.
-        self._schema = parse(text)
+        self._schema = parse_json(text, "the schema")
         if not isinstance(self._schema, dict):
             raise InputTypeError(f"expected a JSON schema, which is an object, not {text!r:.60}")
-        document = Document(self._schema)
+        document = Document(self._schema, Budget(text, seconds))
         self._first_field = next(iter(document.fields), document.root)
         for field in document.fields:
             _check_field(field)
@@ -88,9 +96,10 @@ class Marked:
         self.has_items |= bool(self._fields)
 
     def _rewritten(self, document: Document, *, is_json: bool) -> dict[str, Any]:
-        writer = Writer(document, self, is_json=is_json)
+        document.link()
+        writer = Writer(document, self._texts, self._marker, is_json)
         schema = writer.write()
-        self.loose += writer.loose
+        self.loose += dict.fromkeys(writer.loose)
         return schema
 
     def _rewrite_tag(self, tag: Document) -> None:
@@ -99,7 +108,7 @@ class Marked:
             own = holder.keywords
             key = "json_schema" if "json_schema" in own else "schema"
             if id(own) not in inside and isinstance(own.get(key), dict):
-                document = Document(own[key], f"{holder.path}/{key}")
+                document = Document(own[key], tag.budget, f"{holder.path}/{key}")
                 inside.update(id(node.keywords) for node in document.nodes)
                 is_json = own.get("style", "json") == "json" and not own.get("excludes")
                 is_json &= own.get("type") != "qwen_xml_parameter"
@@ -109,16 +118,11 @@ class Marked:
             if id(field.keywords) not in inside:
                 raise unreached(field)
 
-    def texts(self, name: str) -> tuple[list[str], bool]:
-        """The texts of a trie's first items, and whether those are all of them."""
-        if name not in self._texts:
-            lexicon = self._lexicon()
-            items = [tokens for _, tokens in islice(self._named(name).items(), MAX_ITEMS_READ + 1)]
-            self._texts[name] = list(map(lexicon.text, items)), len(items) <= MAX_ITEMS_READ
-        return self._texts[name]
+    def _first_texts(self, name: str) -> tuple[list[str], bool]:
+        items = [tokens for _, tokens in islice(self._named(name).items(), MAX_ITEMS_READ + 1)]
+        return list(map(self._lexicon().text, items)), len(items) <= MAX_ITEMS_READ
 
-    def marker(self, shape: Shape, *, distinct: bool) -> tuple[dict[str, Any], int] | None:
-        """The schema that stands for the shape's trie, and its size. None if it has no trie."""
+    def _marker(self, shape: Shape, distinct: bool) -> tuple[dict[str, Any], int] | None:
         trie, values = None, shape.values or []
         if shape.trie is not None:
             trie = self._named(shape.trie)
@@ -127,7 +131,7 @@ class Marked:
         if trie is None:
             return None
         self._arrays += distinct
-        self._fields.append(_Field(trie, shape.trie is None, self._arrays * distinct))
+        self._fields.append(_Marking(trie, shape.trie is None, self._arrays * distinct))
         return {"const": f"slot-{self._prefix}-{len(self._fields) - 1}-"}, len(trie)
 
     def plan(self, **style: Any) -> tuple[Plan, list[Trie]]:
@@ -142,12 +146,8 @@ class Marked:
             field = self._fields[int(found[3])]
             tries.setdefault(id(field.trie), field.trie)
             # Tags that write arguments as XML leave a string unquoted.
-            slot = Slot(
-                list(tries).index(id(field.trie)),
-                bool(found[1]),
-                field.array > 0,
-                not field.is_enum,
-            )
+            index, is_quoted = list(tries).index(id(field.trie)), bool(found[1])
+            slot = Slot(index, is_quoted, field.array > 0, not field.is_enum)
             number = slots.setdefault((slot, field.array), len(slots))
             return f'{found[1]}" Token({placeholder(lexicon, number)}) "'
 
@@ -182,12 +182,24 @@ def as_text(schema: Any) -> str:
     if len(text) > MAX_LITERAL:
         unescaped = text.replace("\\\\", "_").replace('\\"', "_")
         if max(map(len, unescaped.split('"'))) > MAX_LITERAL:
-            _check_literals(parse(text))
+            _check_literals(text)
     return text
 
 
-def _check_literals(schema: Any) -> None:
-    for node in Document(schema).nodes if isinstance(schema, dict) else ():
+def names_a_trie(text: str) -> int:
+    """How many keys in a schema's JSON are `x-trie`, or a misspelling that `Marked` refuses."""
+    unescaped = re.sub(r"\\u([0-9a-fA-F]{4})", lambda found: chr(int(found[1], 16)), text)
+    return len(_NAMING_KEY.findall(unescaped))
+
+
+def needs_rewrite(text: str) -> bool:
+    """A quick test of a schema's JSON. If it is false, `Marked` would find nothing to do."""
+    return ('"enum"' in text and text.count(",") >= LARGE_ENUM - 1) or names_a_trie(text) > 0
+
+
+def _check_literals(text: str) -> None:
+    schema = parse_json(text, "the schema")
+    for node in Document(schema, Budget(text)).nodes if isinstance(schema, dict) else ():
         for name in _SPELLED_OUT:
             given = node.keywords.get(name)
             for value in given if isinstance(given, list | dict) and name != "const" else [given]:
@@ -208,10 +220,6 @@ def _dumped(schema: Any) -> str:
         raise InputError(f"the schema cannot be written as JSON: {error!s:.200}") from None
 
 
-def parse(text: str) -> Any:
-    return parse_json(text, "the schema")
-
-
 def _is_large_enum(node: Node) -> bool:
     return isinstance(values := node.keywords.get("enum"), list) and len(values) >= LARGE_ENUM
 
@@ -230,14 +238,9 @@ def _check_field(node: Node) -> None:
 
 def _check_unwrapped(document: Document) -> None:
     """Refuses a whole response format or tool definition, and says where its schema is."""
-    node, steps = document.root, ""
-    while node.keywords.keys().isdisjoint((*_OF_SCHEMAS, KEYWORD)):
-        keys = [key for key in _WRAPPERS if isinstance(node.keywords.get(key), dict)]
-        inner = [(key, n) for key in keys for n in document.child(node, key) if n.has_items]
-        if not inner:
-            break
-        steps, node = f'{steps}["{inner[0][0]}"]', inner[0][1]
-    if steps:
+    path = document.fields[0].path if document.fields else "#"
+    steps = "".join(f'["{key}"]' for key in takewhile(_WRAPPERS.__contains__, path.split("/")[1:]))
+    if steps and APPLICATORS.isdisjoint(document.root.keywords):
         raise InputError(
             f"this is a response format or a tool definition, not a schema: pass its {steps}"
         )

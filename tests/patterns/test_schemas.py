@@ -12,7 +12,17 @@ from gen_plugins.patterns import schemas
 from gen_plugins.patterns.schema import regexes
 from tests.oracles import refused
 from tests.patterns.engines import InTransformers, InVllm, tokenizer, tries
-from tests.patterns.schemas import ITEM, NULL, OTHER, an_array, an_object, attacks, generate, oracle
+from tests.patterns.schemas import (
+    ITEM,
+    NULL,
+    OTHER,
+    an_array,
+    an_object,
+    attacks,
+    dump,
+    generate,
+    oracle,
+)
 
 pytestmark = pytest.mark.engine
 
@@ -138,6 +148,24 @@ ENFORCED = {
         ['{"b": "saw", "c": "awl", "d": "rake"}'],
         ['{"b": "zz"}', '{"c": "zz"}', '{"d": "saw"}'],
     ),
+    "ids of draft 4": (
+        an_object(a={"$ref": "#item"}, b={"$ref": "other"})
+        | {"$schema": "http://json-schema.org/draft-04/schema#", "id": "https://example.com/order"}
+        | {"definitions": {"p": ITEM | {"id": "#item"}, "q": OTHER | {"id": "other"}}},
+        ['{"a": "saw", "b": "rake"}'],
+        ['{"a": "zz"}', '{"b": "zz"}'],
+    ),
+    "a reference to a dynamic anchor": (
+        an_object(a={"$ref": "#item"}) | {"$defs": {"P": ITEM | {"$dynamicAnchor": "item"}}},
+        ['{"a": "saw"}'],
+        ['{"a": "zz"}'],
+    ),
+    "a pointer from inside an $id": (
+        an_object(a={"$ref": "inner"})
+        | {"$defs": {"P": ITEM, "I": an_array(P) | {"$id": "inner", "$defs": {"P": OTHER}}}},
+        ['{"a": ["rake"]}'],
+        ['{"a": ["saw"]}'],
+    ),
     "a tuple of draft 7": (
         {"$schema": "http://json-schema.org/draft-07/schema#"}
         | an_array([ITEM, INTEGER], additionalItems=OTHER),
@@ -197,7 +225,7 @@ def test_what_cannot_bear_on_a_catalog_field_is_left_alone(masks_of):
     loose = an_object(
         s={"type": "string", "pattern": "^(?!x).$", "not": {"const": "y"}},
         n={"oneOf": [INTEGER, {"type": "number"}]},
-        e={"$ref": "other.json#/e"},
+        e={"type": "string", "ref": "Name", "x-meta": {"$ref": "other.json"}},
         o={"type": "object", "if": A, "then": B, "required": True},
     )
     noted = ITEM | {"deprecated": True, "examples": ["zz"], "x-order": 1, "readOnly": False}
@@ -229,7 +257,8 @@ SHORT = STRING | {"pattern": "^a+$", "maxLength": 2}
         ({"anyOf": [ITEM, SHORT]}, "maxLength at #/anyOf/1"),
         ({"anyOf": [BOTH, an_object(a=SHORT)]}, "maxLength at #/anyOf/1/properties/a"),
         ({"anyOf": [ITEM, {"$ref": "other.json"}]}, "$ref at #/anyOf/1"),
-        ({"anyOf": [ITEM, {"$dynamicRef": "#x"}]}, "$dynamicRef at #/anyOf/1"),
+        ({"anyOf": [ITEM, {"extends": {}}]}, "extends at #/anyOf/1"),
+        (an_object(a=ITEM, b={"pattern": "[" * 10_001}), "is over 10,000 characters long"),
         ({"patternProperties": {"^a": ITEM, "b$": STRING}}, "patternProperties at #"),
         ({"propertyNames": ITEM, "minProperties": 2}, "minProperties at #"),
         (BOTH | {"propertys": {"c": ITEM}}, "x-trie at #/propertys/c stands where no answer"),
@@ -256,6 +285,80 @@ SHORT = STRING | {"pattern": "^a+$", "maxLength": 2}
 def test_a_refusal_names_the_keyword_and_its_path(masks_of, schema, message):
     with refused(re.escape(message), (ValueError, TypeError)):
         masks_of(schema)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        *({"$ref": to} for to in ("$defs/P", "#$defs/P", "#P", "P", "#/$defs", "a.json#/$defs/P")),
+        *({"$ref": to} for to in ("#/$defs/P/type", "#/required/x", "http://[", "#old", 7)),
+        *({key: "#/$defs/P"} for key in ("$dynamicRef", "$recursiveRef", "$Ref", "$refs", "ref")),
+    ],
+    ids=json.dumps,
+)
+def test_a_reference_that_we_cannot_follow_is_refused_anywhere(masks_of, field):
+    defined = {"$defs": {"P": ITEM | {"id": "#old"}}}
+    for place, schema in ("b", field), ("b/then/items", {"if": {}, "then": an_array(field)}):
+        with refused(
+            re.escape(f"{next(iter(field))} at #/properties/{place} "), (ValueError, TypeError)
+        ):
+            masks_of(an_object(a=P, b=schema) | defined)
+
+
+@pytest.mark.parametrize("key", ["x_trie", "xTrie", "X-Trie", "x-tries", "trie", "x\u2011trie"])
+def test_a_misspelled_keyword_is_refused(key):
+    for schema in an_object(a={key: "p"}), an_object(a={key: "p"}, b=ITEM):
+        assert schemas.needs_rewrite(json.dumps(schema))
+        with refused(f"{key} at #/properties/a: did you mean x-trie"):
+            InTransformers(schema)
+    assert not schemas.needs_rewrite(json.dumps(an_object(key, **{key: STRING})))
+    assert InTransformers(an_object(**{key: ITEM})).takes(dump({key: "saw"}))
+
+
+def many(count, make):
+    return {f"f{n}": make(n) for n in range(count)}
+
+
+CROSSED = {c: {"anyOf": [{"pattern": f"^i|{c}{n}"} for n in range(20)]} for c in "AB"}
+DOUBLING = many(40, lambda n: {"anyOf": [{"$ref": f"#/$defs/f{n + 1}"} for _ in "ab"]})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        an_object(**many(20, lambda _: {"allOf": [P, *({"$ref": f"#/$defs/{c}"} for c in "AB")]}))
+        | {"$defs": CROSSED | {"P": ITEM}},
+        {"$ref": "#/$defs/f0", "$defs": DOUBLING | {"f40": ITEM}},
+        an_array(ITEM, prefixItems=[True] * 20_000),
+    ],
+    ids=["crossed patterns", "doubling unions", "a long tuple"],
+)
+def test_rewriting_stops_at_its_budget(schema):
+    trie = Trie.from_strings([f"item {n}" for n in range(9000)], tokenizer())
+    with refused("too intricate: rewriting it would take over 2"):
+        Pattern.json(schema, tokenizer(), tries={"p": trie})
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        an_object(a=ITEM, **many(20, lambda n: STRING | {"pattern": f"^.{{1,99}}{n}$"})),
+        an_object(a=ITEM, b={"pattern": "^[0-9]{1,10000}$"}),
+        an_object(a=ITEM, **many(1500, lambda _: NULL)),
+        an_object(a=ITEM, **many(300, lambda _: NULL)) | {"maxProperties": 150},
+        an_object(a=ITEM, **many(6, lambda n: {"const": str(n) * 60_000})),
+    ],
+    ids=["patterns", "a long repeat", "optional keys", "counted keys", "long constants"],
+)
+def test_a_schema_that_xgrammar_would_take_long_over_is_refused(schema):
+    with refused("too intricate: compiling it would take over 10 s"):
+        InTransformers(schema)
+
+
+def test_a_wide_open_object_fits_the_budget_and_keeps_its_keys_apart():
+    schema = an_object(**{f"{n} of many": ITEM for n in range(120)})
+    masks = InTransformers(schema | {"additionalProperties": True})
+    assert masks.takes('{"7 of many": "saw", "x": 1}') and not masks.takes('{"7 of many": "zz"}')
 
 
 def test_a_long_description_is_not_limited(masks_of):

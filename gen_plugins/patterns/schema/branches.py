@@ -1,4 +1,8 @@
-"""Multiplies out references, unions and conditions, so that what is left is a flat union."""
+"""Multiplies out references, unions and conditions, so that what is left is a flat union.
+
+`{"allOf": [A], "anyOf": [B, C]}` has two *branches*: A with B, and A with C. A branch is a tuple of
+nodes, and a value passes it by satisfying the plain keywords of each, such as `type` or `maximum`.
+"""
 
 from collections.abc import Iterator
 from itertools import product
@@ -11,14 +15,14 @@ from gen_plugins.patterns.schema.keywords import Nodes
 MAX_BRANCHES, MAX_PLAIN_BRANCHES = 512, 32
 MAX_EXCLUSIVE = 128  # A longer `oneOf` is read as `anyOf`, as each pair would be compared.
 
-_NEVER_ENFORCED = ("$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy")
+_NEVER_ENFORCED = ("extends", "disallow", "divisibleBy")  # Of draft 3.
 _DEPENDENCIES = ("dependentRequired", "dependentSchemas", "dependencies")
-# The keywords that make a subschema anything but one branch of itself alone.
+# A subschema with none of these keywords is already one branch.
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "nullable", *_DEPENDENCIES}
 _IN_PLACE |= {"unevaluatedItems", "unevaluatedProperties", *_NEVER_ENFORCED}
 _NULL = Node({"type": "null"})
 
-Union = list[Nodes]  # A value must satisfy the nodes' own keywords in at least one branch.
+Union = list[Nodes]  # A value must pass at least one of the branches.
 
 
 def gap(keyword: Keyword) -> Node:
@@ -43,11 +47,12 @@ class Branches:
         self._known: dict[tuple[Node, bool], Union] = {}
 
     def of(self, nodes: Nodes, strict: bool) -> Union:
+        """The branches of a value that must satisfy all of `nodes`."""
         if all(_IN_PLACE.isdisjoint(node.keywords) for node in nodes):
             return [tuple(dict.fromkeys(nodes))]
         union: Union = [()]
         for node in nodes:
-            union = _both(union, self._of(node, strict), Keyword(node, "anyOf"), strict)
+            union = self._both(union, self._of(node, strict), Keyword(node, "anyOf"), strict)
         return union
 
     def _of(self, node: Node, strict: bool) -> Union:
@@ -55,7 +60,7 @@ class Branches:
             self._known[node, strict] = []  # A reference back to here adds no value.
             union: Union = [()]
             for name, factor in self._factors(node, strict):
-                union = _both(union, factor, Keyword(node, name), strict)
+                union = self._both(union, factor, Keyword(node, name), strict)
             union = self._with_unevaluated(node, union)
             # With a type beside it, `nullable` adds to that. Without, it wraps a reference.
             if node.keywords.get("nullable") is True and "type" not in node.keywords:
@@ -63,14 +68,19 @@ class Branches:
             self._known[node, strict] = union
         return self._known[node, strict]
 
+    def _both(self, first: Union, second: Union, keyword: Keyword, strict: bool) -> Union:
+        """The product of two unions. If it would be too large, `keyword` is left unenforced."""
+        self._document.budget.spend()
+        most = MAX_BRANCHES if strict else MAX_PLAIN_BRANCHES
+        if len(first) * len(second) > max(most, len(first), len(second)):
+            second = [(gap(keyword),)]
+        both = (tuple(dict.fromkeys(one + other)) for one, other in product(first, second))
+        return list(dict.fromkeys(both))
+
     def _factors(self, node: Node, strict: bool) -> Iterator[tuple[str, Union]]:
         """The unions that must all hold, by keyword. Their order is that of an object's keys."""
         document, own = self._document, node.keywords
-        inherited: list[tuple[str, Union]] = []
-        if own.get("$ref") is not None:
-            target = document.target(node)
-            unknown: Union = [(gap(Keyword(node, "$ref")),)]
-            inherited.append(("$ref", unknown if target is None else self._of(target, strict)))
+        inherited = [("$ref", self._of(node.target, strict))] if node.target else []
         inherited += [("allOf", self._of(e, strict)) for e in document.children(node, "allOf")]
         for name, union in inherited:
             is_nullable = own.get("nullable") is True and "type" in own
@@ -92,6 +102,7 @@ class Branches:
         is_exclusive = strict and keyword.name == "oneOf" and len(options) <= MAX_EXCLUSIVE
         rivals = [exclusion(keyword, (option,)) for option in options] if is_exclusive else []
         for place, option in enumerate(options):
+            self._document.budget.spend()
             for branch in self._of(option, strict):
                 yield (*branch, *rivals[:place], *rivals[place + 1 :])
 
@@ -135,11 +146,3 @@ def _other_keys(origin: Keyword, branch: Nodes, rest: Node) -> Nodes:
         for name in ("properties", "patternProperties")
     }
     return (Node(evaluated | {"additionalProperties": rest}, origin=origin),)
-
-
-def _both(first: Union, second: Union, keyword: Keyword, strict: bool) -> Union:
-    most = MAX_BRANCHES if strict else MAX_PLAIN_BRANCHES
-    if len(first) * len(second) > max(most, len(first), len(second)):
-        second = [(gap(keyword),)]
-    both = (tuple(dict.fromkeys(one + other)) for one, other in product(first, second))
-    return list(dict.fromkeys(both))

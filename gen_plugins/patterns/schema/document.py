@@ -1,20 +1,32 @@
 """A JSON schema as a graph of subschemas, each of which knows its path."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urldefrag, urljoin
 
-from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.errors import InputError, InputTypeError, require
+from gen_plugins.patterns.schema.budget import Budget
 
 KEYWORD = "x-trie"
+MISSPELLING = r"(?i:\W?(?:x[\W_]?(?:tries?|tire|trei)|trie)\W?)"
 MAX_SCHEMA_DEPTH = 128
 
-_DEFINITIONS = ("$defs", "definitions")
+_DEFINITIONS = ("$defs", "definitions", "components")  # The last is OpenAPI's.
 # Keywords whose keys are the user's names, and keywords that hold values rather than schemas.
-_MAPS = (*_DEFINITIONS, "properties", "patternProperties", "dependentSchemas", "dependencies")
-_DATA = ("const", "default", "enum", "example", "examples", "dependentRequired")
+_OF_KEYS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
+_MAPS = (*_OF_KEYS, "$defs", "definitions", "schemas")
+_DATA = ("const", "default", "enum", "example", "examples", "dependentRequired", "discriminator")
+# Keywords whose subschemas apply to the value, or to a part of it.
+APPLICATORS = {*_OF_KEYS} | set(
+    """allOf anyOf oneOf not if then else extends items prefixItems additionalItems contains
+    unevaluatedItems additionalProperties unevaluatedProperties propertyNames $ref""".split()
+)
+# Any other keyword that begins with $ could be a reference that we would not follow.
+_CORE = "$ref $defs $id $anchor $dynamicAnchor $recursiveAnchor $schema $vocabulary $comment"
 
 
 @dataclass(eq=False)
@@ -22,10 +34,11 @@ class Node:
     """One subschema. Those that we make ourselves have an `origin`, and may hold other nodes."""
 
     keywords: dict[str, Any]
-    path: str = "#"  # A JSON pointer.
-    resource: "Node | None" = None  # The nearest subschema with an `$id`, or the root.
+    path: str = "#"  # A JSON pointer, for errors. A long one is cut.
+    parent: "Node | None" = None
     is_definition: bool = False  # It lies under `$defs`, so it need not be used.
-    has_items: bool = False  # It holds or refers to a catalog field.
+    has_items: bool = False  # It is, holds or refers to a catalog field.
+    target: "Node | None" = None  # What its `$ref` points at.
     origin: "Keyword | None" = None  # The user's keyword that it helps to enforce.
     excludes: "tuple[Node, ...] | None" = None  # A value must fail at least one of these.
 
@@ -37,6 +50,10 @@ class Node:
             raise InputTypeError(f"{Keyword(self, keyword)} cannot be {value!r:.60}")
         return value
 
+    def lineage(self) -> list["Node"]:
+        """The nodes from the root down to this one."""
+        return [*(self.parent.lineage() if self.parent else ()), self]
+
 
 class Keyword(NamedTuple):
     """A keyword in its place, as an error names it."""
@@ -45,44 +62,29 @@ class Keyword(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"{self.name} at {self.node.path:.300}"
+        return f"{self.name:.60} at {self.node.path}"
 
 
 ANYTHING, NOTHING = Node({}), Node({"enum": []})
 
 
 class Document:
-    """Finds every subschema, follows references, and marks what leads to a catalog field."""
+    """Every subschema of a schema. `fields` are the catalog fields: those that have `x-trie`."""
 
-    def __init__(self, schema: dict[str, Any], path: str = "#") -> None:
+    def __init__(self, schema: dict[str, Any], budget: Budget, path: str = "#") -> None:
+        self.budget = budget
         self.nodes: list[Node] = []
-        self._by_identity: dict[int, Node] = {}
-        self._by_uri: dict[str, Node] = {}
-        self._uris: dict[Node | None, str] = {None: ""}
-        self._users: dict[Node, list[Node]] = defaultdict(list)
-        self.root = self._add(schema, path, None, False, 0)
-        self._targets: dict[Node, Node | None] = {}
-        for node in self.nodes:  # The list grows if a reference points into data.
-            if isinstance(reference := node.keywords.get("$ref"), str):
-                self._targets[node] = target = self._find(node, reference)
-                if target is not None:
-                    self._users[target].append(node)
+        self._by_identity: dict[int, Node] = {id(True): ANYTHING, id(False): NOTHING}
+        self._inner: dict[int, list[Any]] = defaultdict(list)  # The subschemas of each, as JSON.
+        self._uses: dict[Node, list[Node]] = defaultdict(list)  # Those that apply where it does.
+        self.root = self._add(Node(schema, path), 0)
         self.fields = [node for node in self.nodes if KEYWORD in node.keywords]
-        pending = list(self.fields)
-        while pending:
-            if not (node := pending.pop()).has_items:
-                node.has_items = True
-                pending += self._users[node]
 
     def node(self, value: Any, holder: Node, keyword: str) -> Node:
         """The node of `value`, which stands where `holder` needs a schema under `keyword`."""
-        if isinstance(value, Node):
-            return value
-        if isinstance(value, bool):
-            return ANYTHING if value else NOTHING
-        if id(value) not in self._by_identity:
+        if (node := value if isinstance(value, Node) else self._by_identity.get(id(value))) is None:
             raise InputTypeError(f"{Keyword(holder, keyword)} needs a schema, not {value!r:.60}")
-        return self._by_identity[id(value)]
+        return node
 
     def child(self, holder: Node, keyword: str) -> tuple[Node, ...]:
         """The one subschema under a keyword, or none."""
@@ -91,53 +93,99 @@ class Document:
 
     def children(self, holder: Node, keyword: str) -> list[Node]:
         """The subschemas under a keyword that lists them."""
+        self.budget.spend()
         return [self.node(each, holder, keyword) for each in holder.get(keyword, list, ())]
 
-    def target(self, node: Node) -> Node | None:
-        """What a node's `$ref` points at. None if that lies in another document."""
-        reference = node.get("$ref", str, "")
-        if (target := self._targets.get(node)) is None and reference.startswith("#/"):
-            raise InputError(f"{Keyword(node, '$ref')} points at nothing: {reference!r:.200}")
-        return target
+    def link(self) -> None:
+        """Sets `target` and `has_items` on each node that is used.
 
-    def _add(
-        self, keywords: dict[str, Any], path: str, above: Node | None, defined: bool, depth: int
-    ) -> Node:
-        node = Node(keywords, path, above and above.resource, defined)
+        A reference that we cannot follow is refused wherever it stands, since it may have been
+        meant for a catalog field.
+        """
+        users = defaultdict(list)
+        for node in _reached([self.root], self._uses):
+            for key, value in node.keywords.items():
+                is_unknown = key.startswith("$") and key not in _CORE.split()
+                if is_unknown or (key.lower() == "ref" and "#" in str(value)):
+                    raise InputError(
+                        f"{Keyword(node, key)} cannot be enforced in a schema with {KEYWORD}. "
+                        "For a reference, write $ref"
+                    )
+            if node.get("$ref", str) is not None:
+                node.target = self._target(node)
+                self._uses[node].append(node.target)
+            for used in self._uses[node]:
+                users[used].append(node)
+        for node in _reached(self.fields, users):
+            node.has_items = True
+
+    def _add(self, node: Node, depth: int) -> Node:
+        self.budget.spend()
         self.nodes.append(node)
-        self._by_identity[id(keywords)] = node
-        uri, anchor = _resolved(self._uris[node.resource], keywords.get("$id"))
-        if above is None or uri != self._uris[node.resource]:
-            node.resource, self._uris[node] = node, uri
-            self._by_uri.setdefault(uri, node)
-        if anchor := keywords.get("$anchor", anchor):
-            self._by_uri.setdefault(f"{uri}#{anchor}", node)
-        for key, value in keywords.items():
+        self._by_identity[id(node.keywords)] = node
+        for key, value in node.keywords.items():
+            if isinstance(value, str) and key != KEYWORD and re.fullmatch(MISSPELLING, key):
+                raise InputError(f"unknown keyword {Keyword(node, key)}: did you mean {KEYWORD}?")
             if key in _DATA or not isinstance(value, dict | list):
                 continue
-            named = value.items() if key in _MAPS and isinstance(value, dict) else None
-            inner = [(f"{key}/{_escaped(n)}", v) for n, v in named] if named is not None else None
-            is_definition = key in (*_DEFINITIONS, "components")  # The last is OpenAPI's.
-            for step, each in [(_escaped(key), value)] if inner is None else inner:
-                for found, at, level in _objects(each, f"{path}/{step}", depth + 1):
-                    child = self._add(found, at, node, defined or is_definition, level)
-                    self._users[child] += [] if is_definition else [node]
+            places = {_escaped(key): value}
+            if key in _MAPS and isinstance(value, dict):
+                places = {f"{key}/{_escaped(name)}": each for name, each in value.items()}
+            for step, each in places.items():
+                for found, path, level in _objects(each, f"{node.path}/{step}"[:300], depth + 1):
+                    child = Node(found, path, node, node.is_definition or key in _DEFINITIONS)
+                    self._add(child, level)
+                    self._inner[id(node.keywords)].append(found)
+                    if key in APPLICATORS:
+                        self._uses[node].append(child)
         return node
 
-    def _find(self, node: Node, reference: str) -> Node | None:
-        uri, fragment = _resolved(self._uris[node.resource], reference)
-        if fragment and not fragment.startswith("/"):
-            return self._by_uri.get(f"{uri}#{fragment}")
+    def _target(self, node: Node) -> Node:
+        self.budget.spend()
+        require("referencing", "xgrammar")  # Here, since errors are swallowed below.
+        reference, lineage = node.keywords["$ref"], node.lineage()
         # Generators often give a definition an `$id`, and still point from the root.
-        starts = self._by_uri.get(uri), self.root if reference.startswith("#") else None
-        for start in filter(None, starts):
-            for pointer in unquote(fragment), fragment:
-                found = _follow(start.keywords, pointer)
-                if isinstance(found, dict) and id(found) not in self._by_identity:
-                    return self._add(found, start.path + pointer, start, True, 0)
-                if isinstance(found, dict | bool):
-                    return self.node(found, node, "$ref")
-        return None
+        for scopes in lineage, lineage[:1]:
+            # On a malformed schema or pointer, `referencing` raises errors of many types.
+            with suppress(Exception):
+                dialect, resolver = self._references
+                for scope in scopes:
+                    resolver = resolver.in_subresource(dialect.create_resource(scope.keywords))
+                return self._by_identity[id(resolver.lookup(reference).contents)]
+        raise InputError(
+            f"{Keyword(node, '$ref')} points at nothing in this schema: {reference!r:.200}"
+        )
+
+    @cached_property
+    def _references(self) -> tuple[Any, Any]:
+        """A dialect and a resolver. Few schemas name their draft, so the dialect takes all."""
+        referencing = require("referencing", "xgrammar")
+        id_key = "id" if "draft-04" in str(self.root.keywords.get("$schema")) else "$id"
+
+        def anchors_in(dialect: Any, own: dict[str, Any]) -> list[Any]:
+            in_id = str(own.get(id_key)).partition("#")[2]
+            names = own.get("$anchor"), own.get("$dynamicAnchor"), in_id
+            return [referencing.Anchor(n, dialect.create_resource(own)) for n in names if n]
+
+        dialect = referencing.Specification(
+            name="any draft",
+            id_of=lambda own: str(own.get(id_key, "")).partition("#")[0] or None,
+            subresources_of=lambda own: self._inner[id(own)],
+            anchors_in=anchors_in,
+            maybe_in_subresource=lambda segments, resolver, subresource: resolver,
+        )
+        root = dialect.create_resource(self.root.keywords)
+        return dialect, referencing.Registry().with_resource("", root).crawl().resolver()
+
+
+def _reached(starts: Iterable[Node], edges: dict[Node, list[Node]]) -> Iterator[Node]:
+    """Each node that the edges lead to, once. A node's edges are read after it is yielded."""
+    pending, seen = list(starts), set()
+    for node in pending:
+        if node not in seen:
+            seen.add(node)
+            yield node
+            pending += edges[node]
 
 
 def _objects(value: Any, path: str, depth: int) -> Iterator[tuple[dict[str, Any], str, int]]:
@@ -148,28 +196,6 @@ def _objects(value: Any, path: str, depth: int) -> Iterator[tuple[dict[str, Any]
         yield value, path, depth
     for place, each in enumerate(value if isinstance(value, list) else ()):
         yield from _objects(each, f"{path}/{place}", depth + 1)
-
-
-def _resolved(base: str, reference: Any) -> tuple[str, str]:
-    """The URI and the fragment that a reference names."""
-    if not isinstance(reference, str):
-        return base, ""
-    if reference.startswith("#"):
-        return base, reference[1:]
-    try:
-        uri, fragment = urldefrag(urljoin(base, reference))
-    except ValueError:
-        return reference, ""
-    return uri, fragment
-
-
-def _follow(value: Any, pointer: str) -> Any:
-    for step in pointer.split("/")[1:]:
-        if isinstance(value, list):
-            value = {str(place): each for place, each in enumerate(value)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def _escaped(key: str) -> str:

@@ -42,7 +42,7 @@ def type_of(value: Any) -> str:
 
 
 def identity(value: Any) -> Any:
-    """A hashable stand-in for a JSON value. Values of one type are equal if theirs are."""
+    """A hashable stand-in for a JSON value. It tells apart the values of one JSON type."""
     return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value
 
 
@@ -77,14 +77,9 @@ def literals(node: Node) -> list[list[Any]]:
     return const + [each.get("enum", list) for each in holders((node,), "enum")]
 
 
-def are_bounded(nodes: Nodes) -> bool:
-    """Whether there is a bound of any kind. Most subschemas have none."""
-    return not all(_BOUNDS.isdisjoint(node.keywords) for node in nodes)
-
-
 def bounds(nodes: Nodes, kind: str) -> tuple[float, float]:
     """The least and the greatest size of a value, or for a number, the value itself."""
-    if not are_bounded(nodes):
+    if all(_BOUNDS.isdisjoint(node.keywords) for node in nodes):  # A shortcut, for most.
         return 0 if kind in SIZES else -math.inf, math.inf
     if kind in SIZES:
         lows, highs = (
@@ -121,7 +116,7 @@ def _whole(bound: float, rounded: Any) -> float:
 
 
 def required(nodes: Nodes) -> list[str]:
-    """Draft 3's `"required": true`, which stands on the property itself, counts for nothing."""
+    """The keys that an object must have. Draft 3's `"required": true` is ignored."""
     lists = (node.keywords.get("required") for node in nodes)
     names = (name for each in lists if isinstance(each, list) for name in each)
     return list(dict.fromkeys(name for name in names if isinstance(name, str)))
@@ -139,14 +134,15 @@ def tags(document: Document, nodes: Nodes) -> dict[str, set[Any]]:
     for node in nodes:
         for name, value in node.get("properties", dict, {}).items():
             member = document.node(value, node, "properties")
-            member = document.target(member) or member
+            member = member.target or member
             for values in () if member.keywords.get("nullable") else literals(member):
                 found[name] = set(map(identity, values))
     return found
 
 
-def has_match(keyword: Keyword, pattern: str, text: str) -> bool:
-    if (search := regexes.searcher(pattern)) is None:
+def has_match(document: Document, keyword: Keyword, pattern: str, text: str) -> bool:
+    document.budget.spend()
+    if len(text) > regexes.MAX_MATCHED or (search := regexes.searcher(pattern)) is None:
         raise UndecidedError(keyword)
     return search(text)
 
@@ -158,7 +154,7 @@ def property_schemas(document: Document, nodes: Nodes, name: str) -> Nodes:
         declared, keyword = node.get("properties", dict, {}), Keyword(node, "patternProperties")
         own = [document.node(declared[name], node, "properties")] if name in declared else []
         for pattern, value in node.get(keyword.name, dict, {}).items():
-            if has_match(keyword, pattern, name):
+            if has_match(document, keyword, pattern, name):
                 own.append(document.node(value, *keyword))
         found += own or document.child(node, "additionalProperties")
     return tuple(dict.fromkeys(found))

@@ -7,11 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby, pairwise
 
-from gen_plugins.errors import require
+from gen_plugins.errors import InputError, require
+
+MAX_PATTERN, MAX_MATCHED = 10_000, 4096  # The characters of a pattern, and of a text that we test.
 
 _ESCAPED_CODE = r"\\u\{([0-9a-fA-F]{1,6})\}|\\u([0-9a-fA-F]{4})|\\x([0-9a-fA-F]{2})"
 _TOKEN = re.compile(
-    rf"\[(?:[^\]\\]|\\.)*+\]|{_ESCAPED_CODE}|\\[pP]\{{\w*\}}|\\c[A-Za-z]|\\.|\(\?<?[=!]|\)\?\??|.",
+    rf"\[(?:[^\]\\]|\\.)*+\]|{_ESCAPED_CODE}|\\[pP]\{{\w*\}}|\\c[A-Za-z]|\\.|"
+    r"\(\?<?[=!]|\)\?\??|\{[0-9]+,?[0-9]*\}|.",
     re.S,
 )
 _LOOKS_AROUND = ("(?=", "(?!", "(?<=", "(?<!", r"\b", r"\B")
@@ -19,7 +22,7 @@ _UNSAFE = ['"', "\\", *map(chr, range(32))]  # A JSON string cannot hold these u
 _NOT_UNSAFE = r'[^\x00-\x1f\\"'
 _NEGATED = {".": "]", r"\D": r"\d]", r"\S": r"\s]", r"\W": r"\w]"}
 _END = 0x110000
-_LONGEST_SHARED_START = 64  # That an extra key may have in common with a named one.
+SCAN_SECONDS = 0.025  # For xgrammar to try 50,000 tokens where a pattern takes nearly any text.
 
 
 @lru_cache(256)
@@ -50,14 +53,17 @@ def for_json(pattern: str) -> str:
     return "".join(map(_safe, _tokens(pattern)))
 
 
-def other_than(names: Iterable[str], depth: int = 0) -> str:
-    """A pattern for the keys, written without escapes, that are none of `names`."""
+def other_than(names: Iterable[str], depth: int) -> str:
+    """A pattern for keys without escapes that are none of `names`.
+
+    Such a key may share up to `depth` first characters with a name.
+    """
     ordered = sorted({name for name in names if not set(name).intersection(_UNSAFE)})
     options, heads = [], ""
     for head, group in groupby(filter(None, ordered), lambda name: name[0]):
         heads += head
-        if depth < _LONGEST_SHARED_START:
-            options.append(_literal(ord(head)) + other_than((n[1:] for n in group), depth + 1))
+        if depth:
+            options.append(_literal(ord(head)) + other_than((n[1:] for n in group), depth - 1))
     options.append(_class(lambda character: character not in heads, heads) + _safe(".") + "*")
     return f"(?:{'|'.join(options)}{'' if '' in ordered else '|'})"
 
@@ -73,7 +79,29 @@ def are_disjoint(one: str, other: str) -> bool:
     return False
 
 
+def compile_seconds(pattern: str) -> float:
+    """Estimates xgrammar's time, which goes to the positions where much text matches."""
+    groups = [[0.0]]  # For each open group, the cost of each of its parts.
+    for token in _tokens(pattern):
+        if token[0] == "(":
+            groups.append([0.0])
+        elif token[0] == ")" and len(groups) > 1:
+            inner = sum(groups.pop())
+            groups[-1].append(inner)
+        elif token[0] == "{" and (counts := re.findall("[0-9]+", token)):
+            once, count = groups[-1][-1], max(int(counts[-1][:9]), 1)
+            # A long repeat needs no more scans than one of 128, but reading it is quadratic.
+            groups[-1][-1] = max(once * min(count, 128), 2e-6 * count**2)
+        else:
+            matches = _matcher(token) or token.startswith  # Python cannot read "*", for one.
+            share = sum(bool(matches(each)) for each in "   etaoi") / 8  # Of ordinary text.
+            groups[-1].append(5e-4 + SCAN_SECONDS * share**2)
+    return sum(map(sum, groups))
+
+
 def _tokens(pattern: str) -> list[str]:
+    if len(pattern) > MAX_PATTERN:
+        raise InputError(f"the pattern {pattern!r:.60} is over {MAX_PATTERN:,} characters long")
     return [found[0] for found in _TOKEN.finditer(pattern)]
 
 
@@ -87,13 +115,13 @@ def _fixed_ends(pattern: str) -> tuple[list[str], list[str]]:
 
     def from_start() -> Iterator[str]:
         for token, following in pairwise([*tokens[1:], ""]):
-            if token[0] in "()+{$" or following in ("*", "?", "{"):
+            if token[0] in "()+{$" or following[:1] in ("*", "?", "{"):
                 return
             yield token
 
     def from_end() -> Iterator[str]:
         for token in reversed(tokens[:-1]):
-            if token[0] in ")*+?}^":
+            if token[0] in ")*+?{}^":
                 return
             yield token
 
@@ -103,6 +131,7 @@ def _fixed_ends(pattern: str) -> tuple[list[str], list[str]]:
 
 @lru_cache(1024)
 def _safe(token: str) -> str:
+    """One token of a pattern, changed so that it matches no character that JSON must escape."""
     if token.startswith(")?"):  # xgrammar lets `(ab*)?` match "b", but reads `(ab*|)` rightly.
         return "|)"
     if token in _NEGATED:

@@ -1,53 +1,50 @@
 """Writes shapes as a schema for xgrammar, using only keywords that it is known to enforce.
 
 A place in the answer is *strict* if a catalog field may stand at it or beneath it. There, a keyword
-that is not enforced is an error. Elsewhere it is noted, and xgrammar does what it can.
+that is not enforced is an error. Elsewhere it is noted, and xgrammar does what it can. A place is
+*contested*, and so strict, if another branch of a union has a catalog field there.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
 from itertools import combinations, compress, count
-from typing import Any, Protocol
+from typing import Any
 
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.schema import keywords, regexes
 from gen_plugins.patterns.schema.document import KEYWORD, NOTHING, Document, Keyword, Node
 from gen_plugins.patterns.schema.keywords import Nodes, UndecidedError, holders
-from gen_plugins.patterns.schema.shapes import ANY, Shape, Shapes
+from gen_plugins.patterns.schema.shapes import ANY, Shape, Shapes, Texts
 
 Json = dict[str, Any]
+# Given a shape, and whether it fills an array of distinct items: the schema that stands for its
+# trie, and the trie's size. None if it has no trie.
+Marker = Callable[[Shape, bool], tuple[Json, int] | None]
 
 _OF_A_PLAIN_REFERENCE = {"$ref", "title", "description", "default"}
 _CONTAINERS = ("array", "object")
-_MOST_IN_AN_ANSWER = 65_536  # A larger catalog is never used up.
-_LONGER_THAN_A_FORMAT = 254
+_MOST_IN_AN_ANSWER = 65_536  # No array of distinct items uses up a larger catalog.
+_LONGER_THAN_A_FORMAT = 254  # No date, address or the like is expected to be this long.
 _DEEPEST_IN_PLACE = 8  # Deeper members become definitions, so that writing never recurses far.
 _FEW_VALUES = 8  # A longer list is written once, however often it is used.
-
-
-class Fields(Protocol):
-    """Decides which strings come from a trie."""
-
-    def texts(self, name: str) -> tuple[list[str], bool]:
-        """The texts of a trie's first items, and whether those are all of them."""
-
-    def marker(self, shape: Shape, *, distinct: bool) -> tuple[Json, int] | None:
-        """The schema that stands for the shape's trie, and its size. None if it has no trie."""
 
 
 class Writer:
     """`is_json` is false for the styles of tool call that are not JSON, such as XML."""
 
-    def __init__(self, document: Document, fields: Fields, *, is_json: bool = True) -> None:
-        self._document, self._fields, self._is_json = document, fields, is_json
-        self._shapes = Shapes(document, fields.texts)
+    def __init__(self, document: Document, texts: Texts, marker: Marker, is_json: bool) -> None:
+        self._document, self._marker_for, self._is_json = document, marker, is_json
+        self._shapes, self._spend = Shapes(document, texts), document.budget.spend
+        self._pattern, self._other_than = cache(self._new_pattern), cache(self._new_other_than)
         self._names: dict[tuple[Nodes, bool], str | None] = {}  # None: written once, in place.
         self._pending: deque[tuple[Nodes, bool]] = deque()
         self._serials, self._depth = count(), 0
         self._contested: set[Nodes] = set()
         self._used: set[Node] = set()
-        self._spare: list[Node] = []  # Subschemas that are rightly left unwritten.
+        self._spare: set[Node] = set()  # Subschemas that are rightly left unwritten.
         self.loose: list[Keyword] = []  # What is left to xgrammar, away from the catalog.
 
     def write(self) -> Json:
@@ -56,18 +53,16 @@ class Writer:
         while self._pending:
             key = self._pending.popleft()
             definitions[self._names[key]] = self._union(*key)
-        spare = tuple(f"{node.path}/" for node in self._spare if node.resource)
         for field in self._document.fields:
-            if not (
-                field in self._used or field.is_definition or f"{field.path}/".startswith(spare)
-            ):
+            is_spare = field.is_definition or not self._spare.isdisjoint(field.lineage())
+            if field not in self._used and not is_spare:
                 raise unreached(field)
         return schema | ({"$defs": definitions} if definitions else {})
 
     def _member(self, nodes: Nodes, strict: bool) -> Json:
         """The schema of an entry or a property: in place, or as a reference if it may recur."""
         strict |= nodes in self._contested
-        nodes = tuple(dict.fromkeys(map(self._dereferenced, nodes)))
+        nodes = tuple(dict.fromkeys(map(_dereferenced, nodes)))
         key, shapes = (nodes, strict), self._shapes.of(nodes, strict)
         if all(s.type not in _CONTAINERS and len(s.values or ()) <= _FEW_VALUES for s in shapes):
             return self._union(nodes, strict)
@@ -82,22 +77,16 @@ class Writer:
             self._pending.append(key)
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
-    def _dereferenced(self, node: Node) -> Node:
-        """So that all plain references to a definition share what is written for it."""
-        is_plain = "$ref" in node.keywords and node.keywords.keys() <= _OF_A_PLAIN_REFERENCE
-        return (self._document.target(node) if is_plain else None) or node
-
     def _union(self, nodes: Nodes, strict: bool) -> Json:
         if not (shapes := self._shapes.of(nodes, strict)):
             raise InputError(f"no value satisfies the schema at {nodes[0].path:.300}")
         if len(shapes) == 1 and not (strict or shapes[0].gaps or shapes[0].type in _CONTAINERS):
-            return self._shape(shapes[0], False, False)  # Most members: nothing to weigh.
+            return self._shape(shapes[0], False, False)  # A shortcut, for most members.
         have_items = list(map(self._has_items, shapes))
         with_items = list(compress(shapes, have_items))
         near_items = strict or any(node.has_items for node in nodes)
         written = []
         for shape, has_items in zip(shapes, have_items, strict=True):
-            self._shapes.step()
             if has_items:
                 bears = True
             elif shape.type == ANY or _hides_items(shape) or (shape.gaps and not with_items):
@@ -156,9 +145,11 @@ class Writer:
 
     def _shape(self, shape: Shape, strict: bool, is_contested: bool) -> Json:
         """`is_contested` makes the members strict too, though they hold no catalog field."""
+        self._spend(5e-4)
         if marker := self._marker(shape, distinct=False):
             return marker[0]
         if shape.values is not None:
+            self._spend(_literal_seconds(shape.values))
             is_whole = shape.type == "null" or (shape.type == "boolean" and len(shape.values) > 1)
             return {"type": shape.type} | ({} if is_whole else {"enum": shape.values})
         if shape.type == ANY:
@@ -173,7 +164,22 @@ class Writer:
 
     def _marker(self, shape: Shape, *, distinct: bool) -> tuple[Json, int] | None:
         self._used.update(holders(shape.nodes, KEYWORD) if shape.trie else ())
-        return self._fields.marker(shape, distinct=distinct)
+        return self._marker_for(shape, distinct)
+
+    def _new_pattern(self, pattern: str) -> str:
+        """A user's pattern, as xgrammar must be given it. It compiles each one once."""
+        self._spend(regexes.compile_seconds(pattern))
+        return regexes.for_json(pattern) if self._is_json else pattern
+
+    def _new_other_than(self, *names: str) -> str:
+        """A pattern for extra keys. Each character of a name costs xgrammar a scan of all tokens.
+
+        So it spells out only as much of each name as a quarter of the remaining budget pays for.
+        """
+        scans = self._document.budget.compile_seconds / 4 / regexes.SCAN_SECONDS
+        depth = min(int(scans / len(names)), 64)
+        self._spend(regexes.SCAN_SECONDS * (1 + sum(len(name[:depth]) for name in names)))
+        return regexes.other_than(names, depth)
 
     def _string(self, nodes: Nodes, strict: bool) -> Json:
         """xgrammar enforces one of a format, a pattern and lengths: the first that it is given."""
@@ -184,7 +190,7 @@ class Writer:
             written["format"] = formats[0].keywords["format"]
         if patterns:
             pattern = patterns[0].get("pattern", str)
-            written["pattern"] = regexes.for_json(pattern) if self._is_json else pattern
+            written["pattern"] = self._pattern(pattern)
             is_dropped = bool(formats) or regexes.looks_around(pattern)
             others = [n for n in patterns if is_dropped or n.keywords["pattern"] != pattern]
             self._report((Keyword(node, "pattern") for node in others), strict)
@@ -199,11 +205,8 @@ class Writer:
 
     def _number(self, shape: Shape) -> Json:
         written: Json = {"type": shape.type}
-        if not keywords.are_bounded(shape.nodes):
-            return written
-        for side, whole in zip(
-            ("min", "max"), keywords.bounds(shape.nodes, "integer"), strict=True
-        ):
+        wholes = keywords.bounds(shape.nodes, "integer")
+        for side, whole in zip(("min", "max"), wholes, strict=True):
             bound, is_exclusive = keywords.number_bound(shape.nodes, side)
             if shape.type == "integer" and not isinstance(bound, int):
                 bound, is_exclusive = whole, False
@@ -222,7 +225,7 @@ class Writer:
             high = min(high, length)
         high = min([high, *(place for place, e in enumerate(entries) if not self._shapes.of(e))])
         kept = int(min(high, length + 1))
-        self._spare += [node for entry in entries[kept:] for node in entry]
+        self._spare.update(*entries[kept:])
         entries = entries[:kept]
         unique = [Keyword(n, "uniqueItems") for n in nodes if n.keywords.get("uniqueItems") is True]
         if unique and entries and not length and (written := self._distinct(entries[0], low, high)):
@@ -242,7 +245,7 @@ class Writer:
         for node in holders(nodes, "contains"):
             keyword, low = Keyword(node, "contains"), keywords.bounds(nodes, "array")[0]
             wanted = self._document.child(*keyword)
-            self._spare += wanted
+            self._spare.update(wanted)
             fits = [
                 self._shapes.are_within(entry, wanted, keyword) for entry in entries[: int(low)]
             ]
@@ -252,7 +255,8 @@ class Writer:
                 self._report([keyword], strict)
 
     def _distinct(self, entry: Nodes, low: float, high: float) -> Json | None:
-        """An array of distinct items, or None for other entries. Nulls go, lest they repeat."""
+        """An array of distinct items, or None if the entries are not the items of one trie."""
+        # Leave null out, since nothing stops the model from writing it twice.
         shapes = [shape for shape in self._shapes.of(entry) if shape.type != "null"]
         if len(shapes) != 1 and len({shape.trie or id(shape) for shape in shapes}) != 1:
             return None
@@ -280,6 +284,10 @@ class Writer:
             if self._shapes.of(member, is_contested):
                 properties[name] = self._member(member, is_contested)
         needed = [name for name in keywords.required(nodes) if name in properties]
+        # xgrammar has a rule for each key and each count of keys, and pairs the optional keys.
+        rules = len(names) * min(max(sizes.values(), default=1), len(names))
+        optional = len(properties) - len(needed)
+        self._spend(_literal_seconds(properties) + 5e-4 * rules + 7e-6 * optional**2)
         written = {"type": "object", "additionalProperties": False, "required": needed} | sizes
         written |= {"properties": properties} if properties else {}
         if any(node.get("patternProperties", dict) for node in nodes):
@@ -333,7 +341,7 @@ class Writer:
                 self._report(_stated(nodes, "minProperties"), True)
         elif names and self._is_json:
             # xgrammar's own rule lets a named key in again if it is escaped, or is not ASCII.
-            written["propertyNames"] = {"type": "string", "pattern": regexes.other_than(names)}
+            written["propertyNames"] = {"type": "string", "pattern": self._other_than(*names)}
         return written
 
     def _patterned_keys(
@@ -344,6 +352,7 @@ class Writer:
         owners = {p: n for n in nodes for p in n.get("patternProperties", dict, ())}
         schemas = {}
         for pattern in owners:
+            self._spend()
             found: list[Node] = []
             for node in nodes:
                 own = node.get("patternProperties", dict, {})
@@ -353,22 +362,23 @@ class Writer:
                     found += document.child(node, "additionalProperties")
             schemas[pattern] = tuple(found)
         for one, other in combinations(owners, 2):
-            self._shapes.step()
+            self._spend()
             first, second = ([node.keywords for node in schemas[p]] for p in (one, other))
             if first != second and not regexes.are_disjoint(one, other):
                 self._report([Keyword(owners[other], "patternProperties")], strict)
         if self._keys(nodes) is not None:
             self._report(_stated(nodes, "propertyNames"), strict)
         for pattern, owner in owners.items():
-            search = regexes.searcher(pattern)
-            self._report(
-                [Keyword(owner, "patternProperties")] * regexes.looks_around(pattern), strict
-            )
-            spells_a_name = any(search is None or search(name) for name in names)
-            self.loose += [Keyword(owner, "patternProperties")] * (spells_a_name and not strict)
+            keyword = Keyword(owner, "patternProperties")
+            self._report([keyword] * regexes.looks_around(pattern), strict)
+            spells_a_name = True
+            with suppress(UndecidedError):
+                spells_a_name = any(
+                    keywords.has_match(document, keyword, pattern, n) for n in names
+                )
+            self.loose += [keyword] * (spells_a_name and not strict)
             if self._shapes.of(schemas[pattern], is_contested) and not (strict and spells_a_name):
-                key = regexes.for_json(pattern) if self._is_json else pattern
-                written[key] = self._member(schemas[pattern], is_contested)
+                written[self._pattern(pattern)] = self._member(schemas[pattern], is_contested)
         extra: Json = {"patternProperties": written} if written else {}
         if not strict and names and holders(nodes, "additionalProperties"):
             self.loose += [Keyword(owner, "patternProperties") for owner in owners.values()]
@@ -388,6 +398,16 @@ def unreached(field: Node) -> InputError:
         "that is unknown or only forbids, in a branch that no value can take, or in a definition "
         "that nothing uses"
     )
+
+
+def _dereferenced(node: Node) -> Node:
+    """The target of a plain reference, so that all uses of a definition are written once."""
+    return node.target if node.target and node.keywords.keys() <= _OF_A_PLAIN_REFERENCE else node
+
+
+def _literal_seconds(values: Iterable[Any]) -> float:
+    """Estimates xgrammar's time to compile some constants or keys."""
+    return sum(5e-6 * size + 5e-10 * size**2 for size in map(len, map(str, values)))
 
 
 def _stated(nodes: Nodes, name: str) -> list[Keyword]:
