@@ -34,7 +34,7 @@ def row(table, name, ours, rival_name, rival, limit=None):
 
 
 def filters(table, trie, columns):
-    turns, (nodes, items, _) = count(1), contents_of(trie)
+    turns, (nodes, items) = count(1), contents_of(trie)[:2]
 
     def by_numpy():
         return columns["stock"] & (columns["price"] < 62.5)

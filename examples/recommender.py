@@ -1,96 +1,171 @@
-"""Generative retrieval from end to end, on a CPU and with nothing downloaded.
+"""Generative retrieval on Amazon Beauty: train a small model on a CPU, and rank for every user.
 
-It makes up a shop, gives each product a semantic ID, trains a tiny model on made-up shopping
-histories, and then recommends with and without a trie. By then a third of the products are sold
-out, which only the trie knows. Usage: recommender.py [TRAINING_STEPS]
+FOLDER holds `inter.json`, each user's items in the order of time, and `index_rqvae.json`, the four
+codes of each item. docs/quality.md says where to get them, and has the figures.
+
+A user's last item is the test, the one before it is for validation, and the rest are for training.
 """
 
-import sys
+import argparse
+import json
 import time
+from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_model, save_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
+import gen_plugins
 from gen_plugins import Trie
 from gen_plugins.hf import search
 
-PRODUCTS, LEVELS, CODES, HISTORY, SHOPPERS = 4000, 3, 64, 5, 200
-STEPS = int(sys.argv[1]) if len(sys.argv) > 1 else 1500
-EOS = LEVELS * CODES
-rng = np.random.default_rng(0)
-torch.manual_seed(0)
-
-# A semantic ID is an aisle, a shelf and a place. Each level has tokens of its own.
-semantic_ids = rng.integers(0, [32, CODES, CODES], (PRODUCTS, LEVELS)) + CODES * np.arange(LEVELS)
-in_stock = rng.random(PRODUCTS) > 1 / 3
-catalog = Trie.from_sequences(semantic_ids)  # A product's id is its row.
-trie = catalog.filter(exclude=np.flatnonzero(~in_stock))
-print(f"{PRODUCTS:,} products have {len(catalog):,} of the {32 * CODES**2:,} possible IDs.")
-print(
-    f"A beam is valid if it names one of the {in_stock.sum():,} that are in stock after training."
-)
+LEVELS, CODES, HISTORY, WIDTH = 4, 256, 20, 128
+START = LEVELS * CODES  # The tokens below this are the codes, a level after another.
+FIRST_ITEM = (
+    START + 1
+)  # From here on, each item has a token that the model reads, and never writes.
+BATCH_TOKENS, LEARNING_RATE, WEIGHT_DECAY, DROPOUT, NAMED_SHARE = 3072, 4e-3, 0.1, 0.2, 0.7
 
 
-def shopping_trips(count, on_sale=True):
-    """Shoppers mostly stay in an aisle or move to the next, and favour its first products."""
-    aisles = [np.flatnonzero((semantic_ids[:, 0] == aisle) & on_sale) for aisle in range(32)]
-    moves = rng.choice([0, 1, 7], (count, HISTORY + 1), p=[0.6, 0.3, 0.1])
-    visited = (rng.integers(0, 32, (count, 1)) + moves.cumsum(1)) % 32
-    return np.array(
-        [[aisles[a][int(len(aisles[a]) * rng.random() ** 2)] for a in trip] for trip in visited]
+def read(folder):
+    """Each user's items, and the tokens of each item's semantic ID as [items, levels]."""
+    users = list(json.loads((folder / "inter.json").read_text()).values())
+    codes = json.loads((folder / "index_rqvae.json").read_text())
+    return users, np.array([codes[str(n)] for n in range(len(codes))]) + CODES * np.arange(LEVELS)
+
+
+def new_model(items):
+    config = LlamaConfig(
+        vocab_size=FIRST_ITEM,
+        hidden_size=WIDTH,
+        intermediate_size=2 * WIDTH,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        bos_token_id=START,
+        pad_token_id=START,
+        eos_token_id=None,
     )
+    model = LlamaForCausalLM(config)
+    model.set_input_embeddings(torch.nn.Embedding(FIRST_ITEM + items, WIDTH))
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=config.initializer_range)
+    return model.eval()
 
 
-def tokens_of(products):
-    return torch.from_numpy(semantic_ids[products].reshape(len(products), -1))
+def spelled(histories, ids, is_named=True):
+    """The tokens of histories of one length. An item's own token takes the place of its last code.
+
+    That lets a small model remember what follows each item, and the codes let it generalize.
+    """
+    histories = np.array(histories)
+    tokens = ids[histories]
+    tokens[..., -1] = np.where(is_named, FIRST_ITEM + histories, tokens[..., -1])
+    return np.insert(tokens.reshape(len(tokens), -1), 0, START, axis=1)
 
 
-config = LlamaConfig(
-    vocab_size=EOS + 1,
-    hidden_size=96,
-    intermediate_size=256,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    eos_token_id=EOS,
-    pad_token_id=EOS,
-)
-model = LlamaForCausalLM(config)
-optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-for step in range(1, STEPS + 1):
-    batch = tokens_of(shopping_trips(32))
-    loss = model(batch, labels=batch).loss
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    if step % 500 == 0:
-        print(f"step {step}: loss {loss.item():.2f}")
-model.eval()
+def batches(histories, rng):
+    """Histories of one length go together, so that nothing is padded."""
+    shuffled = [histories[n] for n in rng.permutation(len(histories))]
+    found = []
+    for length, alike in groupby(sorted(shuffled, key=len), key=len):
+        alike = np.array(list(alike))
+        found += np.array_split(alike, -(-len(alike) * length * LEVELS // BATCH_TOKENS))
+    return [found[n] for n in rng.permutation(len(found))]
 
 
-def with_trie(history, width):
-    (hits,) = search(model, trie, history, num_beams=width, max_new_tokens=LEVELS)
-    return [hit.token_ids for hit in hits]
-
-
-def without_trie(history, width):
-    beams = model.generate(
-        history, num_beams=width, num_return_sequences=width, max_new_tokens=LEVELS
+def train(model, users, ids, epochs):
+    rng, embed = np.random.default_rng(0), model.get_input_embeddings()
+    # A long history is cut into windows from its end. Each item but the first is a target once.
+    windows = [
+        seen[max(end - HISTORY - 1, 0) : end]
+        for seen in users
+        for end in range(len(seen) - 2, 1, -HISTORY)
+    ]
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
+    steps = epochs * len(batches(windows, rng))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, LEARNING_RATE, steps, pct_start=0.05, anneal_strategy="linear"
     )
-    return beams[:, history.shape[1] :].tolist()
+    for epoch in range(1, epochs + 1):
+        losses = []
+        for batch in batches(windows, rng):
+            tokens = spelled(batch, ids, rng.random(batch.shape) < NAMED_SHARE)[:, :-1]
+            inputs = torch.nn.functional.dropout(embed(torch.from_numpy(tokens)), DROPOUT)
+            targets = torch.from_numpy(ids[batch[:, 1:]]).flatten(1)
+            logits = model(inputs_embeds=inputs, logits_to_keep=targets.shape[1]).logits
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            losses.append(loss.item())
+        print(f"epoch {epoch}: loss {np.mean(losses):.3f}, {time.process_time():.0f} s of CPU")
 
 
-trips = shopping_trips(SHOPPERS, in_stock)
-print(f"\n{'width':>5}  {'search':12}  {'valid':>6}  {'recall':>6}  {'latency':>9}")
-for width in (8, 32, 128):
-    for recommend in (without_trie, with_trie):
+def constrained(model, catalog, histories, prompts, **options):
+    unseen = [catalog.filter(exclude=seen) for seen in histories]
+    return search(model, unseen, prompts, **options)
+
+
+def unconstrained(model, catalog, histories, prompts):
+    """transformers' own 10 beams. Those that name no item, or one already seen, are dropped."""
+    found = {}
+    by_length = sorted(range(len(prompts)), key=lambda n: len(prompts[n]))
+    for _, alike in groupby(by_length, key=lambda n: len(prompts[n])):
+        for batch in torch.tensor(list(alike)).split(32):
+            inputs = torch.tensor([prompts[n] for n in batch])
+            rows = model.generate(
+                inputs,
+                attention_mask=torch.ones_like(inputs),
+                num_beams=10,
+                num_return_sequences=10,
+                max_new_tokens=LEVELS,
+            )
+            for n, beams in zip(batch.tolist(), rows[:, -LEVELS:].split(10), strict=True):
+                named = (item for beam in beams for item in catalog.lookup(beam))
+                found[n] = [item for item in named if item not in histories[n]]
+    return [found[n] for n in range(len(prompts))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--weights", type=Path, help="load them from here, or train and save them")
+    parser.add_argument("--validate", action="store_true", help="rank for the validation item")
+    parser.add_argument("--users", type=int, help="rank for only so many")
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    users, ids = read(args.folder)
+    model = new_model(len(ids))
+    if args.weights and args.weights.exists():
+        load_model(model, args.weights)
+    else:
+        train(model, users, ids, args.epochs)
+        if args.weights:
+            save_model(model, args.weights)
+
+    catalog, held_out = Trie.from_sequences(ids), -2 if args.validate else -1
+    histories = [seen[:held_out] for seen in users[: args.users]]
+    targets = [seen[held_out] for seen in users[: args.users]]
+    prompts = [spelled([seen[-HISTORY:]], ids)[0].tolist() for seen in histories]
+    print(f"\n{len(prompts):,} users    Recall@10  NDCG@10  ms a user")
+    for name, recommend, options in [
+        ("unconstrained", unconstrained, {}),
+        ("10 beams", constrained, {}),
+        ("50 beams", constrained, {"num_beams": 50}),
+        ("exact", constrained, {"exact": True}),
+    ]:
         start = time.perf_counter()
-        found = [recommend(history[None], width) for history in tokens_of(trips[:, :-1])]
-        latency = (time.perf_counter() - start) / SHOPPERS
-        valid = np.mean([beam in trie for beams in found for beam in beams])
-        bought = zip(trips[:, -1], found, strict=True)
-        recall = np.mean(
-            [any(item in trie.lookup(beam) for beam in beams) for item, beams in bought]
+        hits = recommend(model, catalog, histories, prompts, **options)
+        took, found = time.perf_counter() - start, gen_plugins.evaluate(hits, targets, k=10)
+        print(
+            f"{name:15} {found['recall']:9.4f} {found['ndcg']:8.4f} {took / len(hits) * 1e3:10.1f}"
         )
-        name = recommend.__name__.replace("_", " ")
-        print(f"{width:5}  {name:12}  {valid:6.0%}  {recall:6.0%}  {latency * 1000:6.1f} ms")
+
+
+if __name__ == "__main__":
+    main()

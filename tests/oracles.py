@@ -32,14 +32,20 @@ def allowed(sequences, prefix, eos):
 
 
 def beam_search(
-    sequences, logprobs, eos, width, limit=None, penalty=1.0, renormalize=False, **more
+    sequences, logprobs, eos, width, limit=None, penalty=0.0, renormalize=False, **more
 ):
     """`(tokens, logprob, score)`, best first. `logprobs(prefix)` is indexed by token.
 
-    `more` may hold `score_eos`, `beam_widths`, and the `catalog` from before a filter.
+    `more` may hold `score_eos`, `beam_widths`, the `catalog` from before a filter, and the `marks`
+    of a text catalog.
     """
-    items, ends = set(map(tuple, sequences)), eos if more.get("score_eos", True) else ()
-    catalog = {token for item in more.get("catalog", items) for token in item} | set(eos)
+    items, score_eos = set(map(tuple, sequences)), more.get("score_eos")
+    whole = list(map(tuple, more.get("catalog", items)))
+    marks = more.get("marks", ()) if score_eos is None and renormalize is not True else ()
+    if score_eos is None:
+        score_eos = "marks" in more or len(set(map(len, whole))) > 1
+    ends = eos if score_eos else ()
+    catalog = {token for item in whole for token in item} | {*eos, *marks}
     limit = limit or max(map(len, items)) + 1
     within = [item for item in items if len(item) <= limit]
     live, pool = {(): 0.0} if within else {}, []
@@ -52,7 +58,8 @@ def beam_search(
                 scores = {t: scores[t] - max(scores[each] for each in over) for t in over}
                 total -= math.log(sum(map(math.exp, scores.values())))
             if prefix in items and ends:
-                pool.append((prefix, total + max(float(scores[t]) for t in ends), length))
+                own = {*ends, *marks} - set(next_tokens(whole, prefix))
+                pool.append((prefix, total + max(float(scores[t]) for t in own), length))
             for token in next_tokens(within, prefix):
                 child, logprob = (*prefix, token), total + float(scores[token])
                 if child in items and (length == limit or not ends):

@@ -127,8 +127,8 @@ cdef class Ranker:
     """Ranks one step: call `add_logits` in the order of the rows, or `add_scores`, then `finish`."""
 
     cdef list rules, buffers
-    cdef const int64_t[::1] prompts, nodes, depths, tokens_left, pools, groups, group_limits
-    cdef const int64_t[:, ::1] limits
+    cdef const int64_t[::1] prompts, nodes, depths, tokens_left, pools, groups
+    cdef const int64_t[:, ::1] limits, group_limits
     cdef const double[::1] logprobs, chances, merits, bonuses
     cdef Py_ssize_t row, written
     cdef double[:, ::1] shortlist
@@ -246,7 +246,7 @@ cdef class Ranker:
             self.close_group()
             for ends in range(2):
                 self.group_heaps[ends].limit = min(
-                    self.group_limits[self.groups[row]], self.limits[self.pools[row], ends]
+                    self.group_limits[self.groups[row], ends], self.limits[self.pools[row], ends]
                 )
         if is_new_pool:
             self.close_pool()

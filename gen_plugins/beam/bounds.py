@@ -10,6 +10,7 @@ import numpy as np
 
 from gen_plugins.beam.nodes import Beams, ranks_within
 from gen_plugins.rows.arrays import Array
+from gen_plugins.rows.limits import MAX_NODES
 
 
 def rounding_of(dtype: object) -> float:
@@ -51,40 +52,52 @@ class Scoring(NamedTuple):
 
 
 class Frontier:
-    """One prompt's exact search: the beams that were pruned, and may yet lead to a better hit.
+    """The beams that exact searches have pruned, and that may yet lead to a better hit.
 
-    The plain search runs first, and leaves its pruned beams here. Then each pass takes up the
-    most promising of every depth, twice as many as the pass before. A few at first let the bar
+    A prompt's plain search runs first, and leaves its pruned beams here. Then each pass takes up
+    the most promising of every depth, twice as many as the pass before. A few at first let the bar
     rise before much is spent, and the doubling keeps the passes few. The first takes four for each
     hit: in `benchmarks/exact.py`, fewer cost more passes, and more run nodes in vain.
+
+    Every array here has an entry for each prompt.
+
+    Args:
+        budgets: How many nodes each may run. 0 if its search is not exact.
+        bars_may_fall: Where ids have several sequences, one new hit can take the place of two.
     """
 
-    def __init__(self, scoring: Scoring, hits: int, budget: int) -> None:
-        self.nodes_left = budget
-        self.best_bound = -np.inf  # Among the beams that `max_nodes` leaves unexplored.
-        self.ran_out_of_nodes = False
-        self._scoring, self._hits, self._quota = scoring, hits, 4 * hits
-        self._beams: list[Beams] = []
+    def __init__(
+        self, scoring: Scoring, hits: Array, budgets: Array, bars_may_fall: Array, empty: Beams
+    ) -> None:
+        self.nodes_left = budgets
+        self.floors = np.full(len(hits), -np.inf)  # A beam with a lower bound will never be run.
+        self.best_bounds = self.floors.copy()  # Among the beams that `max_nodes` leaves unexplored.
+        self.ran_out_of_nodes = np.zeros(len(hits), bool)
+        self._scoring, self._quotas, self._bars_may_fall = scoring, 4 * hits, bars_may_fall
+        self._beams = [empty]
 
     def add(self, beams: Beams) -> None:
         self._beams.append(beams)
 
-    def take_next(self, scores: Array) -> Beams | None:
-        """The beams to run next, or None at the end. `scores` are those of the items so far."""
-        if not self._beams:
-            return None
-        bar = np.sort(scores)[-self._hits] if len(scores) >= self._hits else -np.inf
-        beams, self._beams = Beams.join(self._beams), []
-        bounds = self._scoring.bounds_of(beams)
-        rows = np.flatnonzero(bounds >= bar)
-        if not len(rows):
-            return None
-        if self.nodes_left <= 0:
-            self.best_bound, self.ran_out_of_nodes = bounds.max(), True
-            return None
-        rows = rows[np.argsort(-bounds[rows], kind="stable")]
-        is_next = ranks_within(beams.at.depths[rows]) < self._quota
-        is_next &= is_next.cumsum() <= self.nodes_left
-        self._quota *= 2
-        self.add(beams.take(rows[~is_next]))
-        return beams.take(rows[is_next])
+    def parent_keys(self) -> Array:
+        return np.concatenate([beams.at.parent_keys() for beams in self._beams])
+
+    def take_next(self, is_idle: Array, bars: Array) -> Beams:
+        """The beams that the idle prompts run next. `bars` are the scores of their last hits."""
+        beams = Beams.join(self._beams)
+        prompts, bounds = beams.at.prompts, self._scoring.bounds_of(beams)
+        np.copyto(self.floors, bars, where=is_idle & ~self._bars_may_fall)
+        rows = np.flatnonzero(is_idle[prompts] & (bounds >= bars[prompts]))
+        spent = rows[self.nodes_left[prompts[rows]] <= 0]
+        np.fmax.at(self.best_bounds, prompts[spent], bounds[spent])
+        self.ran_out_of_nodes[prompts[spent]] = True
+        pools = prompts[rows] << 32 | beams.at.depths[rows]
+        rows = rows[ranks_within(pools, -bounds[rows]) < self._quotas[prompts[rows]]]
+        rows = rows[ranks_within(prompts[rows], -bounds[rows]) < self.nodes_left[prompts[rows]]]
+        self._quotas = np.minimum(self._quotas << is_idle, MAX_NODES)
+        goes_on = ~is_idle
+        goes_on[prompts[rows]] = True
+        stays = goes_on[prompts] & (bounds >= self.floors[prompts])
+        stays[rows] = False
+        self._beams = [beams.take(np.flatnonzero(stays))]
+        return beams.take(rows)

@@ -61,9 +61,9 @@ class SearchOptions:
 
     num_beams: int
     max_new_tokens: int | None = None
-    length_penalty: float = 1.0
+    length_penalty: float = 0.0
     renormalize: Renormalize = False
-    score_eos: bool = True
+    score_eos: bool | None = None
     do_sample: bool = False
     temperature: float = 1.0
     seed: int | None = None
@@ -89,9 +89,12 @@ class SearchOptions:
             raise InputError(
                 f'renormalize must be False, True or "catalog", not {self.renormalize!r:.60}'
             )
-        for name in ("score_eos", "exact"):
-            if not isinstance(value := getattr(self, name), int | np.bool_):
-                raise InputTypeError(f"{name} must be True or False, not {value!r:.60}")
+        if not isinstance(self.score_eos, int | np.bool_ | None):
+            raise InputTypeError(
+                f"score_eos must be None, True or False, not {self.score_eos!r:.60}"
+            )
+        if not isinstance(self.exact, int | np.bool_):
+            raise InputTypeError(f"exact must be True or False, not {self.exact!r:.60}")
         self._check_exact()
         if self.do_sample:
             check_number("temperature", self.temperature, 1e-6, 1e6)
@@ -101,7 +104,7 @@ class SearchOptions:
             "max_new_tokens": self.max_new_tokens and int(self.max_new_tokens),
             "length_penalty": float(self.length_penalty),
             "renormalize": "catalog" if self.renormalize == "catalog" else bool(self.renormalize),
-            "score_eos": bool(self.score_eos),
+            "score_eos": None if self.score_eos is None else bool(self.score_eos),
             "do_sample": bool(self.do_sample),
             "temperature": float(self.temperature) if self.do_sample else 1.0,
             "max_per_prefix": _as_cap(self.max_per_prefix),
@@ -121,13 +124,14 @@ class SearchOptions:
             other = "do_sample" if self.do_sample else "max_per_prefix"
             raise InputError(f"exact cannot be combined with {other}, which changes the ranking")
 
-    def with_seed(self, seed: int | None) -> "SearchOptions":
-        """These options with a seed that is known to be valid, so nothing is checked again."""
-        if seed == self.seed:
-            return self
+    def changed(self, **values: Any) -> "SearchOptions":
+        """A copy with values that are known to be valid, so nothing is checked again."""
         options = copy(self)
-        vars(options)["seed"] = seed
+        vars(options).update(values)
         return options
+
+    def with_seed(self, seed: int | None) -> "SearchOptions":
+        return self if seed == self.seed else self.changed(seed=seed)
 
     @property
     def widths(self) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ class Step(NamedTuple):
     pools: Array  # int64 [beams], ascending from 0.
     limits: Array  # int64 [pools, 2]: how many moves onward, and how many that end an item.
     groups: Array | None  # int64 [beams], ascending from 0. None if no beam is under a cap.
-    group_limits: Array | None  # int64 [groups]: its cap, or 0 if it has none.
+    group_limits: Array | None  # int64 [groups, 2]: the same under its cap, or 0 if it has none.
 
 
 class Shortlist(NamedTuple):
@@ -69,6 +69,6 @@ class Shortlist(NamedTuple):
         rivals, costs = 2 * step.pools[self.rows] + self.ends, -(self.merits + self.bonuses)
         if step.groups is None or step.group_limits is None:
             return ranks_within(rivals, costs)
-        is_over = (step.group_limits[step.groups[self.rows]] > 0) & (self.within_cap == 0)
+        is_over = (step.group_limits[step.groups[self.rows], 0] > 0) & (self.within_cap == 0)
         ranks = ranks_within(rivals, is_over, costs)
         return np.where(is_over & (self.ends == 1), np.iinfo(np.int64).max, ranks)

@@ -1,22 +1,24 @@
 """The state of a beam search: the live beams of a batch of prompts, and the items reached."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from gen_plugins.beam._ranking import Ranker, Rules
 from gen_plugins.beam.bounds import Frontier, Scoring
-from gen_plugins.beam.hits import Found
+from gen_plugins.beam.history import History
+from gen_plugins.beam.hits import Found, Hit
 from gen_plugins.beam.nodes import Beams, NodeBatch, ranks_within, run_starts
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.ranking import Shortlist, Step
 from gen_plugins.beam.sampling import as_int64, seeded
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
-from gen_plugins.rows.limits import MAX_ITEM_TOKENS
-from gen_plugins.trie.trie import catalog_tokens
+from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_NODES
+from gen_plugins.trie._aliases import lead_to_new_ids
+from gen_plugins.trie._walk import fan_outs_of, moves_of
+from gen_plugins.trie.trie import catalog_tokens, view_of
 from gen_plugins.trie.walk import ROOT, Moves, Walk
 
 NOT_A_NUMBER = (
@@ -24,15 +26,6 @@ NOT_A_NUMBER = (
     "and inputs, or try a wider dtype"
 )
 _NO_CAP = (2 * MAX_ITEM_TOKENS, 0)  # A depth that no item reaches.
-
-
-class _History(NamedTuple):
-    """The moves that were kept, a row for each. A beam's tokens are read backwards from here."""
-
-    previous: Array  # The row of the move before, or -1.
-    tokens: Array
-    logprobs: Array
-    beam_ranks: Array
 
 
 class BeamSearch:
@@ -56,55 +49,45 @@ class BeamSearch:
     def __init__(
         self, queries: Sequence[Query], eos_token_ids: tuple[int, ...], rounding: float = 0.0
     ) -> None:
-        self.queries = [query._replace(options=seeded(query.options)) for query in queries]
-        self.eos_token_ids, options = eos_token_ids, [query.options for query in self.queries]
-        self.walks = [self._walk(query) for query in queries]
-        self._rules = list(map(_rules, self.queries, self.walks))
-        rule_keys = [(id(t), id(b), o.score_eos, o.renormalize, o.do_sample) for t, o, b in queries]
-        # A number for each prompt. Adjacent prompts that follow the same rules share theirs.
-        self.rule_sets = np.cumsum([0, *(one != other for one, other in pairwise(rule_keys))])
+        self.queries = [
+            query._replace(options=seeded(query.options)) if query.options.do_sample else query
+            for query in queries
+        ]
+        self.eos_token_ids = eos_token_ids
+        # Prompts that have the same trie, options and bonuses share all that is made from those.
+        numbers: dict[tuple[int, ...], int] = {}
+        each = [numbers.setdefault(tuple(map(id, query)), len(numbers)) for query in self.queries]
+        distinct = list(dict(zip(each, self.queries, strict=True)).values())
+        walks = [query.walk(eos_token_ids) for query in distinct]
+        ends = [np.array(walk.eos, np.int32) for walk in walks]
+        rules = list(map(_rules, distinct, walks, ends))
+        self.walks, self._rules = [walks[n] for n in each], [rules[n] for n in each]
+        self._walkers, self._ends = [walk.walker for walk in self.walks], [ends[n] for n in each]
+        self._aliases = [view_of(query.trie).aliases for query in queries]
 
         # These arrays have a row for each prompt.
-        self._hit_counts = np.array([each.num_beams for each in options])
-        levels = np.arange(max(len(each.widths) for each in options))
-        self._widths = np.array([np.take(each.widths, levels, mode="clip") for each in options])
-        caps = np.array([each.max_per_prefix or _NO_CAP for each in options])
-        self._cap_depths, self._cap_counts = caps.T
-        self._max_tokens = np.array([query.limit(eos_token_ids) for query in queries])
-        shortest = np.array([walk.shortest for walk in self.walks])
-        self._scoring = Scoring(
-            np.array([each.length_penalty for each in options]),
-            shortest + [bool(walk.eos) for walk in self.walks],
-            self._max_tokens,
-            rounding,
-        )
+        levels = max(len(query.options.widths) for query in distinct)
+        table = [_numbers(*own, levels) for own in zip(distinct, walks, strict=True)]
+        columns = np.array(table, np.int64)[each].T.copy()
+        self._hit_counts, self._sequences, self._max_tokens, shortest, budgets = columns[:5]
+        self._has_end, self._samples, self._over_allowed = columns[5:8].astype(bool)
+        self._cap_depths, self._cap_counts, self._widths = *columns[8:10], columns[10:].T
+        self.is_exact, self._has_aliases = budgets > 0, self._sequences > 1
+        # How many of a step's finished items can matter. Several may turn out to be the same id.
+        self._end_counts = self._hit_counts * self._sequences
+        self._end_counts[self.is_exact & self._has_aliases] = MAX_NODES
+        penalties = np.array([query.options.length_penalty for query in distinct])[each]
+        self._scoring = Scoring(penalties, shortest + self._has_end, self._max_tokens, rounding)
         self._best_pruned = np.full(len(queries), -np.inf)  # The highest bound of a pruned move.
-        self.is_exact = np.array([each.exact for each in options])
-        self._frontiers = {
-            prompt: Frontier(self._scoring, each.num_beams, each.node_budget)
-            for prompt, each in enumerate(options)
-            if each.exact
-        }
+        self._has_failed = np.zeros(len(queries), bool)
 
         prompts = np.flatnonzero(shortest <= self._max_tokens)
         roots, zeros = np.full(len(prompts), ROOT), np.zeros(len(prompts))
         at = NodeBatch(prompts, roots, parents=roots, tokens=0 * roots, depths=0 * roots)
         no_entry = np.full(len(prompts), -1)
         self._beams = Beams(at, zeros, zeros, zeros, zeros, prefixes=roots, entries=no_entry)
-        self._finished = [self._beams.take(slice(0))]
-        self._history = [_History(roots[:0], roots[:0], zeros[:0], roots[:0])]
-        self._history_size = 0
-        self._failures: dict[int, str] = {}
-
-    def _walk(self, query: Query) -> Walk:
-        walk = Walk(query.trie, query.eos(self.eos_token_ids))
-        needs_eos = query.options.score_eos and walk.shortest < query.trie.max_length
-        if needs_eos and not self.eos_token_ids:
-            raise InputError(
-                "items of different lengths need an EOS token, and the model has none. "
-                "Set score_eos=False to end each item at its last token"
-            )
-        return walk
+        self._finished, self._history = [none := self._beams.take(slice(0))], History()
+        self._frontier = Frontier(self._scoring, self._hit_counts, budgets, self._has_aliases, none)
 
     @property
     def live(self) -> NodeBatch:
@@ -119,25 +102,19 @@ class BeamSearch:
         """How many beams of each of `prompts` stay live at its entry of `depths`, from 1 up."""
         return self._widths[prompts, np.minimum(depths, self._widths.shape[1]) - 1]
 
-    def runs(self, nodes: NodeBatch) -> Iterator[tuple[int, slice]]:
-        """For each run of `nodes` that share a trie and rules, yield one prompt, and the rows."""
-        sets = self.rule_sets[nodes.prompts]
-        firsts = [0] if sets[0] == sets[-1] else np.flatnonzero(run_starts(sets)).tolist()
-        for first, end in pairwise([*firsts, nodes.size]):
-            yield int(nodes.prompts[first]), slice(first, end)
-
-    def moves(self, nodes: NodeBatch) -> Moves:
-        """The moves open at each of `nodes`, of which there must be at least one."""
-        tokens_left, parts = self._max_tokens[nodes.prompts] - nodes.depths, []
-        for prompt, rows in self.runs(nodes):
-            walk, counted = self.walks[prompt], self.queries[prompt].options.over_allowed
-            parts.append(walk.moves(nodes.nodes[rows], tokens_left[rows], with_too_long=counted))
-        return Moves.join(parts)
+    def moves(self, nodes: NodeBatch, *, only_ends: bool = False) -> Moves:
+        """The moves open at each of `nodes`, or just those that end an item at the node itself."""
+        tokens_left = (self._max_tokens[nodes.prompts] - nodes.depths) * (not only_ends)
+        rules = self._walkers, self._ends, (self._over_allowed & (not only_ends)).view(np.uint8)
+        return Moves(*moves_of(*rules, nodes.prompts, nodes.nodes, tokens_left))
 
     def fan_outs(self, nodes: NodeBatch) -> Array:
-        """int [nodes]: how many children each has, before any filter. It lists none of them."""
-        parts = [self.walks[n].fan_outs(nodes.nodes[rows]) for n, rows in self.runs(nodes)]
-        return np.concatenate(parts)
+        """int64 [nodes]: how many children each has, before any filter. It lists none of them."""
+        return fan_outs_of(self._walkers, nodes.prompts, nodes.nodes)
+
+    def open_parents(self) -> Array:
+        """The keys of the nodes whose children may yet be run, in any order and with repeats."""
+        return np.concatenate([self.live.parent_keys(), self._frontier.parent_keys()])
 
     def step(self, rows: Array | None = None) -> Step:
         """The next step of the live beams, or of those at `rows`: all the beams of some prompts."""
@@ -145,20 +122,21 @@ class BeamSearch:
         prompts, depths = beams.at.prompts, beams.at.depths
         starts_pool = run_starts(prompts << 32 | depths)
         owners, levels = prompts[starts_pool], depths[starts_pool]
-        # One more than is kept: the best of the pruned moves decides which hits are proven.
-        limits = np.array([self.widths(owners, levels + 1), self._hit_counts[owners]]).T + 1
-        for prompt, frontier in self._frontiers.items():
-            limits[owners == prompt, 0] += max(frontier.nodes_left, 0)
+        onward = self.widths(owners, levels + 1) * self._sequences[owners]
+        onward += self._frontier.nodes_left[owners].clip(min=0)
+        limits = np.column_stack([onward, self._end_counts[owners]])
+        if self.is_exact.any() or self._has_aliases.any():  # Those may ask for more than exist.
+            moves = np.add.reduceat(self.fan_outs(beams.at) + 1, np.flatnonzero(starts_pool))
+            limits = np.minimum(limits, moves[:, None])
         groups = group_limits = None
         if (is_capped := depths >= self._cap_depths[prompts]).any():
             starts_group = starts_pool | run_starts(np.where(is_capped, beams.prefixes, 0))
             groups = starts_group.cumsum() - 1
-            group_limits = np.where(is_capped, self._cap_counts[prompts], 0)[starts_group]
-        if self._frontiers:  # An exact search's shortlist needs no more than the moves that exist.
-            moves = np.add.reduceat(self.fan_outs(beams.at), np.flatnonzero(starts_pool))
-            limits[:, 0] = np.minimum(limits[:, 0], moves + 1)
+            caps = np.where(is_capped, self._cap_counts[prompts], 0)[starts_group]
+            group_limits = np.column_stack([caps, caps * self._sequences[prompts[starts_group]]])
         tokens_left, pools = self._max_tokens[prompts] - depths, starts_pool.cumsum() - 1
-        return Step(beams, tokens_left, pools, np.ascontiguousarray(limits), groups, group_limits)
+        # One more than is kept: the best of the pruned moves decides which hits are proven.
+        return Step(beams, tokens_left, pools, limits + 1, groups, group_limits)
 
     def ranker(self, step: Step) -> Ranker:
         """The host's ranker. Give it the step's scores, and hand `finish()` to `advance`."""
@@ -179,49 +157,66 @@ class BeamSearch:
         """
         moves, old = Shortlist.of(shortlist), step.beams.at
         prompts, depths = old.prompts[moves.rows], old.depths[moves.rows] + 1
-        ends = moves.ends == 1
-        keep_counts = np.where(ends, self._hit_counts[prompts], self.widths(prompts, depths))
-        is_kept = moves.ranked(step) < keep_counts
-        is_deferred = ~is_kept & ~ends & self.is_exact[prompts]
-        if len(pruned := np.flatnonzero(~is_kept & ~is_deferred)):
-            totals = moves.merits[pruned] + moves.bonuses[pruned]
-            bounds = self._scoring.bounds(prompts[pruned], totals, depths[pruned], ends[pruned])
-            np.fmax.at(self._best_pruned, prompts[pruned], bounds)
+        ends, ranks = moves.ends == 1, moves.ranked(step)
+        keep_counts = np.where(ends, self._end_counts[prompts], self.widths(prompts, depths))
+        if self._has_aliases.any():
+            self._put_new_ids_first(step, moves, ranks, keep_counts)
+        is_kept = ranks < keep_counts
+        rest = np.flatnonzero(~is_kept)
+        totals, owners = moves.merits[rest] + moves.bonuses[rest], prompts[rest]
+        bounds = self._scoring.bounds(owners, totals, depths[rest], ends[rest])
+        is_deferred = ~ends[rest] & self.is_exact[owners]
+        np.fmax.at(self._best_pruned, owners[~is_deferred], bounds[~is_deferred])
 
         if len(finishing := np.flatnonzero(is_kept & ends)):
             self._finished.append(self._moved(step.beams, moves.take(finishing)))
         beams = [self._moved(step.beams, moves.take(np.flatnonzero(is_kept & ~ends)))]
         if old.size < self.live.size:
             beams.append(self._beams.take(np.flatnonzero(~np.isin(self.live.prompts, old.prompts))))
-        for prompt in self._frontiers.keys() & set(old.prompts.tolist()) if self._frontiers else ():
-            deferred = moves.take(np.flatnonzero(is_deferred & (prompts == prompt)))
-            beams += self._explore(
-                prompt, step, deferred, is_idle=prompt not in beams[0].at.prompts
-            )
+        if self.is_exact.any():
+            deferred = rest[is_deferred & (bounds >= self._frontier.floors[owners])]
+            self._frontier.add(self._moved(step.beams, moves.take(deferred)))
+            beams += self._explore(old, still_live=beams[0].at.prompts)
         self._beams = beams[0] if len(beams) == 1 else Beams.join(beams).in_order()
-        for prompt in np.flatnonzero(is_broken).tolist():
-            self._failures[prompt] = NOT_A_NUMBER
-            self._beams = self._beams.take(np.flatnonzero(self.live.prompts != prompt))
+        if is_broken.any():
+            self._has_failed |= is_broken
+            self._beams = self._beams.take(np.flatnonzero(~is_broken[self.live.prompts]))
 
-    def _explore(self, prompt: int, step: Step, moves: Shortlist, *, is_idle: bool) -> list[Beams]:
-        """Add `moves` to an exact search's frontier. If it is idle, return the beams to run."""
-        frontier, ran = self._frontiers[prompt], step.beams.at
-        frontier.nodes_left -= int(np.sum((ran.prompts == prompt) & (ran.depths > 0)))
-        frontier.add(self._moved(step.beams, moves))
-        if not is_idle:
+    def _put_new_ids_first(self, step: Step, moves: Shortlist, ranks: Array, widths: Array) -> None:
+        """Change the `ranks` of the moves onward, so that the kept ones lead to distinct ids.
+
+        Otherwise an id's other spellings would take the beams, and leave the list short.
+        """
+        prompts, pools = step.beams.at.prompts[moves.rows], step.pools[moves.rows]
+        rows = np.flatnonzero((moves.ends == 0) & (self._has_aliases & ~self._samples)[prompts])
+        rows = rows[np.lexsort((ranks[rows], pools[rows]))]
+        # Where no end is scored, the item at a move's own target is a move apart: its twin.
+        nearest, farthest = ~self._has_end[prompts], step.tokens_left[moves.rows] - 1
+        table = np.array([prompts, pools, moves.targets, nearest, farthest, widths])
+        ranks[rows] = ranks_within(pools[rows], ~lead_to_new_ids(self._aliases, table[:, rows]))
+
+    def _explore(self, ran: NodeBatch, still_live: Array) -> list[Beams]:
+        """Count the nodes that `ran`. Exact searches with no live beam go on from the frontier."""
+        count = len(self.queries)
+        self._frontier.nodes_left -= np.bincount(ran.prompts[ran.depths > 0], minlength=count)
+        is_idle = np.zeros(count, bool)
+        is_idle[ran.prompts], is_idle[still_live] = self.is_exact[ran.prompts], False
+        if not is_idle.any():
             return []
-        self._widths[prompt] = 0  # The plain search is over: now every move goes to the frontier.
-        beams = frontier.take_next(self._scoring.scores(self._finished_of(prompt)))
-        return [] if beams is None else [beams]
+        self._widths[is_idle] = 0  # The plain search is over: now every move goes to the frontier.
+        ends, scores, rows, places = self._ranking(is_idle)
+        lasts, bars = (
+            rows[places == self._hit_counts[ends.at.prompts[rows]] - 1],
+            np.full(count, -np.inf),
+        )
+        bars[ends.at.prompts[lasts]] = scores[lasts]
+        return [self._frontier.take_next(is_idle, bars)]
 
     def _moved(self, beams: Beams, moves: Shortlist) -> Beams:
         """The beam that each of `moves` makes. The moves go into the history."""
         rows, old = moves.rows, beams.at
         prompts, depths = old.prompts[rows], old.depths[rows]
         ranks = rows - old.prompts.searchsorted(prompts)
-        self._history.append(_History(beams.entries[rows], moves.tokens, moves.logprobs, ranks))
-        entries = np.arange(self._history_size, self._history_size + len(rows))
-        self._history_size += len(rows)
         return Beams(
             NodeBatch(prompts, moves.targets, old.nodes[rows], moves.tokens, depths + 1),
             beams.logprobs[rows] + moves.logprobs,
@@ -229,84 +224,95 @@ class BeamSearch:
             moves.merits,
             moves.bonuses,
             np.where(depths < self._cap_depths[prompts], moves.targets, beams.prefixes[rows]),
-            entries,
+            self._history.add(beams.entries[rows], moves.tokens, moves.logprobs, ranks),
         )
 
-    def _finished_of(self, prompt: int) -> Beams:
-        (finished,) = self._finished = [Beams.join(self._finished)]
-        if len(self.queries) == 1:
-            return finished
-        return finished.take(np.flatnonzero(finished.at.prompts == prompt))
+    def _ranking(self, is_wanted: Array) -> tuple[Beams, Array, Array, Array]:
+        """The finished beams and their scores, and the ranking of the prompts that are wanted.
+
+        That is the rows that may be hits, prompt by prompt and best first, and the place of each.
+        """
+        (ends,) = self._finished = [Beams.join(self._finished)]
+        prompts, scores = ends.at.prompts, self._scoring.scores(ends)
+        merits = np.where(self._samples[prompts], ends.merits + ends.bonuses, scores)
+        rows = self._history.best_first(ends, np.flatnonzero(is_wanted[prompts]), merits)
+        if self._has_aliases.any():
+            owners, nodes = prompts[rows], ends.at.nodes[rows]
+            table = np.array([owners, owners, nodes, 0 * rows, 0 * rows, 0 * rows + len(rows)])
+            rows = rows[lead_to_new_ids(self._aliases, table)]
+        if self._cap_counts.any():
+            caps = self._cap_counts[prompts[rows]]
+            rows = rows[
+                (ranks_within(prompts[rows] << 32 | ends.prefixes[rows]) < caps) | (caps == 0)
+            ]
+        return ends, scores, rows, np.arange(len(rows)) - prompts[rows].searchsorted(prompts[rows])
+
+    @cached_property
+    def _results(self) -> tuple[Found, Array]:
+        """The best items of all prompts, and where each prompt's rows start."""
+        ends, scores, rows, places = self._ranking(~self._has_failed)
+        prompts, frontier = ends.at.prompts, self._frontier
+        is_listed = places < self._hit_counts[prompts[rows]]
+        rows, left_out = rows[is_listed], ends.take(rows[~is_listed])
+        if self._samples.any():  # They were drawn by their keys, and are listed by their scores.
+            rows = self._history.best_first(ends, rows, scores)
+        best_left_out = np.maximum(self._best_pruned, frontier.best_bounds)
+        np.fmax.at(best_left_out, left_out.at.prompts, self._scoring.bounds_of(left_out, ends=1))
+        best_left_out[self._samples | (self._cap_counts > 0)] = np.inf
+        best, scores = ends.take(rows), scores[rows]
+        found = Found(
+            best.at.nodes,
+            best.logprobs,
+            scores,
+            scores > best_left_out[best.at.prompts],
+            best.at.depths,
+            best.at.ended_with_eos(),
+            *self._history.of(best),
+            frontier.ran_out_of_nodes,  # type: ignore[call-arg]
+        )
+        return found, best.at.prompts.searchsorted(np.arange(len(self.queries) + 1))
+
+    @property
+    def ran_out_of_nodes(self) -> Array:
+        """bool [prompts]: whether `max_nodes` ended its exact search."""
+        return self._frontier.ran_out_of_nodes
 
     def failure(self, prompt: int) -> str | None:
         """Why the prompt has no result, or None."""
-        return self._failures.get(prompt)
+        return NOT_A_NUMBER if self._has_failed[prompt] else None
 
     def found(self, prompt: int) -> Found:
-        """The best items that the prompt reached. It raises if the prompt has failed."""
+        """One prompt's best items, once the search is done. It raises if the prompt has failed."""
         if reason := self.failure(prompt):
             raise InputError(reason)
-        options, ends = self.queries[prompt].options, self._finished_of(prompt)
-        scores = self._scoring.scores(ends)
-        merits = ends.merits + ends.bonuses if options.do_sample else scores
-        rows = np.arange(len(scores))
-        if options.max_per_prefix is not None:
-            rows = rows[ranks_within(ends.prefixes, -merits) < options.max_per_prefix[1]]
-        if len(rows) > options.num_beams:  # Those that tie with the last stay for now.
-            rows = rows[merits[rows] >= np.sort(merits[rows])[-options.num_beams]]
-        rows = self._best_first(ends, rows, scores)[: options.num_beams]
+        found, starts = self._results
+        return found.part(slice(*starts[prompt : prompt + 2]), self.ran_out_of_nodes[prompt, ...])
 
-        frontier, best_left_out = self._frontiers.get(prompt), self._best_pruned[prompt]
-        if len(rows) < len(scores):
-            left_out = np.delete(self._scoring.bounds_of(ends, ends=1), rows)
-            best_left_out = max(best_left_out, left_out.max())
-        if frontier is not None:
-            best_left_out = max(best_left_out, frontier.best_bound)
-        if options.do_sample or options.max_per_prefix is not None:
-            best_left_out = np.inf
-        nodes, lengths = ends.at.nodes[rows], ends.at.depths[rows]
-        entries = self._entries(ends.entries[rows], lengths)
-        (history,) = self._history
-        return Found(
-            nodes,
-            ends.logprobs[rows],
-            scores[rows],
-            scores[rows] > best_left_out,
-            lengths,
-            ends.at.ended_with_eos()[rows],
-            history.tokens[entries],
-            history.logprobs[entries],
-            history.beam_ranks[entries],
-            np.array(frontier is not None and frontier.ran_out_of_nodes),
-        )
-
-    def _best_first(self, ends: Beams, rows: Array, scores: Array) -> Array:
-        """Sort `rows` of the finished beams by their scores, and ties by their tokens."""
-        rows = rows[np.argsort(-scores[rows])]
-        if run_starts(scores[rows]).all():
-            return rows
-        at = ends.at.take(rows)
-        entries, lengths = self._entries(ends.entries[rows], at.depths), at.depths
-        tokens = self._history[0].tokens[entries]
-        tokens[np.arange(tokens.shape[1]) >= (lengths - at.ended_with_eos())[:, None]] = -1
-        return rows[np.lexsort((*tokens.T[::-1], -scores[rows]))]
-
-    def _entries(self, lasts: Array, lengths: Array) -> Array:
-        """int64 [beams, greatest length]: the rows of the history that spell each beam."""
-        if len(self._history) > 1:
-            self._history = [_History(*map(np.concatenate, zip(*self._history, strict=True)))]
-        entries = np.empty((len(lasts), lengths.max(initial=0)), np.int64)
-        for column in reversed(range(entries.shape[1])):
-            entries[:, column] = lasts
-            lasts = np.where(lengths > column, self._history[0].previous[lasts], lasts)
-        return entries
+    def hits(self) -> list[list[Hit]]:
+        """Every prompt's hits, once the search is done. It raises if one has failed."""
+        if self._has_failed.any():
+            raise InputError(NOT_A_NUMBER)
+        found, starts = self._results
+        return found.hits_of_each([query.trie for query in self.queries], starts)
 
 
-def _rules(query: Query, walk: Walk) -> Rules:
+def _numbers(query: Query, walk: Walk, levels: int) -> tuple[int, ...]:
+    """A query's row of the table from which `BeamSearch` takes its arrays."""
+    options, widths = query.options, query.widths
+    return (
+        *(options.num_beams, query.most_sequences, query.limit(walk.eos), walk.shortest),
+        *(options.node_budget, bool(walk.eos), options.do_sample, options.over_allowed),
+        *(options.max_per_prefix or _NO_CAP),
+        *widths,
+        *widths[-1:] * (levels - len(widths)),
+    )
+
+
+def _rules(query: Query, walk: Walk, ends: Array) -> Rules:
     trie, options, bonuses = query
     return Rules(
         walk.walker,
-        np.array(walk.eos, np.int32),
+        ends,
         None if bonuses is None else bonuses.table(trie),
         highest_token=max((int(catalog_tokens(trie)[-1]), *walk.eos)),
         shortest=walk.shortest,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gen_plugins.beam.hits import Hit
+from gen_plugins.beam.hits import Hit, each_id_once
 from gen_plugins.beam.options import SearchOptions, check_count, check_number
 from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.errors import InputError, InputTypeError
@@ -96,19 +96,14 @@ def merged(searches: Sequence[tuple[list[int], list[Hit]]], options: SearchOptio
 
     An item keeps its best score, and the thought that gave it.
     """
-    ranked = [(hit, thought) for thought, hits in searches for hit in hits]
-    ranked.sort(key=lambda pair: (-pair[0].score, pair[0].token_ids))
-    best: dict[tuple[int, ...], tuple[Hit, list[int]]] = {}
-    depth, cap = options.max_per_prefix or (0, len(ranked))
-    taken = Counter[tuple[int, ...]]()
-    for hit, thought in ranked:
-        if (key := tuple(hit.token_ids)) not in best and taken[key[:depth]] < cap:
-            best[key] = hit, thought
-            taken[key[:depth]] += 1
+    hits = [replace(hit, thought_ids=list(thought)) for thought, own in searches for hit in own]
+    hits.sort(key=lambda hit: (-hit.score, hit.token_ids))
+    depth, cap = options.max_per_prefix or (0, len(hits))
+    best, taken = [], Counter[tuple[int, ...]]()
+    for hit in each_id_once(hits):
+        taken[prefix := tuple(hit.token_ids[:depth])] += 1
+        best += [hit] * (taken[prefix] <= cap)
     # What a search has missed scores less than its last proven hit.
     bounds = [min((h.score for h in hits if h.proven), default=np.inf) for _, hits in searches]
     bound = max(bounds, default=np.inf)
-    return [
-        replace(hit, proven=bool(hit.score >= bound), thought_ids=list(thought))
-        for hit, thought in list(best.values())[: options.num_beams]
-    ]
+    return [replace(hit, proven=bool(hit.score >= bound)) for hit in best[: options.num_beams]]

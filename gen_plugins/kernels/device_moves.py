@@ -78,10 +78,7 @@ class Family:
         self._arrays = on_device(shared, device) if uploads is None else uploads.nodes(shared)
         self._eos = self._arrays.eos(walk.eos)
         tries = [search.queries[prompt].trie for prompt in prompts]
-        own = [
-            (int(search.rule_sets[n]) << 32, contents_of(t).nodes)
-            for n, t in zip(prompts, tries, strict=True)
-        ]
+        own = [(n << 32, contents_of(t).nodes) for n, t in zip(prompts, tries, strict=True)]
         self._reach = _Overrides.of(
             [(n.changed.astype(np.int64) + key, n.changed_reach) for key, n in own], device
         )
@@ -121,10 +118,9 @@ class Family:
         for prompt, (trie, options, bonuses) in enumerate(search.queries):
             layer = bonuses and (id(bonuses.shared.own) if len(bonuses.shared.own) else 0)
             arrays = id(contents_of(trie).nodes.unchanged)
-            names.append(
-                (arrays, layer, options.score_eos, options.over_allowed, options.do_sample)
-            )
-            members.setdefault(names[-1], {}).setdefault(int(search.rule_sets[prompt]), prompt)
+            eos = search.walks[prompt].eos
+            names.append((arrays, layer, eos, options.over_allowed, options.do_sample))
+            members.setdefault(names[-1], {})[prompt] = prompt
         made = {
             name: Family(search, list(own.values()), device, uploads)
             for name, own in members.items()
@@ -140,7 +136,13 @@ class Family:
         return len(self._eos) + self._places_per_child * fan_outs.astype(np.int64)
 
     def moves(
-        self, nodes: Tensor, rule_sets: Tensor, tokens_left: Tensor, places: Tensor, total: int
+        self,
+        nodes: Tensor,
+        rule_sets: Tensor,
+        tokens_left: Tensor,
+        places: Tensor,
+        total: int,
+        ends: Tensor,
     ) -> DeviceMoves:
         """The tensors are int64 [beams], and `total` is the sum of `places`."""
         arrays, eos, per_child = self._arrays, self._eos, self._places_per_child
@@ -151,7 +153,7 @@ class Family:
         targets = torch.where(is_eos, nodes[rows], first_children[rows] + offsets // per_child)
         tokens = arrays.tokens[targets].long()
         if len(eos):
-            tokens = torch.where(is_eos, eos[offsets.clip(max=-1)], tokens)
+            tokens = torch.where(is_eos, ends[rows, offsets.clip(max=-1) + len(eos)], tokens)
         keys, left = (rule_sets << 32)[rows] + targets, tokens_left[rows]
         reach = _look_up(self._reach, keys, arrays.reach_of(targets))
         is_open = torch.where(is_eos, reach == 0, reach != CLOSED)

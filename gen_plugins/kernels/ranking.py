@@ -60,20 +60,24 @@ class DeviceRanker:
         self._step, self._most_moves, self._next_row = step, most_moves, 0
         beams, prompts = step.beams, step.beams.at.prompts
         places, self._runs = search.fan_outs(beams.at).astype(np.int64), []
-        for family, runs in groupby(search.runs(beams.at), lambda run: families[run[0]]):
-            slices = [rows for _, rows in runs]
-            rows = slice(slices[0].start, slices[-1].stop)
+        for family, own in groupby(range(len(prompts)), lambda row: families[prompts[row]]):
+            listed = list(own)
+            rows = slice(listed[0], listed[-1] + 1)
             places[rows] = family.places(places[rows])
             self._runs.append((family, rows))
         self._starts = starts_of(places)
+        ending = search.moves(beams.at, only_ends=True)
+        ends = np.zeros((len(prompts), max(len(walk.eos) for walk in search.walks)), np.int64)
+        ends[np.arange(ends.shape[1]) < ending.counts[:, None]] = ending.tokens
+        self._ends = send(ends, device)
 
         # All that the step needs of each beam goes to the device in one copy.
         options = [query.options for query in search.queries]
         seeds = np.array([as_int64(each.seed or 0) for each in options])[prompts]
         temperatures = np.array([each.temperature for each in options])[prompts]
         groups = step.pools if step.groups is None else step.groups
-        caps = 0 * groups if step.group_limits is None else step.group_limits[groups]
-        integers = beams.at.nodes, search.rule_sets[prompts], step.tokens_left, places
+        caps = 0 * groups if step.group_limits is None else step.group_limits[groups, 1]
+        integers = beams.at.nodes, prompts, step.tokens_left, places
         integers += prompts, step.pools, groups, caps, seeds  # type: ignore[assignment]
         floats = np.array([beams.logprobs, beams.chances, beams.merits, temperatures])
         sent = send(
@@ -108,7 +112,7 @@ class DeviceRanker:
         first, self._next_row = self._next_row, self._next_row + len(logits)
         for family, rows in self._parts(first, self._next_row):
             total = int(self._starts[rows.stop] - self._starts[rows.start])
-            moves = family.moves(*self._to_list[:, rows], total)  # type: ignore[call-arg]
+            moves = family.moves(*self._to_list[:, rows], total, self._ends[rows])  # type: ignore[call-arg]
             places = moves.tokens if columns is None else torch.searchsorted(columns, moves.tokens)
             # A move that is not open may have no column.
             at = moves.rows + (rows.start - first), places.clip(max=logits.shape[1] - 1)

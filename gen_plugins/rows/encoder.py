@@ -36,7 +36,9 @@ class Encoder:
         self._cannot_encode: Exception | None = None
         self._seen: Array = np.empty(0, np.int32)  # Ids that `check` found in the vocabulary.
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        self._special = list(getattr(tokenizer, "all_special_ids", ()))
         if self._backend is not None:
+            self._special += self._backend.get_added_tokens_decoder()
             self._unknown_id = getattr(tokenizer, "unk_token_id", None)
             self.eos_token_id = getattr(tokenizer, "eos_token_id", None)
         elif hasattr(tokenizer, "convert_ids_to_tokens"):
@@ -45,7 +47,8 @@ class Encoder:
             self._cannot_encode = own.cannot_encode
         elif hasattr(tokenizer, "to_str"):
             self._backend = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-            model = json.loads(tokenizer.to_str())["model"]
+            parts = json.loads(tokenizer.to_str())
+            model, self._special = parts["model"], [own["id"] for own in parts["added_tokens"]]
             self._unknown_id = self.token_id(model.get("unk_token") or "", model.get("unk_id"))
             self.eos_token_id = self.token_id(loaded.eos_token or "")
         else:
@@ -119,6 +122,13 @@ class Encoder:
             places = np.flatnonzero(rows.values == self._unknown_id)
             unknown += (np.searchsorted(rows.starts, places, "right") - 1).tolist()
         return rows, distinct(np.array(unknown, np.int64))
+
+    @cached_property
+    def marks(self) -> tuple[int, ...]:
+        """The tokens of a full stop, a comma and a newline, where each is one after a word."""
+        (word, *marked), unknown = self._rows(["a", "a.", "a,", "a\n"]), self._unknown_id
+        found = {ids[-1] for ids in marked if ids and ids[:-1] == word} - {unknown}
+        return tuple(sorted(token for token in found if self.spell(token) != "▁"))
 
     def _continued(self, texts: list[str]) -> Iterator[list[int]]:
         """Encode each text after a line break, whose tokens take up the added space."""
@@ -203,7 +213,7 @@ class Encoder:
         self._seen = np.concatenate([self._seen, unseen])
 
     def fingerprint(self, tokens: Array) -> Fingerprint:
-        return Fingerprint.of(tokens, self.spell)
+        return Fingerprint.of(tokens, self.spell, self._special)
 
     def merged(self, *fingerprints: Fingerprint | None) -> Fingerprint | None:
         return merged(*fingerprints, spell=self.spell)

@@ -1,7 +1,7 @@
 """Identifies the tokenizer that a trie was built with."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -20,14 +20,18 @@ class Fingerprint(NamedTuple):
     tokens: Array  # [distinct tokens of the catalog], sorted
     # JSON with the spelling of `tokens` and of a sample, by id. Files of release 0.1 lack it.
     spellings: bytes = b""
+    special: tuple[int, ...] = ()  # The ids of its special and added tokens. Empty if not known.
 
     @staticmethod
-    def of(tokens: Array, spell: Callable[[int], str | None]) -> "Fingerprint":
+    def of(
+        tokens: Array, spell: Callable[[int], str | None], special: Iterable[int] = ()
+    ) -> "Fingerprint":
         digest = _digest(spelled := [spell(token) for token in tokens.tolist()])
         table = {token: spell(token) for token in _SAMPLE} | dict(
             zip(tokens.tolist(), spelled, strict=True)
         )
-        return Fingerprint(digest, tokens, json.dumps(table, separators=(",", ":")).encode())
+        spellings = json.dumps(table, separators=(",", ":")).encode()
+        return Fingerprint(digest, tokens, spellings, tuple(sorted(set(special))))
 
     def fits(self, spell: Callable[[int], str | None]) -> bool:
         forms = map(_forms, map(spell, self.tokens.tolist()))
@@ -79,4 +83,5 @@ def merged(
             )
     if not all(each.fits(spell) for each in known):
         raise InputError(_DIFFERENT)
-    return Fingerprint.of(distinct(*(each.tokens for each in known)), spell)
+    special = (token for each in known for token in each.special)
+    return Fingerprint.of(distinct(*(each.tokens for each in known)), spell, special)

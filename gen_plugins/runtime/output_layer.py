@@ -5,14 +5,16 @@ rows, which for a catalog of IDs is a small part of the vocabulary.
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.beam.nodes import NodeBatch
+from gen_plugins.beam.nodes import NodeBatch, run_starts
 from gen_plugins.beam.search import BeamSearch
+from gen_plugins.errors import InputError
 from gen_plugins.kernels.device import row_numbers, send
 from gen_plugins.kernels.totals import log_totals
 from gen_plugins.runtime.columns import Columns
@@ -44,14 +46,29 @@ class OutputLayer:
         self._search, self._runner = search, runner
         self._last_union: dict[tuple[Columns, ...], Columns] = {}
         self._head: tuple[Columns | None, Head] | None = None
+        kinds = [
+            query.options.renormalize
+            and (query.options.renormalize, walk.unfiltered, walk.eos, query.marks)
+            for query, walk in zip(search.queries, search.walks, strict=True)
+        ]
+        # A number for each prompt. Adjacent prompts whose softmax has the same tokens share theirs.
+        self._kinds = np.cumsum([0, *(one != other for one, other in pairwise(kinds))])
         self.vocab_size = 0
         if runner.vocab_size is not None:
             self._check_tries(runner.vocab_size)
 
     def _check_tries(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
-        for query, walk in zip(self._search.queries, self._search.walks, strict=True):
-            check_model(query.trie, walk.eos, vocab_size)
+        for query in self._search.queries:
+            check_model(query.trie, query.eos(self._search.eos_token_ids), vocab_size)
+            if max(query.marks, default=0) >= vocab_size:
+                raise InputError("the trie was built for a tokenizer larger than the model's")
+
+    def _runs(self, nodes: NodeBatch) -> Iterator[tuple[int, slice]]:
+        """For each run of nodes whose softmax has the same tokens, one prompt, and the rows."""
+        firsts = np.flatnonzero(run_starts(self._kinds[nodes.prompts])).tolist()
+        for first, end in pairwise([*firsts, nodes.size]):
+            yield int(nodes.prompts[first]), slice(first, end)
 
     def logits(self, nodes: NodeBatch) -> Iterator[Logits]:
         """Run the nodes, and yield their logits in parts."""
@@ -85,15 +102,16 @@ class OutputLayer:
         return torch.cat(parts)
 
     def _catalog(self, prompt: int) -> Columns:
-        """The tokens of the prompt's catalog before any filter, and EOS."""
-        tokens = catalog_tokens(self._search.queries[prompt].trie)
+        """The tokens of the prompt's catalog before any filter, EOS and any marks."""
+        query = self._search.queries[prompt]
+        tokens, ends = catalog_tokens(query.trie), (*self._search.eos_token_ids, *query.marks)
         # An item that a filter hides, or an EOS that is not scored, may be beyond the vocabulary.
-        return Columns.of(tokens, self._search.eos_token_ids, self.vocab_size)
+        return Columns.of(tokens, ends, self.vocab_size)
 
     def _columns(self, nodes: NodeBatch) -> Columns | None:
         """The tokens whose logits the nodes need, or None for all."""
         parts: list[Columns] = []
-        for prompt, rows in self._search.runs(nodes):
+        for prompt, rows in self._runs(nodes):
             if not (renormalize := self._search.queries[prompt].options.renormalize):
                 return None
             parts += (
@@ -110,7 +128,7 @@ class OutputLayer:
     def _allowed(self, prompt: int, nodes: NodeBatch) -> list[Columns]:
         """The tokens of the nodes' moves or, where those are many, of their whole levels."""
         walk = self._search.walks[prompt]
-        if (count := walk.fan_outs(nodes.nodes).sum()) > _FEW_MOVES:
+        if (count := self._search.fan_outs(nodes).sum()) > _FEW_MOVES:
             depths = np.unique(nodes.depths).tolist()
             tokens = map(walk.level_tokens, depths)
             levels = [Columns.of(own, walk.eos, self.vocab_size) for own in tokens]
@@ -121,7 +139,7 @@ class OutputLayer:
     def _totals(self, nodes: NodeBatch, values: Tensor, columns: Columns | None) -> Tensor:
         """float32 [nodes]: the log-sum-exp of each row, over what its `renormalize` says."""
         totals = []
-        for prompt, rows in self._search.runs(nodes):
+        for prompt, rows in self._runs(nodes):
             renormalize, own = self._search.queries[prompt].options.renormalize, values[rows]
             if renormalize is True:
                 totals.append(own.new_zeros(len(own), dtype=torch.float32))

@@ -36,12 +36,16 @@ cdef class Walker:
     cdef const uint16_t[::1] reach
     cdef const int32_t[::1] changed
     cdef const int32_t[::1] changed_reach
+    cdef const int32_t[::1] barred_nodes
+    cdef const int32_t[::1] barred_marks
     cdef Py_ssize_t inner
     cdef bint is_filtered
 
     cdef int reach_of(self, Py_ssize_t node) noexcept nogil
     cdef int reach_below(self, Py_ssize_t node) noexcept nogil
     cdef Py_ssize_t child_of(self, Py_ssize_t node, int64_t token) noexcept nogil
+    cdef Py_ssize_t any_child(self, Py_ssize_t node, int64_t token) noexcept nogil
+    cdef bint is_barred(self, Py_ssize_t node, int32_t mark) noexcept nogil
     cdef bint may_end(self, Py_ssize_t node) noexcept nogil
     cdef Py_ssize_t open_tokens(self, Py_ssize_t node, int32_t* out, int64_t below) noexcept nogil
     cdef Py_ssize_t fan_out(self, Py_ssize_t node) noexcept nogil

@@ -25,9 +25,10 @@ cdef class Walker:
     """Reads the arrays of `Nodes`, which must have passed their structure check."""
 
     def __cinit__(self, tokens not None, offsets not None, reach not None, changed not None,
-                  changed_reach not None):
+                  changed_reach not None, barred_nodes not None, barred_marks not None):
         self.tokens, self.offsets, self.reach = tokens, offsets, reach
         self.changed, self.changed_reach = changed, changed_reach
+        self.barred_nodes, self.barred_marks = barred_nodes, barred_marks
         self.inner = self.offsets.shape[0] - 1
         self.is_filtered = self.changed.shape[0] > 0 or self.reach.shape[0] > self.inner
 
@@ -56,14 +57,27 @@ cdef class Walker:
             return self.offsets[node + 1] - self.offsets[node]
         return 0
 
-    cdef Py_ssize_t child_of(self, Py_ssize_t node, int64_t token) noexcept nogil:
+    cdef Py_ssize_t any_child(self, Py_ssize_t node, int64_t token) noexcept nogil:
+        """The child under `token`, even if a filter has closed it."""
         if not self.fan_out(node):
             return -1
         cdef Py_ssize_t high = self.offsets[node + 1]
         cdef Py_ssize_t child = lower_bound(&self.tokens[0], self.offsets[node], high, token)
-        if child == high or self.tokens[child] != token:
-            return -1
-        return -1 if self.is_filtered and self.reach_of(child) == NO_END else child
+        return -1 if child == high or self.tokens[child] != token else child
+
+    cdef Py_ssize_t child_of(self, Py_ssize_t node, int64_t token) noexcept nogil:
+        cdef Py_ssize_t child = self.any_child(node, token)
+        return -1 if child >= 0 and self.is_filtered and self.reach_of(child) == NO_END else child
+
+    cdef bint is_barred(self, Py_ssize_t node, int32_t mark) noexcept nogil:
+        """Whether a longer item of the catalog, before any filter, goes on with `mark`."""
+        cdef Py_ssize_t count = self.barred_nodes.shape[0]
+        cdef Py_ssize_t at = lower_bound(&self.barred_nodes[0], 0, count, node) if count else 0
+        while at < count and self.barred_nodes[at] == node:
+            if self.barred_marks[at] == mark:
+                return True
+            at += 1
+        return self.any_child(node, mark) >= 0
 
     cdef bint may_end(self, Py_ssize_t node) noexcept nogil:
         return node < 0 or self.reach_of(node) == 0
@@ -101,8 +115,9 @@ cdef class Walker:
         cdef const int32_t* tokens = &self.tokens[0]
         cdef int32_t token
         cdef int reach
-        for at in range(count):
-            out.tokens[at], out.targets[at], out.kinds[at] = eos[at], node, IS_EOS
+        for at in range(count):  # A barred mark repeats EOS, so every end has as many moves.
+            token = eos[0] if at and self.is_barred(node, eos[at]) else eos[at]
+            out.tokens[at], out.targets[at], out.kinds[at] = token, node, IS_EOS
         for child in range(first, first + self.fan_out(node)):
             token = tokens[child]
             if cutoff.logits and (
@@ -156,30 +171,54 @@ cdef class Walker:
         cdef int32_t[::1] out = result
         return result[: self.open_tokens(node, &out[0], 1LL << 32)]
 
-    def moves(self, const int64_t[::1] nodes not None, const int64_t[::1] tokens_left not None,
-              const int32_t[::1] eos not None, bint with_too_long):
-        """For `Walk.moves`: how many moves each node has, and their tokens, targets and kinds."""
-        cdef Py_ssize_t row, at = 0, most = 1
-        if tokens_left.shape[0] != nodes.shape[0]:
-            raise ValueError("each node needs its number of tokens left")
+    def barred(self, const int32_t[::1] nodes not None, tuple marks not None):
+        """bool [nodes, marks]: whether a longer item goes on from each node with each mark."""
+        cdef uint8_t[:, ::1] found = np.empty((nodes.shape[0], len(marks)), np.uint8)
+        cdef Py_ssize_t row, at
         for row in range(nodes.shape[0]):
-            self.check(nodes[row])
-            most += self.most_moves(nodes[row], eos.shape[0])
-        columns = np.empty(most, np.int32), np.empty(most, np.int32), np.empty(most, np.uint8)
-        result = np.empty(nodes.shape[0], np.int64)
-        cdef int64_t[::1] counts = result
-        cdef int32_t[::1] tokens = columns[0], targets = columns[1]
-        cdef uint8_t[::1] kinds = columns[2]
-        cdef Cutoff none = Cutoff(NULL, NULL, 0)
-        cdef MoveList out
-        with nogil:
-            for row in range(nodes.shape[0]):
-                out.tokens, out.targets, out.kinds = &tokens[at], &targets[at], &kinds[at]
-                counts[row] = self.list_moves(
-                    nodes[row], tokens_left[row], eos, with_too_long, none, out
-                )
-                at += counts[row]
-        return (result, *[column[:at] for column in columns])
+            for at in range(len(marks)):
+                found[row, at] = self.is_barred(nodes[row], marks[at])
+        return np.asarray(found).view(bool)
+
+    def closing(self, const int64_t[::1] ends not None, Py_ssize_t depth):
+        """`changed` and `changed_reach` as they would be if no item ended at `ends`, sorted.
+
+        Nodes are visited from the highest number down, so children come before their parent. The
+        overrides are written from the back, and `later` reads those that are there so far.
+        """
+        cdef Py_ssize_t old = self.changed.shape[0], end = ends.shape[0], waiting = 0, done = 0
+        cdef Py_ssize_t size = old + end + min(end * depth, self.inner), at = size, node, parent
+        cdef int32_t[::1] nodes = np.empty(size, np.int32), reaches = np.empty(size, np.int32)
+        cdef int32_t[::1] parents = np.empty(size, np.int32)  # A queue, from `done` to `waiting`.
+        cdef Walker later = Walker(
+            self.tokens, self.offsets, self.reach, nodes, reaches, nodes[:0], nodes[:0]
+        )
+        cdef int reach
+        while True:
+            node = max(ends[end - 1] if end else -1, parents[done] if done < waiting else -1)
+            while old and self.changed[old - 1] > node:
+                old, at = old - 1, at - 1
+                nodes[at], reaches[at] = self.changed[old], self.changed_reach[old]
+            if node < 0:
+                return np.array(nodes[at:]), np.array(reaches[at:])
+            self.check(node)
+            end -= end and ends[end - 1] == node
+            done += done < waiting and parents[done] == node
+            later.changed, later.changed_reach = nodes[at:], reaches[at:]
+            reach = later.reach_below(node)
+            if reach == self.reach_of(node):
+                continue
+            old, at = old - (old and self.changed[old - 1] == node), at - 1
+            nodes[at], reaches[at] = node, reach
+            parent = lower_bound(&self.offsets[0], 0, self.inner + 1, node + 1) - 1
+            is_queued = waiting and parents[waiting - 1] == parent
+            if node and not is_queued and self.reach_of(parent):  # An end that stays keeps reach 0.
+                parents[waiting], waiting = parent, waiting + 1
+
+    @property
+    def shortest(self):
+        """The number of tokens in the shortest item."""
+        return self.reach_below(0)
 
     def fill_bitmask(self, int32_t[:, ::1] bitmask not None, Py_ssize_t row, Py_ssize_t node,
                      tuple eos_token_ids not None):
@@ -248,6 +287,44 @@ cdef class Walker:
         for i in range(nodes.shape[0]):
             nearest[i] = self.reach_below(nodes[i])
         return result
+
+
+def fan_outs_of(list walkers not None, const int64_t[::1] owners not None,
+                const int64_t[::1] nodes not None):
+    """int64 [nodes]: how many children each node has in its owner's trie, before any filter."""
+    cdef int64_t[::1] counts = np.empty(nodes.shape[0], np.int64)
+    cdef Py_ssize_t row
+    cdef Walker walker
+    for row in range(nodes.shape[0]):
+        walker = walkers[owners[row]]
+        walker.check(nodes[row])
+        counts[row] = walker.fan_out(nodes[row])
+    return np.asarray(counts)
+
+
+def moves_of(list walkers not None, list ends not None, const uint8_t[::1] with_too_long not None,
+             const int64_t[::1] owners not None, const int64_t[::1] nodes not None,
+             const int64_t[::1] tokens_left not None):
+    """The fields of `Moves`. The first three arguments have an entry for each owner."""
+    if not owners.shape[0] == nodes.shape[0] == tokens_left.shape[0]:
+        raise ValueError("each node needs its owner and its number of tokens left")
+    cdef Py_ssize_t row, at = 0, most = 1 + nodes.shape[0] * max(map(len, ends))
+    most += 2 * fan_outs_of(walkers, owners, nodes).sum()
+    columns = np.empty(most, np.int32), np.empty(most, np.int32), np.empty(most, np.uint8)
+    cdef int64_t[::1] counts = np.empty(nodes.shape[0], np.int64)
+    cdef int32_t[::1] tokens = columns[0], targets = columns[1]
+    cdef uint8_t[::1] kinds = columns[2]
+    cdef const int32_t[::1] eos
+    cdef Walker walker
+    for row in range(nodes.shape[0]):
+        if row == 0 or owners[row] != owners[row - 1]:
+            walker, eos = walkers[owners[row]], ends[owners[row]]
+        counts[row] = walker.list_moves(
+            nodes[row], tokens_left[row], eos, with_too_long[owners[row]], Cutoff(NULL, NULL, 0),
+            MoveList(&tokens[at], &targets[at], &kinds[at]),
+        )
+        at += counts[row]
+    return (np.asarray(counts), *[column[:at] for column in columns])
 
 
 def search_sorted(const key_t[::1] keys not None, const int32_t[::1] order,

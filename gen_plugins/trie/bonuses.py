@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, distinct
@@ -18,6 +19,7 @@ from gen_plugins.trie.view import View
 MAX_BONUS = 1e9
 Boost = Mapping[Any, float] | str  # Bonuses by item id, or the name of an attribute.
 BonusOf = Callable[[Array], Array]  # From the numbers of items to their bonuses.
+_KEPT = 4
 _FEW_IDS = 4096  # Up to here, each prompt's filter may work the whole boost out for itself.
 
 
@@ -55,8 +57,9 @@ class Booster:
         numbers = boost if isinstance(boost, Mapping) else {}
         self.ids = as_ids(list(numbers), "boost")
         self._numbers = np.array(_checked_numbers(numbers), float)
-        self._made: dict[tuple[View, int], Bonuses | None] = {}
-        self._shared: dict[tuple[View, int], tuple[BonusOf, Layer]] = {}
+        # Prompts that share a filter mostly follow each other, and each entry may be large.
+        self._made = LRUCache[tuple[View, int], Bonuses | None](_KEPT)
+        self._shared = LRUCache[tuple[View, int], tuple[BonusOf, Layer]](_KEPT)
 
     def on(self, trie: Trie, limit: int | None) -> Bonuses | None:
         """The bonuses of a trie's nodes. Items of over `limit` tokens do not count."""
@@ -122,7 +125,7 @@ def _of_attribute(view: View, name: str, limit: int) -> tuple[BonusOf, Layer]:
 
 
 def _of_all_nodes(view: View, name: str, limit: int) -> tuple[Layer, int]:
-    (nodes, items, _), kept = view.contents, view.selection.kept
+    (nodes, items), kept = view.contents[:2], view.selection.kept
     values = items.attributes[name].values.astype(np.float64)
     if not -MAX_BONUS <= values.min() <= values.max() <= MAX_BONUS:
         raise InputError(f"boost: {name} has a value that is not within ±{MAX_BONUS:g}")
@@ -136,7 +139,7 @@ def _of_all_nodes(view: View, name: str, limit: int) -> tuple[Layer, int]:
 
 def _along(view: View, touched: Array, bonus_of: BonusOf, limit: int, shared: Layer) -> Layer:
     """The layer of the nodes on the paths of the `touched` items, which lies on `shared`."""
-    nodes, items, _ = view.contents
+    nodes, items = view.contents[:2]
     levels = [distinct(items.nodes[touched])]
     while len(levels[-1]) and levels[-1][-1]:
         levels.append(nodes.parents(levels[-1]).clip(min=0))

@@ -19,7 +19,7 @@ def schema_of(trie: Trie) -> dict[str, Any]:
 def describe(path: Path) -> dict[str, Any]:
     """Reads a trie file, and gives its counts, sizes and types, and the fan-out of each level."""
     trie = Trie.load(path)
-    nodes, items, fingerprint = contents_of(trie)
+    nodes, items, fingerprint = contents_of(trie)[:3]
     with container.opened(path) as (_, header):
         size = len(header.raw) + header.data_bytes
     counts = np.diff(nodes.levels).tolist()

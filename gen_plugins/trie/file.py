@@ -12,7 +12,9 @@ from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_ITEMS
 from gen_plugins.trie import _check, attribute_arrays, container
 from gen_plugins.trie.checked_arrays import CheckedArrays
 from gen_plugins.trie.items import Items
-from gen_plugins.trie.nodes import Nodes
+from gen_plugins.trie.nodes import End, Nodes
+
+_MOST_MARKS = 64
 
 
 class Contents(NamedTuple):
@@ -21,10 +23,11 @@ class Contents(NamedTuple):
     nodes: Nodes
     items: Items
     fingerprint: Fingerprint | None
+    end: End
 
 
 def write_trie(path: Path, contents: Contents) -> None:
-    nodes, items, fingerprint = contents
+    nodes, items, fingerprint, end = contents
     arrays = {
         "tokens": nodes.tokens,
         "offsets": nodes.offsets,
@@ -36,15 +39,21 @@ def write_trie(path: Path, contents: Contents) -> None:
     metadata = {"ids": "rows"}
     if (ids := items.ids) is not None and items.by_id is not None:
         metadata["ids"] = "text" if ids.text is not None else "uint64" if ids.unsigned else "int64"
+        metadata["most_sequences"] = str(items.most_sequences)
         arrays |= {"id_keys": ids.keys, "items_by_id": items.by_id}
         if ids.text is not None:
             arrays |= {"id_text": ids.text.values, "id_starts": ids.text.starts}
         if ids.integers is not None:
             arrays["id_integers"] = ids.integers
     if fingerprint is not None:
-        metadata["fingerprint"], arrays["fingerprint_tokens"], spellings = fingerprint
-        if spellings:
-            arrays["fingerprint_spellings"] = np.frombuffer(spellings, np.uint8)
+        metadata["fingerprint"], arrays["fingerprint_tokens"] = fingerprint[:2]
+        if fingerprint.spellings:
+            arrays["fingerprint_spellings"] = np.frombuffer(fingerprint.spellings, np.uint8)
+        if fingerprint.special:
+            arrays["fingerprint_special"] = np.array(fingerprint.special, np.int32)
+    if end.is_text:
+        metadata["text_end"] = "marks" if end.is_scored else "suffix"
+        arrays |= {"end_marks": np.array(end.marks, np.int32)} if end.marks else {}
     columns, listed = attribute_arrays.arrays_of(items.attributes)
     container.write(path, arrays | columns, metadata | listed)
 
@@ -59,15 +68,28 @@ class Reader(CheckedArrays):
     """Checks all that compiled code relies on, so that no file can lead it out of bounds."""
 
     def contents(self) -> Contents:
-        nodes, fingerprint = self.nodes(), None
-        if "fingerprint" in self.metadata:
-            tokens = self.array("fingerprint_tokens", np.int32)
-            self.need(len(tokens) and tokens.min() >= 0, "the fingerprint has no valid tokens")
-            spellings = b""
-            if "fingerprint_spellings" in self.arrays:
-                spellings = self.array("fingerprint_spellings", np.uint8).tobytes()
-            fingerprint = Fingerprint(self.metadata["fingerprint"], tokens, spellings)
-        return Contents(nodes, self.items(nodes), fingerprint)
+        nodes = self.nodes()
+        return Contents(nodes, self.items(nodes), self.fingerprint(), self.end(nodes))
+
+    def optional(self, name: str, dtype: type) -> Array:
+        return self.array(name, dtype) if name in self.arrays else np.empty(0, dtype)
+
+    def fingerprint(self) -> Fingerprint | None:
+        if "fingerprint" not in self.metadata:
+            return None
+        tokens = self.array("fingerprint_tokens", np.int32)
+        self.need(len(tokens) and tokens.min() >= 0, "the fingerprint has no valid tokens")
+        spellings = self.optional("fingerprint_spellings", np.uint8).tobytes()
+        special = tuple(self.optional("fingerprint_special", np.int32).tolist())
+        return Fingerprint(self.metadata["fingerprint"], tokens, spellings, special)
+
+    def end(self, nodes: Nodes) -> End:
+        if (kind := self.metadata.get("text_end")) is None:
+            return End.by_lengths(nodes)
+        marks = self.optional("end_marks", np.int32)
+        is_valid = kind in ("marks", "suffix") and len(marks) <= _MOST_MARKS and (marks >= 0).all()
+        self.need(is_valid, "the record of how items end is wrong")
+        return End.of_text(tuple(marks.tolist()), has_suffix=kind == "suffix")
 
     def nodes(self) -> Nodes:
         tokens, reach = self.array("tokens", np.int32), self.array("reach", np.uint16)
@@ -113,7 +135,12 @@ class Reader(CheckedArrays):
             if "id_integers" in self.arrays:
                 integers = self.array("id_integers", np.uint8, len(ends))
         ids = Ids(self.array("id_keys", np.int64, len(ends)), kind == "uint64", text, integers)
-        return Items(ends, by_node, ids, self.index("items_by_id", len(ends)), attributes)
+        items = Items(ends, by_node, ids, self.index("items_by_id", len(ends)), attributes)
+        if (most := self.metadata.get("most_sequences")) is not None:
+            is_count = most.isdecimal() and len(most) <= 10 and 0 < int(most) <= len(ends)
+            self.need(is_count, "most_sequences is no count of items")
+            vars(items)["most_sequences"] = int(most)
+        return items
 
     def index(self, name: str, items: int) -> Array:
         """int32 [items]: an array that lists the items' numbers in some order."""

@@ -30,7 +30,7 @@ def as_eos_ids(given: Any) -> tuple[int, ...]:
 def check_model(trie: Trie, eos_token_ids: tuple[int, ...], vocab_size: int | None) -> None:
     """Refuse a trie with EOS inside an item, or with a token that the model cannot write."""
     nodes = contents_of(trie).nodes
-    if (vocab_size, eos_token_ids) in nodes.fits:
+    if (key := (vocab_size, eos_token_ids)) in nodes.fits or key in nodes.whole.fits:
         return
     for token in eos_token_ids:
         if vocab_size is not None and token >= vocab_size:
@@ -47,7 +47,20 @@ def check_model(trie: Trie, eos_token_ids: tuple[int, ...], vocab_size: int | No
                     f"{item} holds token id {token}, beyond the model's vocabulary of "
                     f"{vocab_size:,} tokens. Was the trie built for another model?"
                 )
-    nodes.fits.add((vocab_size, eos_token_ids))
+    is_clear = not np.isin(eos_token_ids, nodes.vocabulary).any()
+    is_clear &= vocab_size is None or int(nodes.vocabulary[-1]) < vocab_size
+    (nodes.whole if is_clear else nodes).fits.add(key)  # Then every filter of the trie fits too.
+
+
+def check_special_tokens(trie: Trie, eos_token_ids: Iterable[int]) -> None:
+    """With no tokenizer at hand, refuse a trie whose own has none of the model's EOS ids."""
+    stored, eos = contents_of(trie).fingerprint, set(eos_token_ids)
+    if stored and stored.special and eos and eos.isdisjoint(stored.special):
+        raise InputError(
+            f"the trie was built for another tokenizer: the model's EOS ({min(eos)}) is no special "
+            "token of that one. Build it again with this model's. If it is this model's, pass it "
+            "as tokenizer=, which checks the trie's own tokens"
+        )
 
 
 def check_tokenizer(trie: Trie, tokenizer: Any) -> None:
@@ -61,7 +74,7 @@ def check_tokenizer(trie: Trie, tokenizer: Any) -> None:
 
 def _item_with(trie: Trie, token: int) -> str | None:
     """The name of some item that holds `token`, for a message."""
-    nodes, items, _ = contents_of(trie)
+    nodes, items = contents_of(trie)[:2]
     if (end := nodes.end_through(token)) is None:
         return None
     names, _ = view_of(trie).items_at(np.array([end]))

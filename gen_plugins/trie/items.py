@@ -1,6 +1,7 @@
 """Which item ends at which node, searchable both ways."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, Ragged, distinct, spans, starts_of
 from gen_plugins.rows.attributes import Attributes
 from gen_plugins.rows.ids import Ids, ItemId
-from gen_plugins.trie._walk import search_sorted
+from gen_plugins.trie._walk import equal_ranges, search_sorted
+from gen_plugins.trie.nodes import Nodes
 
 
 def _matches(keys: Array, order: Array, wanted: Array) -> Ragged:
@@ -38,9 +40,30 @@ class Items:
     def __len__(self) -> int:
         return len(self.nodes)
 
+    @cached_property
+    def most_sequences(self) -> int:
+        """The most sequences that one id has. A file records it, which spares this scan."""
+        if self.ids is None or self.by_id is None:
+            return 1
+        keys = self.ids.keys[self.by_id]
+        repeats = np.flatnonzero(keys[1:] == keys[:-1])
+        run_ends = np.flatnonzero(np.diff(repeats, append=-1) != 1)
+        return 1 + int(np.diff(run_ends, prepend=-1).max(initial=0))
+
     def at(self, nodes: Array) -> Ragged:
         """For each of `nodes` (int [n]), the numbers of the items that end there."""
         return _matches(self.nodes, self.by_node, nodes)
+
+    def sharing(self, nodes: Array, whole: Nodes) -> Ragged:
+        """`at`, for int64 nodes of the unfiltered trie `whole`. It is faster for the deepest."""
+        firsts, length = np.zeros(len(nodes), np.int64), len(self)
+        if len(nodes) and nodes.min() >= whole.levels[-2]:
+            # An item ends at every node of the deepest level. So a node's place among the items
+            # is known but for those that share a sequence, which leaves little to search.
+            length = max(len(self) - whole.end_count, 0)
+            firsts = (nodes + whole.end_count - len(whole.tokens)).clip(0, len(self) - length)
+        counts = equal_ranges(self.nodes, self.by_node, nodes, firsts, length)
+        return Ragged(self.by_node[spans(firsts, counts)], starts_of(counts))
 
     def find(self, wanted: Ids) -> tuple[Ragged, Array]:
         """The numbers of the items that have each id. Repeats of an id share a row.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,10 @@ class Nodes:
     changed: Array = field(default_factory=_nothing)
     changed_reach: Array = field(default_factory=_nothing)  # CLOSED where no item is left
     base: "Nodes | None" = None
+    # A trie that was rebuilt from a few items lacks the longer ones that bar a mark. So it lists
+    # the nodes where that is so, sorted, and beside each the mark.
+    barred_nodes: Array = field(default_factory=_nothing)
+    barred_marks: Array = field(default_factory=_nothing)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Nodes, tuple(getattr(self, name) for name in self.__dataclass_fields__)
@@ -49,7 +53,8 @@ class Nodes:
 
     @cached_property
     def walker(self) -> Walker:
-        return Walker(self.tokens, self.offsets, self.reach, self.changed, self.changed_reach)
+        changes = self.changed, self.changed_reach, self.barred_nodes, self.barred_marks
+        return Walker(self.tokens, self.offsets, self.reach, *changes)
 
     @cached_property
     def fits(self) -> set[tuple[int | None, tuple[int, ...]]]:
@@ -69,6 +74,8 @@ class Nodes:
     @cached_property
     def depth(self) -> int:
         """The length of the longest item."""
+        if len(self.changed) and len(self.changed) < self.unchanged.open_counts[-1]:
+            return self.unchanged.depth  # Too few nodes have changed to close the deepest level.
         return int(np.count_nonzero(self.open_counts)) - 1
 
     @cached_property
@@ -152,3 +159,19 @@ class Nodes:
         while not self.walker.is_end(node):
             node = self.walker.step(node, int(self.walker.next_tokens(node)[0]))
         return node
+
+
+class End(NamedTuple):
+    """How an item's end is scored by default. The catalog before any filter decides."""
+
+    is_scored: bool
+    marks: tuple[int, ...] = ()  # Tokens such as a full stop, which end an item as EOS does.
+    is_text: bool = False  # A text build chose it. Otherwise the items' lengths did.
+
+    @staticmethod
+    def of_text(marks: tuple[int, ...], *, has_suffix: bool) -> "End":
+        return End(not has_suffix, () if has_suffix else marks, is_text=True)
+
+    @staticmethod
+    def by_lengths(nodes: Nodes) -> "End":
+        return End(nodes.walker.shortest < nodes.depth)

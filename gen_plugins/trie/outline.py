@@ -1,56 +1,79 @@
-"""What another process needs to walk a trie that was made for one request.
+"""What another process needs to search a trie that was made for one request.
 
-An outline holds finished arrays, so reading it costs nothing. It has no item ids, and it is not
+An outline holds finished arrays, so reading it costs nothing. It cannot name items, and it is not
 checked: it is for a server's own processes, and no file format.
 """
 
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from gen_plugins.rows.arrays import Array
+from gen_plugins.rows.ids import Ids
+from gen_plugins.rows.packed import pack, unpack
 from gen_plugins.trie.file import Contents
+from gen_plugins.trie.filters import Selection
 from gen_plugins.trie.items import Items
-from gen_plugins.trie.nodes import Nodes
-from gen_plugins.trie.trie import Trie, catalog_tokens, contents_of, from_contents
+from gen_plugins.trie.nodes import End, Nodes
+from gen_plugins.trie.trie import Trie, catalog_tokens, from_view, view_of
+from gen_plugins.trie.view import View
 
-_TYPES = dict.fromkeys(("changed", "changed_reach", "tokens", "offsets", "vocabulary"), "<i4")
-_TYPES["reach"] = "<u2"  # Last, so that all are aligned.
-_SHARED = ("tokens", "offsets", "vocabulary", "reach")  # Left out where the catalog has them.
+_OF_NODES = "changed changed_reach barred_nodes barred_marks tokens offsets vocabulary".split()
+_NAMES = "facts", "keys", "item_nodes", "by_node", "excluded", "kept", "reach", *_OF_NODES
+
+
+def _arrays(view: View) -> dict[str, Array]:
+    nodes, items, _, end = view.contents[:4]
+    arrays = dict.fromkeys(_NAMES, np.empty(0, np.int32))
+    arrays |= {name: getattr(nodes, name) for name in (*_OF_NODES, "reach")}
+    arrays["facts"] = np.array([items.most_sequences, end.is_scored, *end.marks])
+    if items.most_sequences > 1 and items.ids is not None:  # The search must tell ids apart.
+        arrays |= {"keys": items.ids.keys, "item_nodes": items.nodes, "by_node": items.by_node}
+        arrays["excluded"] = view.selection.excluded
+        arrays |= {} if view.selection.kept is None else {"kept": view.selection.kept}
+    return arrays
 
 
 def outline_of(trie: Trie, catalog: Trie | None) -> bytes:
-    """Packs a trie's nodes, less the arrays that it shares with the `catalog` it came from."""
+    """Packs a trie's arrays, less those that it shares with the `catalog` that it came from."""
     if trie is catalog:
         return b""
-    nodes, shared = contents_of(trie).nodes, catalog and contents_of(catalog).nodes
-    arrays = [np.asarray(getattr(nodes, name), dtype) for name, dtype in _TYPES.items()]
-    for at, name in enumerate(_TYPES):
-        if name in _SHARED and getattr(shared, name, None) is getattr(nodes, name):
-            arrays[at] = arrays[at][:0]
-    sizes = np.array(list(map(len, arrays)), "<i8")
-    return b"".join(array.data for array in (sizes, *arrays))
+    own, shared = _arrays(view_of(trie)), {} if catalog is None else _arrays(view_of(catalog))
+    is_sent = [own[name] is not shared.get(name) for name in _NAMES]
+    return pack([np.array(is_sent), *compress(own.values(), is_sent)])
 
 
 def from_outline(outline: Any, catalog: Trie | None) -> Trie:
     """The trie of an outline, which may be any buffer. The trie points into that buffer."""
     if catalog is not None and not len(outline):
         return catalog
-    arrays, at = {}, 8 * len(_TYPES)
-    for name, size in zip(_TYPES, np.frombuffer(outline, "<i8", len(_TYPES)), strict=True):
-        arrays[name] = np.frombuffer(outline, _TYPES[name], size, at)
-        at += arrays[name].nbytes
-    changes = {name: arrays.pop(name) for name in ("changed", "changed_reach")}
-    if catalog is None or len(arrays["tokens"]):
-        nodes = Nodes(**arrays)  # type: ignore[arg-type]
-        if len(nodes.reach) >= len(nodes.offsets):  # It was a filter of arrays that we lack.
-            nodes = replace(nodes, base=replace(nodes, reach=nodes.reach[: len(nodes.offsets) - 1]))
-    else:
-        nodes = contents_of(catalog).nodes.unchanged
-        if len(arrays["reach"]):
-            nodes = replace(nodes.whole, reach=arrays["reach"], base=nodes.whole)
-    if len(changes["changed"]):
-        nodes = replace(nodes, **changes, base=nodes)
-    no_items = Items(np.empty(0, np.int32), np.empty(0, np.int32))
-    tokens = None if catalog is None else catalog_tokens(catalog)
-    return from_contents(Contents(nodes, no_items, None), tokens)
+    shared = {} if catalog is None else _arrays(view_of(catalog))
+    is_sent, *sent = unpack(outline)
+    arrays = shared | dict(zip(compress(_NAMES, is_sent), sent, strict=True))
+    most_sequences, is_scored, *marks = arrays["facts"].tolist()
+    items = Items(arrays["item_nodes"], arrays["by_node"], Ids(arrays["keys"]))
+    vars(items)["most_sequences"] = most_sequences
+    is_shared = catalog is not None and arrays["tokens"] is shared["tokens"]
+    nodes = _nodes(arrays, view_of(catalog).contents.nodes.unchanged if is_shared else None)
+    return from_view(
+        View(
+            Contents(nodes, items, None, End(bool(is_scored), tuple(marks))),
+            nodes.vocabulary if catalog is None else catalog_tokens(catalog),
+            Selection(arrays["kept"] if len(arrays["kept"]) else None, arrays["excluded"]),
+        )
+    )
+
+
+def _nodes(arrays: dict[str, Any], nodes: Nodes | None) -> Nodes:
+    """Lay the filters among `arrays` over the catalog's `nodes`, or over nodes made from them."""
+    reach = arrays["reach"]
+    if nodes is None:
+        inner = len(arrays["offsets"]) - 1
+        whole = {name: arrays[name] for name in _OF_NODES[2:]}
+        nodes = Nodes(**whole, reach=reach if len(reach) == inner else reach[:inner])
+    if reach is not nodes.reach:
+        nodes = replace(nodes.whole, reach=reach, base=nodes.whole)
+    changes = {name: arrays[name] for name in _OF_NODES[:2]}
+    return replace(nodes, **changes, base=nodes) if len(changes["changed"]) else nodes

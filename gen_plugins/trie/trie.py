@@ -20,6 +20,7 @@ from gen_plugins.rows.ids import Ids, ItemId, as_ids
 from gen_plugins.rows.sequences import as_sequences
 from gen_plugins.trie.build import build
 from gen_plugins.trie.file import Contents, read_trie, write_trie
+from gen_plugins.trie.nodes import End
 from gen_plugins.trie.view import View
 from gen_plugins.trie.where import parse
 
@@ -87,7 +88,7 @@ class Trie:
         tokenizer: Any,
         *,
         item_ids: Iterable[ItemId] | None = None,
-        prefix: str = "",
+        prefix: str | Sequence[str] = "",
         suffix: str = "",
         mid_text: bool = False,
         attributes: Mapping[str, Any] | None = None,
@@ -98,7 +99,8 @@ class Trie:
             strings: The text of each item.
             tokenizer: The model's tokenizer, or its name or path.
             item_ids: An integer or a string for each row. They default to the strings.
-            prefix: Text before each item, such as the space that follows a prompt.
+            prefix: Text before each item, such as the space that follows a prompt. With a
+                list, each item has each spelling: `["", " "]` suits both chats and raw prompts.
             suffix: Text after each item.
             mid_text: Leave out the space that a tokenizer such as Llama 2's puts before a text.
                 A prefix does so too.
@@ -122,10 +124,20 @@ class Trie:
         if isinstance(strings, str | bytes) or not isinstance(strings, Iterable):
             raise InputTypeError(f"strings must be a list of strings, not {strings!r:.60}")
         texts, encoder = list(strings), Encoder.of(tokenizer)
-        rows = encoder.encode(texts, prefix=prefix, suffix=suffix, mid_text=bool(mid_text))
-        encoder.check(rows)
+        prefixes = prefix if isinstance(prefix, list | tuple) and prefix else [prefix]
+        rest: dict[str, Any] = {"suffix": suffix, "mid_text": bool(mid_text)}
+        spellings = [encoder.encode(texts, prefix=own, **rest) for own in prefixes]
+        for rows in spellings:
+            encoder.check(rows)
         ids = as_ids(texts if item_ids is None else item_ids)
-        return assemble(rows, ids, encoder, as_attributes(attributes, len(rows)))
+        columns = as_attributes(attributes, len(texts))
+        if len(spellings) > 1 and len(ids) == len(texts):  # `assemble` refuses other counts of ids.
+            order = np.arange(len(texts) * len(spellings)).reshape(len(spellings), -1).T.ravel()
+            rows, owners = Ragged.join(spellings).take(order), order % max(len(texts), 1)
+            ids = ids.select(owners)
+            columns = {name: column.select(owners) for name, column in columns.items()}
+        text_end = End.of_text(encoder.marks, has_suffix=bool(suffix))
+        return assemble(rows, ids, encoder, columns, text_end=text_end)
 
     @classmethod
     def from_catalog(
@@ -321,7 +333,7 @@ class Trie:
             >>> list(Trie.from_sequences([[7, 8], [5]]).items())
             [(0, [7, 8]), (1, [5])]
         """
-        nodes, items, _ = self._view.contents
+        nodes, items = self._view.contents[:2]
         for first in range(0, len(items), _ITEMS_AT_ONCE):
             some = np.arange(first, min(first + _ITEMS_AT_ONCE, len(items)))
             some = some[self._view.selection.shows(some)]
@@ -345,7 +357,7 @@ class Trie:
             >>> Trie.from_sequences([[7, 8], [5]], item_ids=["saw", "saw"]).sequences("saw")
             [[7, 8], [5]]
         """
-        nodes, items, _ = self._view.contents
+        nodes, items = self._view.contents[:2]
         named = self._view.named(as_ids([item_id], "item_id"))
         return nodes.sequences(items.nodes[named]).tolist()
 
@@ -416,7 +428,10 @@ class Trie:
         new = view_of(other).compact()
         join = merged if tokenizer is None else Encoder.of(tokenizer).merged
         fingerprint = join(self._view.contents.fingerprint, new.fingerprint)
-        return from_contents(Contents(*self._view.merged(new.nodes, new.items), fingerprint))
+        nodes, items = self._view.merged(new.nodes, new.items)
+        is_alike = new.end.is_text and new.end == self._view.contents.end
+        end = new.end if is_alike else End.by_lengths(nodes)
+        return from_contents(Contents(nodes, items, fingerprint, end))
 
     def _walk(self, tokens: Any) -> int:
         try:
@@ -447,11 +462,13 @@ def assemble(
     ids: Ids | None,
     encoder: Encoder | None,
     attributes: Attributes | None = None,
+    *,
+    text_end: End | None = None,
 ) -> Trie:
     """Builds the trie of sequences that have passed `as_sequences` and `encoder.check`."""
     nodes, items = build(sequences, ids, attributes or {})
     fingerprint = None if encoder is None else encoder.fingerprint(nodes.vocabulary)
-    return from_contents(Contents(nodes, items, fingerprint))
+    return from_contents(Contents(nodes, items, fingerprint, text_end or End.by_lengths(nodes)))
 
 
 def build_trie(catalog: Catalog, report: Report) -> Trie:

@@ -1,5 +1,6 @@
 """What a `Trie` holds: a catalog's arrays, and which of its items a filter shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array, Ragged, distinct, spans, starts_of
+from gen_plugins.rows.arrays import Array, Ragged, distinct
 from gen_plugins.rows.ids import Ids, ItemId
 from gen_plugins.trie import filters
-from gen_plugins.trie._walk import equal_ranges
+from gen_plugins.trie._aliases import Aliases
 from gen_plugins.trie.cache import Cache
 from gen_plugins.trie.file import Contents
 from gen_plugins.trie.filters import Selection
@@ -51,6 +52,12 @@ class View:
         kept = self.selection.kept
         return len(self.contents.items) if kept is None else int(np.count_nonzero(kept))
 
+    @cached_property
+    def aliases(self) -> Aliases | None:
+        """None if each id has one sequence."""
+        nodes, items = self.contents[:2]
+        return Aliases(nodes.walker, items, self.selection) if items.most_sequences > 1 else None
+
     def mask(self) -> Array:
         """A new bool [items]: whether each is shown."""
         return self.selection.mask(len(self.contents.items))
@@ -86,15 +93,8 @@ class View:
 
         The array, int64 [n + 1], has where each node's ids start.
         """
-        items, whole = self.contents.items, self.contents.nodes.whole
-        firsts, length = np.zeros(len(nodes), np.int64), len(items)
-        if len(nodes) and nodes.min() >= whole.levels[-2]:
-            # An item ends at every node of the deepest level. So a node's place among the items
-            # is known but for those that share a sequence, which leaves little to search.
-            length = max(len(items) - whole.end_count, 0)
-            firsts = (nodes + whole.end_count - len(whole.tokens)).clip(0, len(items) - length)
-        counts = equal_ranges(items.nodes, items.by_node, nodes, firsts, length)
-        found = self._shown(Ragged(items.by_node[spans(firsts, counts)], starts_of(counts)))
+        items = self.contents.items
+        found = self._shown(items.sharing(nodes, self.contents.nodes.whole))
         return items.id_list(found.values), found.starts
 
     def ends(self, ids: Ids | None) -> Ragged:
@@ -109,10 +109,12 @@ class View:
         """Arrays that hold the shown items alone."""
         if self.selection.is_everything:
             return self.contents
-        nodes, items, fingerprint = self.contents
+        nodes, items = self.contents[:2]
         if 2 * self.count < len(items):  # A splice costs more for each item that goes.
-            return self._rebuilt(np.flatnonzero(self.mask())).contents
-        return Contents(*merge(nodes, items, self._hidden()), fingerprint)
+            nodes, items = filters.only(nodes, items, np.flatnonzero(self.mask()), ())
+        else:
+            nodes, items = merge(nodes, items, self._hidden())
+        return self.contents._replace(nodes=nodes, items=items)
 
     def merged(self, nodes: Nodes, items: Items) -> tuple[Nodes, Items]:
         """The arrays of the shown items whose ids another trie lacks, and then of all of its."""
@@ -141,11 +143,11 @@ class View:
             return self
         if len(dropped) == self.count:
             raise InputError(_NOTHING_LEFT)
-        nodes, items, fingerprint = self.contents
+        nodes, items = self.contents[:2]
         shown = Selection(self.selection.kept, distinct(self.selection.excluded, dropped))
         if not filters.are_few(len(shown.excluded), items):
             return self._masked(shown.mask(len(items)))
-        narrowed = Contents(filters.without(nodes, items, shown, dropped), items, fingerprint)
+        narrowed = self.contents._replace(nodes=filters.without(nodes, items, shown, dropped))
         return View(narrowed, self.vocabulary, shown, self.wide)
 
     def where(self, where: Where) -> "View":
@@ -174,10 +176,21 @@ class View:
     def _rebuilt(self, kept: Array) -> "View":
         if not len(kept):
             raise InputError(_NOTHING_LEFT)
-        nodes, items, fingerprint = self.contents
-        return View(Contents(*filters.only(nodes, items, kept), fingerprint), self.vocabulary)
+        nodes, items = filters.only(*self.contents[:2], kept, self.contents.end.marks)
+        return View(self.contents._replace(nodes=nodes, items=items), self.vocabulary)
 
     def _masked(self, kept: Array) -> "View":
-        nodes, items, fingerprint = self.contents
-        narrowed = Contents(filters.masked(nodes, items, kept), items, fingerprint)
-        return View(narrowed, self.vocabulary, Selection(kept))
+        nodes = filters.masked(self.contents.nodes, self.contents.items, kept)
+        return View(self.contents._replace(nodes=nodes), self.vocabulary, Selection(kept))
+
+
+def items_of_siblings(views: Sequence[View], nodes: Ragged) -> tuple[list[ItemId], Array]:
+    """`items_at` for a row of `nodes` in each view, joined. The views differ only in exclusions."""
+    wide = views[0].wide
+    found = wide._shown(wide.contents.items.sharing(nodes.values, wide.contents.nodes.whole))
+    if len(found.values) > len(found):  # An excluded item may share its sequence with a shown one.
+        numbers, each = np.arange(len(views)) << 32, [view.selection.excluded for view in views]
+        hidden = numbers.repeat(list(map(len, each))) | np.concatenate(each)
+        keys = numbers.repeat(nodes.lengths).repeat(found.lengths) | found.values
+        found = found.where(Selection(excluded=hidden).shows(keys))
+    return wide.contents.items.id_list(found.values), found.starts

@@ -4,8 +4,7 @@ A node may be followed by the token of each child that a filter has left open, a
 item ends there. Nodes are numbered level by level from `ROOT`, and siblings in token order.
 """
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from gen_plugins.rows.arrays import Array, Ragged, spans
 from gen_plugins.rows.ids import ItemId
-from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN
+from gen_plugins.trie._walk import EOS, FINISH, ONWARD, TOO_LONG, TWIN, moves_of
 from gen_plugins.trie.filters import closing
 from gen_plugins.trie.trie import Trie, catalog_tokens, contents_of, from_contents, view_of
 
@@ -58,18 +57,20 @@ class Moves(NamedTuple):
     def of_rows(self, rows: Array) -> "Moves":
         return self.take(self.places(rows), self.counts[rows])
 
-    @staticmethod
-    def join(parts: Sequence["Moves"]) -> "Moves":
-        if len(parts) == 1:
-            return parts[0]
-        return Moves(*map(np.concatenate, zip(*parts, strict=True)))
-
 
 class Walk:
-    """A trie with the EOS ids that end its items. With none, an item ends at its last token."""
+    """A trie with the tokens that end its items. With none, an item ends at its last token.
 
-    def __init__(self, trie: Trie, eos_token_ids: tuple[int, ...]) -> None:
-        self._trie, self.eos, self.walker = trie, eos_token_ids, contents_of(trie).nodes.walker
+    Args:
+        marks: More tokens that end an item, unless a longer one goes on with them. Only `moves`
+            knows of that exception, so they are for a search or a score, and not for a mask.
+    """
+
+    def __init__(
+        self, trie: Trie, eos_token_ids: tuple[int, ...], marks: tuple[int, ...] = ()
+    ) -> None:
+        self._trie, self.walker = trie, contents_of(trie).nodes.walker
+        self.eos = (*eos_token_ids, *marks)
         # The compiled methods themselves, as patterns call them for every token.
         self.step, self.is_end, self.goes_on = (
             self.walker.step,
@@ -88,15 +89,15 @@ class Walk:
             from_contents(contents._replace(nodes=nodes), catalog_tokens(self._trie)), self.eos
         )
 
-    @cached_property
+    @property
     def shortest(self) -> int:
         """The number of tokens in the shortest item."""
-        return int(self.walker.reach_by_children(np.full(1, ROOT))[0])
+        return self.walker.shortest
 
     @property
-    def widest(self) -> int:
-        """The most children that a node has, before any `exclude`."""
-        return max(contents_of(self._trie).nodes.fan_outs)
+    def unfiltered(self) -> object:
+        """The same object for all walks whose tries number their nodes alike."""
+        return contents_of(self._trie).nodes.whole
 
     @property
     def level_sizes(self) -> Array:
@@ -107,11 +108,6 @@ class Walk:
         """The tokens that may follow some node of this depth, before any filter. No EOS."""
         levels = contents_of(self._trie).nodes.level_tokens
         return levels[depth] if depth < len(levels) else levels[0][:0]
-
-    def fan_outs(self, nodes: Array) -> Array:
-        """How many children each node has, before any filter."""
-        firsts, ends = contents_of(self._trie).nodes.child_ranges(nodes)
-        return ends - firsts
 
     def follow(self, node: int, tokens: Iterable[int]) -> list[int]:
         """The node after each token, for as long as the tokens are allowed."""
@@ -143,10 +139,10 @@ class Walk:
         """Overwrite one row of an xgrammar bitmask with what may follow `node`."""
         self.walker.fill_bitmask(bitmask, row, node, self.eos)
 
-    def moves(self, nodes: Array, tokens_left: Array, *, with_too_long: bool = False) -> Moves:
+    def moves(self, nodes: Array, tokens_left: Array) -> Moves:
         """The moves at each of `nodes` that lead to a whole item within its `tokens_left`."""
-        eos = np.array(self.eos, np.int32)
-        return Moves(*self.walker.moves(nodes, tokens_left, eos, with_too_long))
+        rules = [self.walker], [np.array(self.eos, np.int32)], np.zeros(1, np.uint8)
+        return Moves(*moves_of(*rules, 0 * nodes, nodes, tokens_left))
 
     def items(self, nodes: Array | list[int]) -> list[list[ItemId]]:
         """The ids of the items that end at each of `nodes`."""

@@ -8,12 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gen_plugins import Hit, Trie
-from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.query import Query
 from tests import oracles
 from tests.beam.test_rules import BONUSES
-from tests.beam.test_search import EOS, LOOK_AHEADS, hits_of, model, run, run_batch
+from tests.beam.test_search import EOS, LOOK_AHEADS, boosted, hits_of, model, run, run_batch
 from tests.oracles import FILTER_FORMS, assert_hits, catalogs
 
 

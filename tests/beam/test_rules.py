@@ -8,10 +8,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
-from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.query import Query
-from tests.beam.test_search import LOOK_AHEADS, model, run_batch
+from gen_plugins.beam.request import Request
+from tests.beam.test_search import LOOK_AHEADS, boosted, model, run_batch
 from tests.oracles import FILTER_FORMS, catalogs, filter_form, refused
 
 BONUSES = st.sampled_from([-30, -1.5, 0, 0.25, 4, 50])
@@ -19,7 +19,7 @@ CAPS = st.none() | st.tuples(st.integers(1, 4), st.integers(1, 3))
 
 
 def hits_of(trie, logprobs, boost=None, **options):
-    search, _ = run_batch(boosted([Query(trie, SearchOptions(**options))], boost), [logprobs])
+    search, _ = run_batch(Request.of(options | {"boost": boost}).queries([trie]), [logprobs])
     return search.found(0).hits(trie)
 
 
@@ -128,8 +128,8 @@ def test_a_shared_boost_steers_few_beams_as_it_does_in_a_catalog_without_the_exc
     seen = [data.draw(st.sets(ids, max_size=4)) - {0} for _ in range(2)]
     options = {"num_beams": 2, "max_new_tokens": limit, "score_eos": score_eos}
     with filter_form(1, few_boosts=0):
-        queries = [Query(trie.filter(exclude=own), SearchOptions(**options)) for own in seen]
-        queries = boosted(queries, boost)
+        request = Request.of(options | {"boost": boost})
+        queries = request.queries([trie.filter(exclude=own) for own in seen])
     assert len({id(query.bonuses and query.bonuses.shared) for query in queries}) == 1
     search, _ = run_batch(queries, [model(0)] * 2)
     for prompt, own in enumerate(seen):

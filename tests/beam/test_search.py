@@ -12,7 +12,8 @@ from gen_plugins.beam import passes
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.passes import LookAhead
 from gen_plugins.beam.query import Query
-from gen_plugins.beam.sampling import mixed_with_prompt, with_seeds
+from gen_plugins.beam.request import Request
+from gen_plugins.beam.sampling import mixed_with_prompt
 from gen_plugins.beam.search import BeamSearch
 from tests import oracles
 from tests.oracles import assert_hits, catalogs, refused
@@ -61,6 +62,15 @@ def run_batch(queries, models, eos=EOS, rank=on_host, look_ahead=None, rounding=
     return search, ran
 
 
+def boosted(queries, boost):
+    """Queries with options of their own, each with its boost."""
+    boosts = boost if isinstance(boost, list) else [boost] * len(queries)
+    return [
+        Request(query.options, seed=query.options.seed, boost=own).queries([query.trie])[0]
+        for query, own in zip(queries, boosts, strict=True)
+    ]
+
+
 def hits_of(search, prompt=0):
     return search.found(prompt).hits(search.queries[prompt].trie)
 
@@ -70,6 +80,7 @@ def run(trie, logprobs, eos=EOS, rank=on_host, look_ahead=None, **options):
     return hits_of(run_batch([query], [logprobs], eos, rank, look_ahead)[0])
 
 
+SCORE_EOS = st.sampled_from([None, True, False])
 LOOK_AHEADS = st.none() | st.builds(LookAhead, st.integers(0, 8), st.integers(1, 60))
 
 
@@ -78,11 +89,11 @@ def check_against_the_plain_search(data, **how):
     eos, queries, models, expected = data.draw(st.sampled_from([EOS, EOS[:1]])), [], [], []
     for _ in range(data.draw(st.integers(1, 3))):
         sequences, gone = data.draw(catalogs()), data.draw(st.sets(st.integers(1, 30)))
-        trie = Trie.from_sequences(sequences).filter(exclude=list(gone))
+        trie, catalog = Trie.from_sequences(sequences).filter(exclude=list(gone)), sequences
         sequences = [tokens for row, tokens in enumerate(sequences) if row not in gone]
         width, limit = data.draw(st.integers(1, 12)), data.draw(st.none() | st.integers(1, 7))
         penalty = data.draw(st.sampled_from([0, 1, 2, -0.5]))
-        more = {name: data.draw(st.booleans()) for name in ("renormalize", "score_eos")}
+        more = {"renormalize": data.draw(st.booleans()), "score_eos": data.draw(SCORE_EOS)}
         coarse = not more["renormalize"] and data.draw(st.booleans())
         models.append(model(data.draw(st.integers(0, 99)), coarse))
         more["beam_widths"] = data.draw(st.none() | st.lists(st.integers(1, 9), min_size=1))
@@ -91,11 +102,14 @@ def check_against_the_plain_search(data, **how):
         )
         queries.append(Query(trie, options))
         expected.append(
-            oracles.beam_search(sequences, models[-1], eos, width, limit, penalty, **more)
+            oracles.beam_search(
+                sequences, models[-1], eos, width, limit, penalty, catalog=catalog, **more
+            )
         )
         fitting = {tuple(tokens) for tokens in sequences if len(tokens) <= (limit or 9)}
         assert more["beam_widths"] or len(expected[-1]) == min(width, len(fitting))
     search, _ = run_batch(queries, models, eos, look_ahead=data.draw(LOOK_AHEADS), **how)
+    assert search.hits() == [hits_of(search, prompt) for prompt in range(len(queries))]
     for prompt, (trie, *_) in enumerate(queries):
         hits, found = hits_of(search, prompt), search.found(prompt)
         assert_hits(hits, expected[prompt])
@@ -118,7 +132,8 @@ def test_as_many_beams_as_items_rank_the_whole_catalog(sequences):
     for item in map(tuple, sequences):
         total = sum(logprobs(item[:n])[token] for n, token in enumerate(item))
         scores[item] = (total + logprobs(item)[5:].max()) / (len(item) + 1)
-    hits = run(Trie.from_sequences(sequences), logprobs, num_beams=len(scores))
+    options = {"num_beams": len(scores), "length_penalty": 1, "score_eos": True}
+    hits = run(Trie.from_sequences(sequences), logprobs, **options)
     assert [tuple(hit.token_ids) for hit in hits] == sorted(scores, key=scores.get, reverse=True)
 
 
@@ -167,7 +182,7 @@ def test_a_seed_repeats_its_distinct_draws(sequences, seed, width):
 
 def test_a_model_without_eos_can_search_items_of_one_length():
     hits = run(Trie.from_sequences([[0, 1], [2, 3]]), lambda _: [-1] * 7, (), num_beams=3)
-    assert_hits(hits, [([0, 1], -2, -1), ([2, 3], -2, -1)])
+    assert_hits(hits, [([0, 1], -2, -2), ([2, 3], -2, -2)])
     with refused("need an EOS"):
         run(Trie.from_sequences([[0, 1], [2]]), model(0), (), num_beams=3)
 
@@ -215,14 +230,15 @@ def test_a_node_that_no_beam_reaches_cannot_fail_the_search():
         return [math.nan] * 7 if prefix == (0, 2) else [-1, -1, -9, -1, -1, -1, -1]
 
     trie, ahead = Trie.from_sequences([[0, 1, 3], [0, 2, 3]]), LookAhead(9, 99)
-    search, ran = run_batch([Query(trie, SearchOptions(num_beams=1))], [logprobs], look_ahead=ahead)
+    query = Query(trie, SearchOptions(num_beams=1, score_eos=True))
+    search, ran = run_batch([query], [logprobs], look_ahead=ahead)
     assert (0, 2) in ran[1]
     assert hits_of(search)[0].token_ids == [0, 1, 3]
 
 
 def test_looking_ahead_runs_small_subtrees_in_one_pass_and_large_ones_a_level_at_a_time():
     def sizes(items, most_nodes=99):
-        query = Query(Trie.from_sequences(items), SearchOptions(num_beams=2))
+        query = Query(Trie.from_sequences(items), SearchOptions(num_beams=2, score_eos=True))
         _, ran = run_batch([query], [model(0)], look_ahead=LookAhead(1, most_nodes))
         return list(map(len, ran))
 
@@ -243,11 +259,14 @@ def test_without_eos_an_item_is_drawn_as_often_as_the_longer_ones_that_it_begins
 
 
 def test_a_seed_is_mixed_with_its_prompt():
-    options = SearchOptions(num_beams=1, do_sample=True)
-    same, _, other = with_seeds(options, [7, 7, 8], 3)
-    assert with_seeds(options, 7, 2) == [same, same]
+    def options(seed, prompts):
+        request = Request.of({"num_beams": 1, "do_sample": True, "seed": seed})
+        return [query.options for query in request.queries([Trie.from_sequences([[1]])] * prompts)]
+
+    same, _, other = options([7, 7, 8], 3)
+    assert options(7, 2) == [same, same]
     cases = (same, [1]), (same, [2]), (other, [1]), (same, [1], [b"image"]), (same, [1])
     seeds = [mixed_with_prompt(*case).seed for case in cases]
     assert len(set(seeds)) == 4 and seeds[0] == seeds[-1]
     with refused("2 seeds for 3 prompts"):
-        with_seeds(options, [1, 2], 3)
+        options([1, 2], 3)

@@ -6,16 +6,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
-from gen_plugins.beam.boosts import boosted
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.kernels.device import UploadCache, is_uploaded, upload_trie
 from gen_plugins.kernels.device_moves import Family
 from gen_plugins.kernels.ranking import DeviceRanker
+from tests.beam.test_defaults import check_each_id_once, check_marks
 from tests.beam.test_exact import check_exact_and_proven
 from tests.beam.test_rules import CAPS, check_against_brute_force
-from tests.beam.test_search import check_against_the_plain_search, hits_of, model, run_batch
+from tests.beam.test_search import (
+    boosted,
+    check_against_the_plain_search,
+    hits_of,
+    model,
+    run_batch,
+)
 from tests.kernels.conftest import DEVICE
 from tests.oracles import FILTER_FORMS, catalogs
 
@@ -41,6 +47,12 @@ def test_equals_the_plain_search_and_brute_force(data, rank):
     check_against_the_plain_search(data, rank=rank)
     check_against_brute_force(data, rank=rank)
     check_exact_and_proven(data, rank=rank)
+
+
+@given(st.data(), RANKERS)
+def test_scores_marks_and_lists_an_id_once(data, rank):
+    check_marks(data, rank=rank)
+    check_each_id_once(data, rank=rank)
 
 
 @given(st.data(), catalogs(most=60), FILTER_FORMS, RANKERS)
