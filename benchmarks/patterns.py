@@ -14,7 +14,7 @@ from benchmarks.timing import Table, Target, duration, race, show
 from benchmarks.workloads import EOS, titles, tokenizer
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.patterns.lexicon import Lexicon
-from gen_plugins.patterns.pattern import matcher_for
+from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest
 from gen_plugins.vllm.catalogs.resolver import Model, Resolver
 from gen_plugins.vllm.catalogs.store import Observer, TrieStore
@@ -39,7 +39,7 @@ def run():
     def ours(product, turn):
         matcher = resolver.resolve(TrieRequest(schema=Schema(schema(product, turn)))).matcher
         return TrieGrammar.of_pattern(
-            matcher_for(matcher.plan, matcher.tries, Lexicon.of(detokenizer)), (EOS,)
+            Matcher(matcher.plan, matcher.tries, Lexicon.of(detokenizer)), (EOS,)
         )
 
     def stock(product, turn):

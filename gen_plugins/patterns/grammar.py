@@ -8,6 +8,7 @@ a slot is where its placeholder is allowed and the unnamed one is not.
 import importlib.metadata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 from gen_plugins.errors import InputError, require
 from gen_plugins.patterns._masks import TokenMask
+from gen_plugins.patterns.distinct import without_item
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan
 from gen_plugins.rows.arrays import Array
@@ -39,9 +41,8 @@ def xgrammar() -> Iterator[Any]:
     try:
         yield module
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"xgrammar refuses the schema: {str(error).split(': ', 1)[-1]:.300}"
-        ) from None
+        reason = str(error).split(": ", 1)[-1]
+        raise InputError(f"xgrammar refuses the schema: {reason:.300}") from None
 
 
 def _compiler(lexicon: Lexicon) -> Any:
@@ -60,11 +61,13 @@ def _compiler(lexicon: Lexicon) -> Any:
         )
 
 
+@dataclass(slots=True)
 class _Cursor:
     """One of xgrammar's matchers, and how many tokens it has accepted. It only moves forward."""
 
-    def __init__(self, matcher: Any, depth: int, scratch: "_Scratch") -> None:
-        self.matcher, self.depth, self.scratch = matcher, depth, scratch
+    matcher: Any
+    depth: int
+    scratch: "_Scratch"
 
 
 class _Scratch:
@@ -75,7 +78,7 @@ class _Scratch:
     """
 
     def __init__(self, words: Array, own: int) -> None:
-        # xgrammar, which needs torch anyway, takes a tensor sooner than an array.
+        # xgrammar fills a tensor faster than an array, and needs torch anyway.
         self.tensor, self.point = require("torch", "xgrammar").from_numpy(words), 0
         self.own, self.extra = TokenMask(words[:own]), words[own:].data
 
@@ -126,15 +129,16 @@ class _Point:
 
 class GrammarPlace(NamedTuple):
     point: _Point
-    last: tuple[int, Walk, int] | None  # While an array of distinct items is open, its last item.
+    last: tuple[int, Walk, int] | None  # In an array of distinct items: the last slot, walk, node.
 
 
 class GrammarFrame:
-    """The `Frame` of a JSON schema or a structural tag."""
+    """Follows a JSON schema or a structural tag. `MarkFrame` says what each method does."""
 
     def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> None:
         self._slots, self._lexicon = plan.slots, lexicon
-        self._walks = [Walk(tries[slot.trie], ()) for slot in plan.slots]
+        self._tries = [tries[slot.trie] for slot in plan.slots]
+        self._walks = [Walk(trie, ()) for trie in self._tries]
         self._always_quoted = all(slot.escaped for slot in plan.slots)
         self._text, self._compiled = plan.grammar, None
 
@@ -145,9 +149,8 @@ class GrammarFrame:
                 compiler = self._lexicon.kept("compiler", lambda: _compiler(self._lexicon))
                 self._compiled = compiler.compile_grammar(self._text)
             words = np.empty(self._lexicon.words + _PLACEHOLDERS // 32, np.int32)
-            cursor = _Cursor(
-                module.GrammarMatcher(self._compiled), 0, _Scratch(words, self._lexicon.words)
-            )
+            scratch = _Scratch(words, self._lexicon.words)
+            cursor = _Cursor(module.GrammarMatcher(self._compiled), 0, scratch)
         return GrammarPlace(_Point(cursor, True), None)
 
     def _open_slots(self, point: _Point) -> int:
@@ -160,8 +163,9 @@ class GrammarFrame:
         slots = self._open_slots(place.point)
         for slot in range(slots.bit_length()):
             if slots >> slot & 1:
-                last = place.last
-                walk = last[1].without(last[2]) if last and last[0] == slot else self._walks[slot]
+                walk: Walk | None = self._walks[slot]
+                if (last := place.last) and last[0] == slot:
+                    walk = without_item(self._tries[slot], last[1], last[2])
                 yield from [(slot, walk)] if walk else ()
 
     def goes_on(self, place: GrammarPlace) -> bool:
@@ -172,10 +176,9 @@ class GrammarFrame:
 
     def step(self, place: GrammarPlace, token: int) -> Iterator[tuple[GrammarPlace, None]]:
         piece = self._lexicon.pieces[token]
-        if piece and (
-            point := place.point.then(token, piece[-1:] == b'"' or not self._always_quoted)
-        ):
-            # Only commas and spaces stand between the items of one array.
+        may_open = piece.endswith(b'"') or not self._always_quoted
+        if piece and (point := place.point.then(token, may_open)):
+            # Only commas and spaces stand between the items of one array, so "]" closes it.
             yield GrammarPlace(point, None if b"]" in piece else place.last), None
 
     def mask(self, place: GrammarPlace) -> TokenMask:

@@ -10,10 +10,10 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
@@ -21,8 +21,6 @@ from gen_plugins.text import Detokenizer
 from gen_plugins.text.cache import PerTokenizer
 from gen_plugins.text.detokenizer import decoder_of
 from gen_plugins.text.window import Window
-
-T = TypeVar("T")
 
 SILENT, UNWRITABLE = -1, -2
 _NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
@@ -53,25 +51,16 @@ class Lexicon:
         self.pieces, self.special = vocabulary.pieces, frozenset(vocabulary.special)
         self.openers = vocabulary.openers or self.pieces
         self.words = -(-len(self.pieces) // 32)  # Of a bitmask.
-        self._kept: Any = LRUCache(_MOST_KEPT)
-        self._lock = threading.Lock()
+        # `kept(key, make)` caches what a pattern works out for this tokenizer.
+        remembered = cached(LRUCache(_MOST_KEPT), lambda key, _: key, threading.Lock())
+        self.kept: Callable[[Hashable, Callable[[], Any]], Any] = remembered(lambda _, make: make())
 
     @staticmethod
     def of(detokenizer: Detokenizer) -> "Lexicon":
         """The one lexicon of a detokenizer."""
         return _lexicon_of(detokenizer)
 
-    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Caches what a pattern works out for this tokenizer. `make` runs if `key` is new."""
-        with self._lock:
-            made = self._kept.get(key)
-        if made is None:
-            made = make()
-            with self._lock:
-                made = self._kept.setdefault(key, made)
-        return made
-
-    def spelling(self, *, escaped: bool, opens_text: bool) -> Spelling:
+    def spelling(self, escaped: bool, opens_text: bool) -> Spelling:
         """The spelling inside a JSON string or not, and of an item's first token or a later one."""
         opens_text &= self.openers is not self.pieces
         pieces = self.openers if opens_text else self.pieces
@@ -92,9 +81,8 @@ class Lexicon:
             else:
                 first[token] = tokens[0]
                 respelled[tokens[0]].append((token, tuple(tokens[1:])))
-        return Spelling(
-            first, dict(respelled), np.flatnonzero(first == SILENT).tolist(), bytes(is_plain)
-        )
+        silent = np.flatnonzero(first == SILENT).tolist()
+        return Spelling(first, dict(respelled), silent, bytes(is_plain))
 
     def text(self, tokens: list[int]) -> str:
         """The text of an item, whose first token may lose its leading space."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from gen_plugins.errors import InputError
 from gen_plugins.patterns._masks import TokenMask
+from gen_plugins.patterns.distinct import distinct_count, without_item
 from gen_plugins.patterns.lexicon import Lexicon, as_words
 from gen_plugins.patterns.plan import MAX_LIST_ITEMS, Plan
 from gen_plugins.rows.arrays import Array, Ragged
@@ -44,35 +45,23 @@ class Gap:
         for mark in (plan.start, plan.end or ""):
             if lexicon.write(mark.encode()) is None and mark.encode() not in lexicon.pieces:
                 raise InputError(f"the tokenizer cannot write {mark!r}")
-        self.free_states = len(start) if plan.kind == "spans" else 0
+        self.free_states = len(start) if plan.kind == "spans" else 0  # These take any byte.
         self.after_item = len(start) if end else 0 if start else AT_ITEM
         table = np.full((len(start) + len(end), 256), BANNED, np.int16)
         for state in range(self.free_states):
             table[state] = [overlap(start[:state] + bytes([byte]), start) for byte in range(256)]
         for state, byte in enumerate(start + end):
             table[state, byte] = AT_ITEM if state + 1 == len(start) else (state + 1) % len(table)
-        firsts = defaultdict(list)
-        for token, piece in enumerate(
-            lexicon.openers if plan.slots[0].opens_text else lexicon.pieces
-        ):
-            firsts[piece].append(token)
+        self._by_bytes = defaultdict(list)  # Finds an item's first token by its bytes.
+        openers = lexicon.openers if plan.slots[0].opens_text else lexicon.pieces
+        for token, piece in enumerate(openers):
+            self._by_bytes[piece].append(token)
         flat = Words.of(lexicon.pieces).text
-        self.steps = [
-            self._step(table, state, lexicon, flat, firsts) for state in range(len(table))
-        ]
+        self.steps = [self._step(table, state, lexicon, flat) for state in range(len(table))]
+        del self._by_bytes  # It is large, and gaps are cached.
 
-    def _step(
-        self,
-        table: Array,
-        state: int,
-        lexicon: Lexicon,
-        flat: Ragged,
-        by_bytes: dict[bytes, list[int]],
-    ) -> GapStep:
-        """Runs every token's bytes through `table` (int16 [states, 256]) from one state.
-
-        `flat` holds each token's bytes, and `by_bytes` finds an item's first token by its bytes.
-        """
+    def _step(self, table: Array, state: int, lexicon: Lexicon, flat: Ragged) -> GapStep:
+        """Runs each token's bytes, in `flat`, through `table` (int16 [states, 256])."""
         pieces, text, starts, lengths = lexicon.pieces, flat.values, flat.starts, flat.lengths
         following = np.where(lengths > 0, state, BANNED).astype(np.int16)
         tokens, read, pairs = np.flatnonzero(lengths), 0, list[tuple[int, int]]()
@@ -81,10 +70,11 @@ class Gap:
             read += 1
             tokens = tokens[lengths[tokens] > read]
             for token in tokens[following[tokens] == AT_ITEM].tolist():
-                pairs += [(token, first) for first in by_bytes.get(pieces[token][read:], ())]
+                pairs += [(token, first) for first in self._by_bytes[pieces[token][read:]]]
                 following[token] = BANNED
             tokens = tokens[following[tokens] >= 0]
-        if 0 < state < self.free_states:  # A hidden token would join the halves of a mark.
+        # Special tokens are left out of the text, so one inside a mark would not break it up.
+        if 0 < state < self.free_states:
             hidden = np.fromiter(lexicon.special, np.int64)
             following[hidden[(following[hidden] >= 0) & (following[hidden] <= state)]] = BANNED
         straddling, firsts = np.array(sorted(pairs), np.int32).reshape(-1, 2).T
@@ -106,28 +96,29 @@ class GapPlace(NamedTuple):
 
 
 class MarkFrame:
-    """The `Frame` of a list or of spans."""
+    """Follows what stands between the items of a list or of spans."""
 
     def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> None:
         (trie,) = tries
-        if plan.slots[0].distinct and plan.min_items > len(trie):
-            raise InputError(
-                f"a list of {plan.min_items:,} distinct items cannot be made of {len(trie):,}"
-            )
-        self._plan, self._walk = plan, Walk(trie, ())
+        if plan.slots[0].distinct and (least := plan.min_items) > (size := distinct_count(trie)):
+            raise InputError(f"a list of {least:,} distinct items cannot be made of {size:,}")
+        self._plan, self._trie, self._walk = plan, trie, Walk(trie, ())
         key = plan.kind, plan.start, plan.end, plan.slots[0].opens_text
         self._gap = lexicon.kept(key, lambda: Gap(plan, lexicon))
         self._nothing = TokenMask(np.zeros(1, np.int32))
         self._masks: dict[int, TokenMask] = {}  # By state, while no item has been used up.
 
     def first(self, opened: int) -> GapPlace:
+        """The place before the answer, if the prompt ends with `opened` bytes of the mark."""
         state = opened if opened < self._gap.free_states else AT_ITEM
         return GapPlace(state, 0, self._walk, self._plan.kind == "list")
 
     def openings(self, place: GapPlace) -> list[tuple[int, Walk]]:
+        """The slots that begin here, each with the items that it may hold."""
         return [(0, place.walk)] if place.state == AT_ITEM and place.walk else []
 
     def goes_on(self, place: GapPlace) -> bool:
+        """Whether anything but an item may follow, EOS included."""
         return place.state != AT_ITEM or self.may_end(place)
 
     def may_end(self, place: GapPlace) -> bool:
@@ -136,6 +127,7 @@ class MarkFrame:
         return place.is_whole and place.items >= self._plan.min_items
 
     def step(self, place: GapPlace, token: int) -> Iterator[tuple[GapPlace, int | None]]:
+        """The next place, and the first token of an item if `token` runs on into one."""
         if place.state == AT_ITEM or place.walk is None:
             return
         step = self._gap.steps[place.state]
@@ -147,6 +139,7 @@ class MarkFrame:
             yield GapPlace(AT_ITEM, place.items, place.walk), first
 
     def mask(self, place: GapPlace) -> TokenMask:
+        """The tokens that `step` takes."""
         if place.state == AT_ITEM or place.walk is None:
             return self._nothing
         if place.walk is not self._walk:
@@ -166,10 +159,11 @@ class MarkFrame:
         return TokenMask(step.words | as_words(allowed))
 
     def after(self, place: GapPlace, slot: int, walk: Walk, node: int) -> GapPlace:
+        """The place after the item that began at `place` and ended at `node`."""
         plan, items = self._plan, place.items + 1
         left = walk if items < plan.max_items else None
         if left and plan.slots[slot].distinct:
-            left = walk.without(node)
+            left = without_item(self._trie, walk, node)
         if plan.max_items == MAX_LIST_ITEMS:
             items = min(items, plan.min_items)
         return GapPlace(self._gap.after_item, items, left, True)

@@ -1,51 +1,31 @@
 """Follows an answer through a pattern, a token at a time. It knows no engine.
 
+A *frame* follows what stands around the items: `MarkFrame`, or `GrammarFrame` with the same
+methods. A *place* is a position in the frame, and can be hashed.
+
 Tokens can have several readings: a comma may end an item, or be part of a longer one. So a state is
-all the readings so far. States never change, so going back is keeping an old one.
+all the readings so far. States are immutable, so to roll back, use an earlier one.
 """
 
 import copy
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from gen_plugins.errors import InputError
-from gen_plugins.patterns._masks import TokenMask, fill_tokens
+from gen_plugins.patterns._masks import fill_tokens
+from gen_plugins.patterns.grammar import GrammarFrame
 from gen_plugins.patterns.lexicon import UNWRITABLE, Lexicon, Spelling
-from gen_plugins.patterns.marks import overlap
+from gen_plugins.patterns.marks import MarkFrame, overlap
 from gen_plugins.patterns.plan import Plan, Slot
 from gen_plugins.rows.arrays import Array
 from gen_plugins.rows.ids import ItemId
 from gen_plugins.trie.trie import Trie, catalog_tokens
 from gen_plugins.trie.walk import ROOT, Walk
 
-# Each reading can be finished by itself, so dropping some never makes an answer wrong.
+# Any one reading leads to a valid answer, so dropping the rest never makes an answer wrong.
 MOST_READINGS = 64
-
-
-class Frame(Protocol):
-    """What stands around the items. A *place* in it is any hashable value."""
-
-    def first(self, opened: int) -> Any:
-        """The place before the answer, if the prompt ends with `opened` bytes of a start mark."""
-
-    def openings(self, place: Any) -> Iterable[tuple[int, Walk]]:
-        """The slots that begin here, each with the items that it may hold."""
-
-    def goes_on(self, place: Any) -> bool:
-        """Whether anything but an item may follow, EOS included."""
-
-    def may_end(self, place: Any) -> bool: ...
-
-    def step(self, place: Any, token: int) -> Iterable[tuple[Any, int | None]]:
-        """The next place, and the first token of an item if `token` runs on into one."""
-
-    def mask(self, place: Any) -> TokenMask:
-        """The tokens that `step` takes."""
-
-    def after(self, place: Any, slot: int, walk: Walk, node: int) -> Any:
-        """The place after an item that began at `place`."""
 
 
 class ItemChain(NamedTuple):
@@ -75,14 +55,13 @@ ENDED: State = ()
 class Matcher:
     """Says which tokens may follow a state of a pattern, and what state each leads to."""
 
-    def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon, frame: Frame) -> None:
-        self.plan, self.tries, self.lexicon, self._frame = plan, tries, lexicon, frame
+    def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> None:
+        self.plan, self.tries, self.lexicon = plan, tries, lexicon
+        frame = GrammarFrame if plan.kind == "grammar" else MarkFrame
+        self._frame: Any = frame(plan, tries, lexicon)
         # For each slot, two spellings: one for an item's later tokens, and one for its first.
         self._spellings = [
-            [
-                lexicon.spelling(escaped=slot.escaped, opens_text=opens)
-                for opens in (False, slot.opens_text)
-            ]
+            (lexicon.spelling(slot.escaped, False), lexicon.spelling(slot.escaped, slot.opens_text))
             for slot in plan.slots
         ]
         for slot, spellings in zip(plan.slots, self._spellings, strict=True):
@@ -92,10 +71,8 @@ class Matcher:
         trie = self.tries[slot.trie]
         if (highest := catalog_tokens(trie)[-1]) >= len(later.first):
             raise InputError(f"the trie has token id {highest}, which the tokenizer lacks")
-        for spelling, tokens in (
-            (later, catalog_tokens(trie)),
-            (opening, Walk(trie, ()).next_tokens(ROOT)),
-        ):
+        firsts = Walk(trie, ()).next_tokens(ROOT)
+        for spelling, tokens in (later, catalog_tokens(trie)), (opening, firsts):
             if len(lost := tokens[spelling.first[tokens] == UNWRITABLE]):
                 raise InputError(
                     f"the trie has token id {lost[0]}, {self.lexicon.pieces[lost[0]]!r:.60}, which "
@@ -126,7 +103,7 @@ class Matcher:
     def accept(self, state: State, token: int, eos_token_ids: tuple[int, ...]) -> State | None:
         """The state after a token, or None if the token is not allowed."""
         if token in eos_token_ids:
-            return ENDED if self.may_end(state) else None
+            return ENDED if not state or any(map(self._may_end, state)) else None
         if not 0 <= token < len(self.lexicon.pieces):
             return None
         return _distinct(after for each in state for after in self._stepped(each, token)) or None
@@ -158,10 +135,6 @@ class Matcher:
             found = found.earlier
         return count, items[::-1]
 
-    def may_end(self, state: State) -> bool:
-        """Whether EOS may follow."""
-        return not state or any(self._may_end(reading) for reading in state)
-
     def fill_bitmask(
         self, state: State, bitmask: Array, row: int, eos_token_ids: tuple[int, ...]
     ) -> None:
@@ -169,9 +142,8 @@ class Matcher:
         is_blank, ends = True, not state
         for _, place, walk, slot, node, pending in state:
             if walk is not None and not pending:
-                walk.fill_spelled(
-                    bitmask, row, node, self._spellings[slot][not node].first, is_blank
-                )
+                spelling = self._spellings[slot][node == ROOT]
+                walk.fill_spelled(bitmask, row, node, spelling.first, is_blank)
             elif pending:
                 fill_tokens(bitmask, row, pending[:1], is_blank)
             else:
@@ -193,19 +165,17 @@ class Matcher:
                     yield from self._outside(found, following)
                     continue
                 for slot, walk in self._frame.openings(following):
-                    yield from self._inside(
-                        Reading(found, following, walk, slot, walk.step(ROOT, first))
-                    )
+                    node = walk.step(ROOT, first)
+                    yield from self._inside(Reading(found, following, walk, slot, node))
         elif pending:
             if token == pending[0]:
                 yield from self._inside(reading._replace(pending=pending[1:]))
         else:
-            spelling = self._spellings[slot][not node]
+            spelling = self._spellings[slot][node == ROOT]
             plain = [(token, ())] if spelling.is_plain[token] else []
             for meant, rest in (*plain, *spelling.respelled.get(token, ())):
-                yield from self._inside(
-                    Reading(found, place, walk, slot, walk.step(node, meant), rest)
-                )
+                child = walk.step(node, meant)
+                yield from self._inside(Reading(found, place, walk, slot, child, rest))
 
     def _inside(self, reading: Reading) -> Iterator[Reading]:
         """The readings at a node of an item: it may go on, or end here, or both."""
@@ -215,14 +185,13 @@ class Matcher:
         if pending or walk.goes_on(node):
             yield reading
         if not pending and walk.is_end(node):
-            yield from self._outside(
-                ItemChain(found, slot, node), self._frame.after(place, slot, walk, node)
-            )
+            following = self._frame.after(place, slot, walk, node)
+            yield from self._outside(ItemChain(found, slot, node), following)
 
     def _outside(self, found: ItemChain | None, place: Any) -> Iterator[Reading]:
         """The readings at a place in the frame: an item may begin, or the frame go on, or both."""
         for slot, walk in self._frame.openings(place):
-            silent = self._spellings[slot][True].silent  # Such as a lone space, which is dropped.
+            silent = self._spellings[slot][1].silent  # First tokens that write nothing.
             for node in (ROOT, *(walk.step(ROOT, token) for token in silent)):
                 if node >= 0 and walk.goes_on(node):
                     yield Reading(found, place, walk, slot, node)

@@ -7,9 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.patterns.grammar import GrammarFrame
 from gen_plugins.patterns.lexicon import Lexicon
-from gen_plugins.patterns.marks import MarkFrame
 from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
 from gen_plugins.patterns.schemas import KEYWORD, Marked
@@ -81,7 +79,7 @@ class Pattern:
         lexicon = _lexicon(tokenizer)
         if not (marked := Marked(schema, lambda: lexicon, named)).has_items:
             raise InputError(f"the schema has no field with {KEYWORD}")
-        return _checked_pattern(*marked.plan(any_whitespace=False), tokenizer, lexicon)
+        return _pattern(*marked.plan(any_whitespace=False), tokenizer, lexicon)
 
     @classmethod
     def list(
@@ -102,7 +100,7 @@ class Pattern:
             separator: The text between two items, of up to 64 bytes.
             min_items: The fewest items in an answer.
             max_items: The most, or None for no limit.
-            distinct: Whether an item may come only once.
+            distinct: Whether an item may come only once, under any of its names.
 
         Returns:
             The pattern.
@@ -117,7 +115,7 @@ class Pattern:
             <Pattern: list>
         """
         plan = list_plan(separator, min_items, max_items, distinct)
-        return _checked_pattern(plan, [as_trie(trie)], tokenizer, _lexicon(tokenizer))
+        return _pattern(plan, [as_trie(trie)], tokenizer, _lexicon(tokenizer))
 
     @classmethod
     def spans(
@@ -146,9 +144,7 @@ class Pattern:
             >>> Pattern.spans(cities, "openai-community/gpt2", start="Answer: ", end=None)
             <Pattern: spans>
         """
-        return _checked_pattern(
-            spans_plan(start, end), [as_trie(trie)], tokenizer, _lexicon(tokenizer)
-        )
+        return _pattern(spans_plan(start, end), [as_trie(trie)], tokenizer, _lexicon(tokenizer))
 
     def items(
         self, token_ids: Iterable[int], *, prompt: Iterable[int] | None = None
@@ -188,24 +184,16 @@ class Pattern:
         return f"<Pattern: {self._matcher.plan.kind}>"
 
 
-def matcher_for(plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> Matcher:
-    """Builds the matcher of a plan. Each process that follows an answer does so for itself."""
-    frame = GrammarFrame if plan.kind == "grammar" else MarkFrame
-    return Matcher(plan, tries, lexicon, frame(plan, tries, lexicon))
-
-
 def matcher_of(pattern: Pattern) -> Matcher:
     return pattern._matcher
 
 
-def _checked_pattern(
-    plan: Plan, tries: Sequence[Trie], tokenizer: Any, lexicon: Lexicon
-) -> Pattern:
+def _pattern(plan: Plan, tries: Sequence[Trie], tokenizer: Any, lexicon: Lexicon) -> Pattern:
     """Checks the tries against the tokenizer, and wraps their matcher in a `Pattern`."""
     for trie in tries:
         check_tokenizer(trie, tokenizer)
     pattern = object.__new__(Pattern)
-    pattern._matcher = matcher_for(plan, tries, lexicon)
+    pattern._matcher = Matcher(plan, tries, lexicon)
     pattern._matcher.start()  # Compiles any grammar now, rather than in the first step.
     return pattern
 

@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from gen_plugins.errors import InputError, InputTypeError, parse_json
+from gen_plugins.patterns.distinct import distinct_count
 from gen_plugins.patterns.grammar import MAX_SLOTS, placeholder, xgrammar
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan, Slot
@@ -132,7 +133,8 @@ class Marked:
             return None
         self._arrays += distinct
         self._fields.append(_Marking(trie, shape.trie is None, self._arrays * distinct))
-        return {"const": f"slot-{self._prefix}-{len(self._fields) - 1}-"}, len(trie)
+        marker = {"const": f"slot-{self._prefix}-{len(self._fields) - 1}-"}
+        return marker, distinct_count(trie) if distinct else 0
 
     def plan(self, **style: Any) -> tuple[Plan, list[Trie]]:
         """The plan and its tries. `style` is for xgrammar: how a schema's answer is spaced."""

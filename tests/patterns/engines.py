@@ -81,16 +81,14 @@ class InVllm(Masks):
     def __init__(self, schema, folder, is_tag=False):
         import torch
 
-        from gen_plugins.patterns.pattern import matcher_for
+        from gen_plugins.patterns.matcher import Matcher
         from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest
         from gen_plugins.vllm.engine.grammar import TrieGrammar
 
         structured = SimpleNamespace(**{"structural_tag" if is_tag else "json": schema})
         request = TrieRequest(schema=Schema.of(structured))
         sent = resolver(folder).resolve(request).matcher
-        self._grammar = TrieGrammar.of_pattern(
-            matcher_for(sent.plan, sent.tries, sent.lexicon), (EOS,)
-        )
+        self._grammar = TrieGrammar.of_pattern(Matcher(sent.plan, sent.tries, sent.lexicon), (EOS,))
         self._tokens, self._bitmask = [], torch.zeros(1, 9, dtype=torch.int32)
         self._allowed = functools.cache(self._allowed)
 

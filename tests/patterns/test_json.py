@@ -67,12 +67,19 @@ def test_every_answer_validates(case):
     assert max(sizes) > len(SIZES)  # Each array has the whole catalog to itself.
 
 
+def test_an_array_of_distinct_items_holds_one_name_of_each_id(gpt2):
+    trie = Trie.from_strings(["a", "b", "c", "b"], gpt2.tokenizer, item_ids=[7, 7, 8, 8])
+    schema = {"type": "array", "items": ITEM, "uniqueItems": True, "minItems": 1}
+    answers = gpt2.all_answers(pattern_of(gpt2, schema, things=trie))
+    assert {"".join(json.loads(text)) for text in answers} == {*"abc", "ac", "ca", "bc", "cb"}
+
+
 def test_a_pydantic_field_declares_its_trie_and_a_filter_holds(gpt2):
-    from pydantic import BaseModel, Field
+    from pydantic import BaseModel, Field, WithJsonSchema
 
     class Order(BaseModel):
         product: str | None = Field(json_schema_extra={"x-trie": "things"})
-        more: set[Annotated[str, Field(json_schema_extra={"x-trie": "things"})]]
+        more: set[Annotated[str, WithJsonSchema(ITEM)]]
 
     pattern = pattern_of(gpt2, Order, things=gpt2.trie.filter(exclude=gpt2.names[2:]))
     orders = [Order.model_validate_json(text) for text, _ in gpt2.answers(pattern, 30)]

@@ -26,6 +26,18 @@ def test_a_distinct_list_may_use_up_the_catalog(case):
         assert sorted(items) == sorted(case.names)
 
 
+def test_two_names_of_one_id_are_one_item(gpt2):
+    names = {"NYC": "n", "New York": "n", "Big Apple": "n", "Rome": "r", "Roma": "r", "Oslo": "o"}
+    trie = Trie.from_strings(list(names), gpt2.tokenizer, item_ids=list(names.values()))
+    for own, ids in (trie, "nor"), (trie.filter(exclude=["r"]), "no"):
+        answers = list(gpt2.answers(Pattern.list(own, gpt2.tokenizer, min_items=len(ids)), 25))
+        assert all(sorted(items) == list(ids) for _, items in answers)
+        written = {name for text, _ in answers for name in text.split(", ")}
+        assert written == {name for name in names if names[name] in ids}
+        with refused(f"cannot be made of {len(ids)}"):
+            Pattern.list(own, gpt2.tokenizer, min_items=len(ids) + 1)
+
+
 def test_a_list_may_repeat_or_be_empty_if_asked(gpt2):
     pattern = Pattern.list(gpt2.trie, gpt2.tokenizer, distinct=False, min_items=0)
     assert gpt2.takes(pattern, ["a", ",", " a", ",", " ", "a"]) and gpt2.takes(pattern, [])

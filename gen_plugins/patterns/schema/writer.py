@@ -14,6 +14,7 @@ from itertools import combinations, compress, count
 from typing import Any
 
 from gen_plugins.errors import InputError
+from gen_plugins.patterns.distinct import MOST_IN_AN_ANSWER
 from gen_plugins.patterns.schema import keywords, regexes
 from gen_plugins.patterns.schema.document import KEYWORD, NOTHING, Document, Keyword, Node
 from gen_plugins.patterns.schema.keywords import Nodes, UndecidedError, holders
@@ -21,12 +22,11 @@ from gen_plugins.patterns.schema.shapes import ANY, Shape, Shapes, Texts
 
 Json = dict[str, Any]
 # Given a shape, and whether it fills an array of distinct items: the schema that stands for its
-# trie, and the trie's size. None if it has no trie.
+# trie, and how many distinct items it has. None if it has no trie.
 Marker = Callable[[Shape, bool], tuple[Json, int] | None]
 
 _OF_A_PLAIN_REFERENCE = {"$ref", "title", "description", "default"}
 _CONTAINERS = ("array", "object")
-_MOST_IN_AN_ANSWER = 65_536  # No array of distinct items uses up a larger catalog.
 _LONGER_THAN_A_FORMAT = 254  # No date, address or the like is expected to be this long.
 _DEEPEST_IN_PLACE = 8  # Deeper members become definitions, so that writing never recurses far.
 _FEW_VALUES = 8  # A longer list is written once, however often it is used.
@@ -267,7 +267,7 @@ class Writer:
         marker, size = markers[0]
         if low > size:
             raise InputError(f"an array of {low:,} distinct items cannot be made of {size:,}")
-        if size < min(high, _MOST_IN_AN_ANSWER):  # So that no comma leads to a dead end.
+        if size < min(high, MOST_IN_AN_ANSWER):  # So that no comma leads to a dead end.
             high = size
         return {"type": "array", "items": marker} | _limits("Items", low, high)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.patterns.lexicon import Lexicon
-from gen_plugins.patterns.pattern import matcher_for
+from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.plan import Plan
 from gen_plugins.patterns.schemas import KEYWORD, Marked
 from gen_plugins.text import Detokenizer
@@ -92,7 +92,7 @@ class Patterns:
         return self._constraint(plan, [parts[id(trie)] for trie in tries])
 
     def _constraint(self, plan: Plan, parts: Sequence[Constraint]) -> Constraint:
-        matcher = matcher_for(plan, [part.trie for part in parts], self._lexicon())
+        matcher = Matcher(plan, [part.trie for part in parts], self._lexicon())
         first = min(parts, key=lambda part: part.snapshot is None)
         return replace(first, matcher=matcher, parts=tuple(parts))
 

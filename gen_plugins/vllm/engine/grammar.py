@@ -11,7 +11,6 @@ from gen_plugins.errors import GenPluginsError
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.matcher import ENDED as PATTERN_ENDED
 from gen_plugins.patterns.matcher import Matcher
-from gen_plugins.patterns.pattern import matcher_for
 from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.walk import ENDED, ROOT, Walk
@@ -97,7 +96,7 @@ def give(manager: Any, structured_request: Any, mask: wire.Mask) -> None:
             return TrieGrammar.of_trie(_recipes.get(mask.recipe), mask.eos_token_ids)
         (plan, recipes), detokenizer = mask.pattern, detokenizer_for(manager.tokenizer)
         assert detokenizer is not None  # The front end has read the same tokenizer.
-        matcher = matcher_for(plan, list(map(_recipes.get, recipes)), Lexicon.of(detokenizer))
+        matcher = Matcher(plan, list(map(_recipes.get, recipes)), Lexicon.of(detokenizer))
         return TrieGrammar.of_pattern(matcher, mask.eos_token_ids)
 
     if mask.pattern is None and _recipes.is_quick(mask.recipe):
