@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class Marked:
         # gives the same grammar, which is cached.
         self._prefix = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:20]
         self._fields: list[_Marking] = []
-        self._texts = cache(self._first_texts)
+        self._texts = cache(partial(_first_texts, lexicon, named))
         self._arrays = 0
         self.loose: list[Keyword] = []  # What is left to xgrammar, away from the catalog.
         self._schema = parse_json(text, "the schema")
@@ -118,10 +118,6 @@ class Marked:
         for field in tag.fields:
             if id(field.keywords) not in inside:
                 raise unreached(field)
-
-    def _first_texts(self, name: str) -> tuple[list[str], bool]:
-        items = [tokens for _, tokens in islice(self._named(name).items(), MAX_ITEMS_READ + 1)]
-        return list(map(self._lexicon().text, items)), len(items) <= MAX_ITEMS_READ
 
     def _marker(self, shape: Shape, distinct: bool) -> tuple[dict[str, Any], int] | None:
         trie, values = None, shape.values or []
@@ -175,6 +171,13 @@ class Marked:
                 for tag in self._schema["structures"]
             ]
             return str(module.Grammar.from_structural_tag(tags, self._schema["triggers"]))
+
+
+def _first_texts(
+    lexicon: Callable[[], Lexicon], named: Callable[[str], Trie], name: str
+) -> tuple[list[str], bool]:
+    items = [tokens for _, tokens in islice(named(name).items(), MAX_ITEMS_READ + 1)]
+    return list(map(lexicon().text, items)), len(items) <= MAX_ITEMS_READ
 
 
 def as_text(schema: Any) -> str:

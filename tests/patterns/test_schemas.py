@@ -355,8 +355,9 @@ def test_a_schema_that_xgrammar_would_take_long_over_is_refused(schema):
         InTransformers(schema)
 
 
-def test_a_wide_open_object_fits_the_budget_and_keeps_its_keys_apart():
-    schema = an_object(**{f"{n} of many": ITEM for n in range(120)})
+def test_open_objects_fit_the_budget_and_keep_their_keys_apart():
+    inner = many(60, lambda n: an_object(**{f"{n}" * 30: ITEM}) | {"additionalProperties": True})
+    schema = an_object(**{"7 of many": ITEM}, **inner)
     masks = InTransformers(schema | {"additionalProperties": True})
     assert masks.takes('{"7 of many": "saw", "x": 1}') and not masks.takes('{"7 of many": "zz"}')
 

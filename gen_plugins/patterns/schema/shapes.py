@@ -99,7 +99,7 @@ class Shapes:
         nodes = tuple(node for node in branch if node.keywords)
         gaps = tuple(node.origin for node in branch if is_gap(node) and node.origin)
         types = keywords.stated_types(nodes)
-        if fields := holders(nodes, KEYWORD):
+        if fields := holders(nodes, KEYWORD):  # A catalog field, which may also be null.
             for kind in ["string"] if types is None else types:
                 if kind not in ("string", "null"):
                     raise misplaced(fields[0], types or [])
@@ -108,7 +108,7 @@ class Shapes:
                 yield from self._field(shape, name) if kind == "string" else self._listed(shape)
             return
         lists = [values for node in nodes for values in keywords.literals(node)]
-        if lists:
+        if lists:  # Start from one `enum` or `const`. `_listed` holds its values to the others.
             by_type = defaultdict(list)
             for value in lists[0]:
                 by_type[keywords.type_of(value)].append(value)
@@ -226,7 +226,7 @@ class Shapes:
         node, name = keyword
         if name.startswith(("min", "max", "exclusive")):  # `_passing` has checked the bounds.
             return values
-        if name == "format":  # We do not test formats: a listed string is taken to lack one.
+        if name == "format":  # We cannot test it, so a string passes, but for a rival in `oneOf`.
             return [] if assume and isinstance(values[0], str) else values
         if name == "pattern":
             matches = partial(keywords.has_match, self._document, keyword, node.get(name, str))
@@ -283,7 +283,7 @@ class Shapes:
                 return [shape._replace(values=values)] if values else []
             if self._never_meets(shape, rival, assume):
                 return [shape]
-            # Whether `constraints` are all that the rival asks of this type.
+            # A plain rival takes every value of this type that passes `constraints`.
             is_plain = not any(map(_is_conditional, rival))
             constraints = _constraints(rival, kind)
             if is_plain and kind in types and not constraints:
@@ -405,6 +405,7 @@ def _assumes(origin: Keyword | None) -> bool:
 
 
 def _is_conditional(node: Node) -> bool:
+    """Whether a node restricts values by something other than their type's keywords."""
     return node.excludes is not None or is_gap(node) or bool(keywords.literals(node))
 
 

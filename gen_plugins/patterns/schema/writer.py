@@ -9,15 +9,16 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import combinations, compress, count
 from typing import Any
 
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.distinct import MOST_IN_AN_ANSWER
 from gen_plugins.patterns.schema import keywords, regexes
+from gen_plugins.patterns.schema.budget import MAX_COMPILE_SECONDS, Budget
 from gen_plugins.patterns.schema.document import KEYWORD, NOTHING, Document, Keyword, Node
-from gen_plugins.patterns.schema.keywords import Nodes, UndecidedError, holders
+from gen_plugins.patterns.schema.keywords import Nodes, UndecidedError, has_match, holders
 from gen_plugins.patterns.schema.shapes import ANY, Shape, Shapes, Texts
 
 Json = dict[str, Any]
@@ -38,7 +39,9 @@ class Writer:
     def __init__(self, document: Document, texts: Texts, marker: Marker, is_json: bool) -> None:
         self._document, self._marker_for, self._is_json = document, marker, is_json
         self._shapes, self._spend = Shapes(document, texts), document.budget.spend
-        self._pattern, self._other_than = cache(self._new_pattern), cache(self._new_other_than)
+        # xgrammar compiles a pattern once, however often it is used, so each is paid for once.
+        self._pattern = cache(partial(_paid_pattern, document.budget, is_json))
+        self._other_than = cache(partial(_paid_other_than, document.budget))
         self._names: dict[tuple[Nodes, bool], str | None] = {}  # None: written once, in place.
         self._pending: deque[tuple[Nodes, bool]] = deque()
         self._serials, self._depth = count(), 0
@@ -78,8 +81,9 @@ class Writer:
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
     def _union(self, nodes: Nodes, strict: bool) -> Json:
+        """Writes each shape of `nodes`. A shape is strict if it *bears* on a catalog field."""
         if not (shapes := self._shapes.of(nodes, strict)):
-            raise InputError(f"no value satisfies the schema at {nodes[0].path:.300}")
+            raise InputError(f"no value satisfies the schema at {nodes[0].path}")
         if len(shapes) == 1 and not (strict or shapes[0].gaps or shapes[0].type in _CONTAINERS):
             return self._shape(shapes[0], False, False)  # A shortcut, for most members.
         have_items = list(map(self._has_items, shapes))
@@ -165,21 +169,6 @@ class Writer:
     def _marker(self, shape: Shape, *, distinct: bool) -> tuple[Json, int] | None:
         self._used.update(holders(shape.nodes, KEYWORD) if shape.trie else ())
         return self._marker_for(shape, distinct)
-
-    def _new_pattern(self, pattern: str) -> str:
-        """A user's pattern, as xgrammar must be given it. It compiles each one once."""
-        self._spend(regexes.compile_seconds(pattern))
-        return regexes.for_json(pattern) if self._is_json else pattern
-
-    def _new_other_than(self, *names: str) -> str:
-        """A pattern for extra keys. Each character of a name costs xgrammar a scan of all tokens.
-
-        So it spells out only as much of each name as a quarter of the remaining budget pays for.
-        """
-        scans = self._document.budget.compile_seconds / 4 / regexes.SCAN_SECONDS
-        depth = min(int(scans / len(names)), 64)
-        self._spend(regexes.SCAN_SECONDS * (1 + sum(len(name[:depth]) for name in names)))
-        return regexes.other_than(names, depth)
 
     def _string(self, nodes: Nodes, strict: bool) -> Json:
         """xgrammar enforces one of a format, a pattern and lengths: the first that it is given."""
@@ -373,9 +362,7 @@ class Writer:
             self._report([keyword] * regexes.looks_around(pattern), strict)
             spells_a_name = True
             with suppress(UndecidedError):
-                spells_a_name = any(
-                    keywords.has_match(document, keyword, pattern, n) for n in names
-                )
+                spells_a_name = any(has_match(document, keyword, pattern, name) for name in names)
             self.loose += [keyword] * (spells_a_name and not strict)
             if self._shapes.of(schemas[pattern], is_contested) and not (strict and spells_a_name):
                 written[self._pattern(pattern)] = self._member(schemas[pattern], is_contested)
@@ -405,6 +392,19 @@ def _dereferenced(node: Node) -> Node:
     return node.target if node.target and node.keywords.keys() <= _OF_A_PLAIN_REFERENCE else node
 
 
+def _paid_pattern(budget: Budget, is_json: bool, pattern: str) -> str:
+    budget.spend(regexes.compile_seconds(pattern))
+    return regexes.for_json(pattern) if is_json else pattern
+
+
+def _paid_other_than(budget: Budget, *names: str) -> str:
+    """A pattern for extra keys, which spells out as much of each name as the budget can spare."""
+    spare = max(budget.compile_seconds - MAX_COMPILE_SECONDS / 2, 0) / 2
+    depth = min(int(spare / regexes.SCAN_SECONDS / len(names)), 64)  # A scan for each character.
+    budget.spend(regexes.SCAN_SECONDS * (1 + sum(len(name[:depth]) for name in names)))
+    return regexes.other_than(names, depth)
+
+
 def _literal_seconds(values: Iterable[Any]) -> float:
     """Estimates xgrammar's time to compile some constants or keys."""
     return sum(5e-6 * size + 5e-10 * size**2 for size in map(len, map(str, values)))
@@ -423,7 +423,7 @@ def _held(keyword: str, value: Any) -> Iterable[Any]:
 
 
 def _hides_items(shape: Shape) -> bool:
-    """Whether a gap could stand for a catalog field: an unread schema, or one that is excluded."""
+    """Whether a gap may conceal a catalog field, in a subschema that is skipped or excluded."""
     return any(
         gap.name not in ("not", "oneOf", "if", "multipleOf", "pattern")
         or (shape.type == "string" and gap.node.has_items)
