@@ -60,7 +60,7 @@ class DeviceRanker:
         self._step, self._most_moves, self._next_row = step, most_moves, 0
         beams, prompts = step.beams, step.beams.at.prompts
         places, self._runs = search.fan_outs(beams.at).astype(np.int64), []
-        for family, own in groupby(range(len(prompts)), lambda row: families[prompts[row]]):
+        for family, own in groupby(range(len(prompts)), lambda row: families[int(prompts[row])]):
             listed = list(own)
             rows = slice(listed[0], listed[-1] + 1)
             places[rows] = family.places(places[rows])

@@ -10,9 +10,9 @@ A batch has a row for each node. Its arrays, on the host, are:
     depths   [rows]         1 for a child of the root.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import ge
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -86,10 +86,9 @@ def _is_nested(paths: Array) -> bool:
 
 def spans_of(prompts: Array, ranges: Array) -> list[Span]:
     """A span for each prompt of a batch."""
-    return [
-        Span(first, end, int(prompts[first]), *ranges[prompts[first]].tolist())
-        for first, end in _runs(prompts)
-    ]
+    runs = np.array(_runs(prompts), np.int64).reshape(-1, 2)
+    owners = prompts[runs[:, 0]]
+    return list(map(Span._make, np.column_stack([runs, owners, ranges[owners]]).tolist()))
 
 
 def pack(shape: TreeShape, prompts: Array, ranges: Array, paths: Array, depths: Array) -> Array:
@@ -129,6 +128,7 @@ class Tree:
     tiles: Tensor  # [tiles, 5]: the fields of a span.
     depths: Tensor  # [rows]
     paths: Tensor  # [rows, depth]
+    derived: dict[Any, Any] = field(default_factory=dict)  # What the twin works out for all layers.
 
     @staticmethod
     def over(buffer: Tensor, shape: TreeShape, spans: list[Span]) -> "Tree":
@@ -171,8 +171,8 @@ class Layer(NamedTuple):
     key_scale: Tensor | None = None
     value_scale: Tensor | None = None
 
-    def first_seen(self, span: Span) -> int:
-        """The first position of the prompt that any node can see."""
-        in_window = span.end - self.window + 1 if self.window else 0
-        in_chunk = span.end - (span.end - span.first) % self.chunk if self.chunk else 0
-        return max(span.first, self.dropped, in_window, in_chunk)
+    def first_seen(self, firsts: Array, ends: Array) -> Array:
+        """For prompts with these first and end positions, the first that any node can see."""
+        in_window = ends - self.window + 1 if self.window else 0
+        in_chunk = ends - (ends - firsts) % self.chunk if self.chunk else 0
+        return np.maximum(np.maximum(firsts, self.dropped), np.maximum(in_window, in_chunk))

@@ -1,99 +1,161 @@
-"""Attention over a tree in plain torch, for any device. It has gradients, and never waits."""
+"""Attention over a tree in plain torch, for any device. It has gradients, and never waits.
 
+The rows are cut into *tiles* of one size, each of one prompt. Many tiles then attend as one batch
+of matrix products, so the number of operations grows with the memory and not with the prompts.
+"""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.kernels.attention.inputs import Layer, Span, Tree
+from gen_plugins.kernels.attention.inputs import Layer, Tree
+from gen_plugins.kernels.device import send
+from gen_plugins.rows.arrays import Array, spans
 
-# Rows are taken in chunks, so that their scores and ancestors are at most this many numbers.
-CHUNK_ON_CPU, CHUNK_ON_DEVICE = 1 << 20, 1 << 24
+# The tiles of one batch have at most about this many scores, keys and ancestors' keys together.
+CHUNK_ON_CPU, CHUNK_ON_DEVICE = 1 << 21, 1 << 25
+
+
+class _Tiles(NamedTuple):
+    """Tiles that attend together. All layers of one kind share this."""
+
+    rows: slice  # The tree's rows that the tiles hold.
+    shape: tuple[int, int]  # How many tiles there are, and how many rows each has.
+    # If some tile is short, it repeats its last row. These go from the rows to the tiles and back.
+    padded: Tensor | None
+    real: Tensor | None
+    # What picks the prompts' keys: two slices, or int64 [tiles, 1] and [tiles, positions].
+    prompts: slice | Tensor
+    positions: slice | Tensor
+    slots: Tensor  # int64 [tiles * rows * depth]: the paths.
+    # [tiles, 1, rows, 1, positions + depth]: how far back each key is, and whether it is hidden.
+    distances: Tensor
+    is_hidden: Tensor | None
 
 
 def attend(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> None:
     """queries: [rows, heads, head size]. out: the same, with the values' head size."""
-    chunk = CHUNK_ON_CPU if queries.is_cpu else CHUNK_ON_DEVICE
-    dtype = torch.promote_types(queries.dtype, torch.float32)
-    key_heads, size = layer.keys.shape[1], layer.keys.shape[3]
     count = tree.spans[-1].end_row if tree.spans else 0
     if count < tree.shape.rows:
         out[count : tree.shape.rows] = 0
+    if not count:
+        return
     for nodes, new in (layer.node_keys, layer.new_keys), (layer.node_values, layer.new_values):
-        if new is not None and count:
+        if new is not None:
             slots = tree.paths[:count, -1].long()
             nodes.index_copy_(1, slots, new[:count].transpose(0, 1).to(nodes.dtype))
-    for span in tree.spans:
-        keys = _scaled(_prompt(layer.keys, layer, span).to(dtype), layer.key_scale)
-        values = _scaled(_prompt(layer.values, layer, span).to(dtype), layer.value_scale)
-        numbers = queries.shape[1] * keys.shape[1] + tree.paths.shape[1] * key_heads * size
-        step = max(chunk // max(numbers, 1), 1)
-        for first in range(span.first_row, span.end_row, step):
-            rows = slice(first, min(first + step, span.end_row))
-            # [key heads, rows, heads of a group, head size]
-            grouped = queries[rows].to(dtype).unflatten(1, (key_heads, -1)).transpose(0, 1)
-            paths, depths = tree.paths[rows], tree.depths[rows]
-            mixed = _mix(grouped * layer.scale, keys, values, layer, span, paths, depths)
-            out[rows] = mixed.transpose(0, 1).flatten(1, 2)
+    sizes = queries.shape[1], layer.keys.shape[1] * layer.keys.shape[3]
+    kind = *sizes, layer.table is None, layer.dropped, layer.window, layer.chunk
+    if kind not in tree.derived:
+        tree.derived[kind] = _cut(layer, tree, *sizes)
+    dtype = torch.promote_types(queries.dtype, torch.float32)
+    for tiles in tree.derived[kind]:
+        own = queries[tiles.rows].to(dtype) * layer.scale
+        own = own if tiles.padded is None else own.index_select(0, tiles.padded)
+        grouped = own.view(*tiles.shape, layer.keys.shape[1], -1, own.shape[2]).transpose(1, 2)
+        mixed = _mix(grouped, layer, tiles).transpose(1, 2).flatten(0, 1).flatten(1, 2)
+        out[tiles.rows] = mixed if tiles.real is None else mixed.index_select(0, tiles.real)
 
 
-def _scaled(prompt: Tensor, scale: Tensor | None) -> Tensor:
-    return prompt if scale is None else prompt * scale.view(-1, 1, 1)
+def _cut(layer: Layer, tree: Tree, heads: int, key_numbers: int) -> list[_Tiles]:
+    first_rows, end_rows, prompts, firsts, ends = np.array(tree.spans).T
+    counts, seen = end_rows - first_rows, layer.first_seen(firsts, ends)
+    chunk, length = CHUNK_ON_CPU if tree.paths.is_cpu else CHUNK_ON_DEVICE, (ends - seen).max()
+    row_numbers = max(heads * length + tree.shape.depth * key_numbers, 1)
+    size = counts.max() if counts.max() <= 1.5 * counts.mean() else np.ceil(counts.mean() / 2)
+    size = -(-counts.max() // -(-counts.max() // int(np.clip(chunk // row_numbers, 1, size))))
+    each = -(-counts // size)
+    owners = np.arange(len(counts)).repeat(each)
+    starts = first_rows[owners] + size * spans(0 * each, each)
+    table = np.array([starts, np.minimum(starts + size, end_rows[owners])])
+    table = np.vstack([table, np.array([prompts, firsts, seen, ends])[:, owners]])
+    step = max(chunk // (size * row_numbers + length * key_numbers), 1)
+    return [_tiles(layer, tree, table[:, at : at + step]) for at in range(0, len(owners), step)]
 
 
-def _prompt(blocks: Tensor, layer: Layer, span: Span) -> Tensor:
-    """Gather what the nodes can see of one prompt: [key heads, positions, head size]."""
-    first, end = layer.first_seen(span) - layer.dropped, span.end - layer.dropped
-    if layer.table is None:
-        return blocks[span.prompt, :, first:end]
-    size = blocks.shape[2]
-    own = blocks[layer.table[span.prompt, first // size : -(-end // size)]]
-    return own.transpose(0, 1).flatten(1, 2)[:, first % size :][:, : end - first]
+def _tiles(layer: Layer, tree: Tree, table: Array) -> _Tiles:
+    """`table` has a column for each tile. Its prompts are lined up by their last positions."""
+    (starts, stops, prompts, firsts, seen, ends), device = table, tree.paths.device
+    rows, size = slice(int(starts[0]), int(stops[-1])), int((stops - starts).max())
+    paths, depths, padded, real = tree.paths[rows], tree.depths[rows], None, None
+    if len(starts) * size > len(paths):
+        places = starts[:, None] + np.arange(size)
+        padded = send(np.minimum(places, stops[:, None] - 1).ravel() - rows.start, device)
+        real = send(np.flatnonzero(places < stops[:, None]), device)
+        paths, depths = paths[padded], depths[padded]
+
+    length, depth = int((ends - seen).max()), paths.shape[1]
+    is_even = seen.min() == seen.max() and ends.min() == ends.max()
+    picks: tuple[slice, slice] | tuple[Tensor, Tensor]
+    if is_even and layer.table is None and (np.diff(prompts) == 1).all():
+        first = int(seen[0]) - layer.dropped
+        picks = slice(int(prompts[0]), int(prompts[-1]) + 1), slice(first, first + length)
+    else:  # A shorter prompt repeats its first position, since what lies before it may be NaN.
+        positions = np.maximum(ends[:, None] + np.arange(-length, 0), seen[:, None]) - layer.dropped
+        positions = np.minimum(positions, np.maximum(ends[:, None] - 1 - layer.dropped, 0))
+        picks = send(prompts[:, None].copy(), device), send(positions, device)
+
+    depths, columns = depths.view(-1, 1, size, 1, 1), torch.arange(length + depth, device=device)
+    distances, hidden = depths + (length - 1) - columns, []
+    own = send(np.array([length - (ends - seen), ends - firsts - 1]), device).view(
+        2, -1, 1, 1, 1, 1
+    )
+    if not is_even:
+        hidden.append(columns < own[0])
+    if depth:
+        hidden.append(distances < 0)
+        hidden += [distances >= layer.window] if layer.window else []
+        hidden += [distances > (depths + own[1]) % layer.chunk] if layer.chunk else []
+    is_hidden = reduce(torch.logical_or, hidden) if hidden else None
+    slots, shape = paths.flatten().long(), (len(starts), size)
+    return _Tiles(rows, shape, padded, real, *picks, slots, distances, is_hidden)
 
 
-def _mix(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    layer: Layer,
-    span: Span,
-    paths: Tensor,
-    depths: Tensor,
-) -> Tensor:
-    """Attend to one prompt and to the rows' paths: [key heads, rows, group, head size]."""
-    key_heads, rows, group, _ = queries.shape
-    length, depth = keys.shape[1], paths.shape[1]
+def _of_prompts(blocks: Tensor, scale: Tensor | None, layer: Layer, tiles: _Tiles) -> Tensor:
+    """The keys or the values that the tiles can see: [tiles, key heads, positions, head size]."""
+    prompts, positions = tiles.prompts, tiles.positions
+    if layer.table is not None and isinstance(positions, Tensor):
+        size = blocks.shape[2]
+        prompts, positions = layer.table[prompts, positions // size], positions % size
+    found = blocks[prompts, :, positions]
+    found = found if isinstance(positions, slice) else found.transpose(1, 2)
+    return found if scale is None else found.float() * scale.view(-1, 1, 1)
+
+
+def _mix(queries: Tensor, layer: Layer, tiles: _Tiles) -> Tensor:
+    """Attend to the prompts and the paths. queries: [tiles, key heads, rows, group, head size]."""
+    _, key_heads, rows, group, _ = queries.shape
+    keys = _of_prompts(layer.keys, layer.key_scale, layer, tiles).to(queries.dtype)
+    values = _of_prompts(layer.values, layer.value_scale, layer, tiles).to(queries.dtype)
+    length, has_paths = keys.shape[2], len(tiles.slots) > 0
 
     def ancestors(slots: Tensor) -> Tensor:
-        return slots.index_select(1, paths.flatten()).unflatten(1, (rows, depth)).to(queries.dtype)
+        """[key heads, tiles, rows, depth, head size]"""
+        return slots.index_select(1, tiles.slots).unflatten(1, (*tiles.shape, -1)).to(queries.dtype)
 
-    scores = (queries.flatten(1, 2) @ keys.mT).unflatten(1, (rows, group))
-    if depth:
-        scores = torch.cat([scores, queries @ ancestors(layer.node_keys).mT], 3)
+    scores = (queries.flatten(2, 3) @ keys.mT).unflatten(2, (rows, group))
+    if has_paths:
+        on_paths = queries.transpose(0, 1) @ ancestors(layer.node_keys).mT
+        scores = torch.cat([scores, on_paths.transpose(0, 1)], 4)
     if layer.softcap:
         scores = (scores / layer.softcap).tanh() * layer.softcap
-    if depth:
-        _apply_distances(scores, layer, span, depths[:, None], length)
+    if has_paths and layer.bias is not None:
+        bias = layer.bias[:, tiles.distances[:, 0, :, 0].clip(0, layer.bias.shape[1] - 1)]
+        scores += bias.unflatten(0, (key_heads, group)).permute(2, 0, 3, 1, 4)
+    if tiles.is_hidden is not None:
+        scores.masked_fill_(tiles.is_hidden, -torch.inf)
+    end = scores.shape[4]
     if layer.sinks is not None:
-        sinks = layer.sinks.view(key_heads, 1, group, 1).expand(-1, rows, -1, -1)
-        scores = torch.cat([scores, sinks.to(scores.dtype)], 3)
-    weights = scores.softmax(3)
+        sinks = layer.sinks.view(key_heads, 1, group, 1).expand(*scores.shape[:4], 1)
+        scores = torch.cat([scores, sinks.to(scores.dtype)], 4)
+    weights = scores.softmax(4)
     if layer.dropout:
         weights = torch.nn.functional.dropout(weights, layer.dropout)
-    mixed = (weights[..., :length].flatten(1, 2) @ values).unflatten(1, (rows, group))
-    if depth:
-        mixed += weights[..., length : length + depth] @ ancestors(layer.node_values)
+    mixed = (weights[..., :length].flatten(2, 3) @ values).unflatten(2, (rows, group))
+    if has_paths:
+        on_paths = weights[..., length:end].transpose(0, 1) @ ancestors(layer.node_values)
+        mixed += on_paths.transpose(0, 1)
     return mixed
-
-
-def _apply_distances(scores: Tensor, layer: Layer, span: Span, depths: Tensor, length: int) -> None:
-    """Add the bias, and hide what is past a row's own column, or outside its window or chunk."""
-    distances = depths + (length - 1) - torch.arange(scores.shape[3], device=scores.device)
-    if layer.bias is not None:
-        bias = layer.bias[:, distances.clip(0, layer.bias.shape[1] - 1)]
-        scores += bias.unflatten(0, (len(scores), -1)).transpose(1, 2)
-    if layer.chunk:
-        place_in_chunk = (depths + (span.end - span.first - 1)) % layer.chunk
-        scores.masked_fill_((distances > place_in_chunk)[:, None], -torch.inf)
-    if layer.window:
-        scores.masked_fill_(((distances < 0) | (distances >= layer.window))[:, None], -torch.inf)
-    else:
-        scores[..., length:].masked_fill_(distances[:, None, length:] < 0, -torch.inf)
