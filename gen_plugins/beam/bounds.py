@@ -4,7 +4,7 @@ A log-probability only falls along a path. So no item beneath a beam scores more
 own log-probability, plus the largest bonus beneath it, over the most favourable length.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,7 +22,8 @@ def rounding_of(dtype: object) -> float:
     return {"torch.bfloat16": 1 / 8, "torch.float16": 1 / 64}.get(str(dtype), 5e-5)
 
 
-class Scoring(NamedTuple):
+@dataclass
+class Scoring:
     """How each prompt turns a log-probability into a score. The arrays are [prompts]."""
 
     length_penalties: Array

@@ -77,7 +77,7 @@ class BeamSearch:
         self._end_counts = self._hit_counts * self._sequences
         self._end_counts[self.is_exact & self._has_aliases] = MAX_NODES
         penalties = np.array([query.options.length_penalty for query in distinct])[each]
-        self._scoring = Scoring(penalties, shortest + self._has_end, self._max_tokens, rounding)
+        self.scoring = Scoring(penalties, shortest + self._has_end, self._max_tokens, rounding)
         self._best_pruned = np.full(len(queries), -np.inf)  # The highest bound of a pruned move.
         self._has_failed = np.zeros(len(queries), bool)
 
@@ -87,7 +87,7 @@ class BeamSearch:
         no_entry = np.full(len(prompts), -1)
         self._beams = Beams(at, zeros, zeros, zeros, zeros, prefixes=roots, entries=no_entry)
         self._finished, self._history = [none := self._beams.take(slice(0))], History()
-        self._frontier = Frontier(self._scoring, self._hit_counts, budgets, self._has_aliases, none)
+        self._frontier = Frontier(self.scoring, self._hit_counts, budgets, self._has_aliases, none)
 
     @property
     def live(self) -> NodeBatch:
@@ -164,7 +164,7 @@ class BeamSearch:
         is_kept = ranks < keep_counts
         rest = np.flatnonzero(~is_kept)
         totals, owners = moves.merits[rest] + moves.bonuses[rest], prompts[rest]
-        bounds = self._scoring.bounds(owners, totals, depths[rest], ends[rest])
+        bounds = self.scoring.bounds(owners, totals, depths[rest], ends[rest])
         is_deferred = ~ends[rest] & self.is_exact[owners]
         np.fmax.at(self._best_pruned, owners[~is_deferred], bounds[~is_deferred])
 
@@ -233,7 +233,7 @@ class BeamSearch:
         That is the rows that may be hits, prompt by prompt and best first, and the place of each.
         """
         (ends,) = self._finished = [Beams.join(self._finished)]
-        prompts, scores = ends.at.prompts, self._scoring.scores(ends)
+        prompts, scores = ends.at.prompts, self.scoring.scores(ends)
         merits = np.where(self._samples[prompts], ends.merits + ends.bonuses, scores)
         rows = self._history.best_first(ends, np.flatnonzero(is_wanted[prompts]), merits)
         if self._has_aliases.any():
@@ -257,7 +257,7 @@ class BeamSearch:
         if self._samples.any():  # They were drawn by their keys, and are listed by their scores.
             rows = self._history.best_first(ends, rows, scores)
         best_left_out = np.maximum(self._best_pruned, frontier.best_bounds)
-        np.fmax.at(best_left_out, left_out.at.prompts, self._scoring.bounds_of(left_out, ends=1))
+        np.fmax.at(best_left_out, left_out.at.prompts, self.scoring.bounds_of(left_out, ends=1))
         best_left_out[self._samples | (self._cap_counts > 0)] = np.inf
         best, scores = ends.take(rows), scores[rows]
         found = Found(

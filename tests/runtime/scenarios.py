@@ -1,6 +1,7 @@
 """What every runner must do. A new runner is covered by adding an `Engine` for it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -26,14 +27,14 @@ PROMPTS = [PROMPT, PROMPT[::-1]]
 
 class Engine(NamedTuple):
     subject: Subject  # The same weights in transformers, as the oracle.
-    run: Callable  # `run(prompts, keeps, work)` returns `work(runner)`.
+    run: Callable  # `run(prompts, keeps, work)` returns `work(runner)`. `work` is a partial.
     returns_to_nodes: bool = True  # Whether it can run an exact search.
 
 
 def check_search(engine, width=3, **options):
     query = Query(TRIE, SearchOptions(num_beams=width, **options))
     search, it = BeamSearch([query] * 2, tuple(engine.subject.eos)), engine.subject
-    engine.run(PROMPTS, search.is_exact, lambda runner: run_search(search, runner))
+    engine.run(PROMPTS, search.is_exact, partial(run_search, search))
     oracle_width = 99 if options.pop("exact", False) else width
     for number, prompt in enumerate(PROMPTS):
         expected = oracles.beam_search(ITEMS, it.logprobs(prompt), it.eos, oracle_width, **options)
@@ -43,7 +44,7 @@ def check_search(engine, width=3, **options):
 def check_scores(engine, most_leaves=99, **options):
     it, query = engine.subject, Query(TRIE, SearchOptions(num_beams=1, **options))
     search, ends = BeamSearch([query] * 2, tuple(it.eos)), [view_of(TRIE).ends(None)] * 2
-    found = engine.run(PROMPTS, None, lambda runner: run_scores(search, ends, runner, most_leaves))
+    found = engine.run(PROMPTS, None, partial(run_scores, search, ends, most_leaves=most_leaves))
     for prompt, own in zip(PROMPTS, found.view(2, -1), strict=True):
         ranking = oracles.beam_search(ITEMS, it.logprobs(prompt), it.eos, 99, **options)
         expected = {tuple(tokens): logprob for tokens, logprob, _ in ranking}
