@@ -31,7 +31,7 @@ _OF_STRINGS = ("const", "enum", "format", "maxLength", "minLength", "pattern")
 # Where response formats and tool definitions keep their schema.
 _WRAPPERS = """response_format format json_schema schema function parameters input_schema
     inputSchema structured_outputs json""".split()
-_NAMING_KEY = re.compile(rf'"{KEYWORD}"|"{MISSPELLING}"\s*:\s*"')
+_NAMING_KEY = re.compile(rf'"{KEYWORD}"|"{MISSPELLING.pattern}"\s*:\s*"')
 _MARKER = re.compile(r'(\\"|)slot-([0-9a-f]{20})-([0-9]+)-')  # In EBNF, after any opening quote.
 # The rule for a character of a string with a length bound, which lets control characters in.
 _COUNTED_CHARACTER = re.compile(r'(?m)^(\w*_characters\w* ::= \(\(\[\^)(?=\\"\\\\\\r\\n\])')

@@ -24,6 +24,7 @@ class Budget:
     def __init__(self, text: str, seconds: float = MAX_REWRITE_SECONDS) -> None:
         self._seconds = seconds + min(len(text) / 1e6, 3)  # Large enums must become tries.
         self._deadline = time.thread_time() + self._seconds
+        self._soonest = time.monotonic() + self._seconds  # This clock is far cheaper to read.
         self.compile_seconds: float = MAX_COMPILE_SECONDS  # What is left.
 
     def spend(self, compile_seconds: float = 0) -> None:
@@ -31,5 +32,5 @@ class Budget:
         self.compile_seconds -= compile_seconds
         if self.compile_seconds < 0:
             raise InputError(_TOO_INTRICATE.format("compiling", MAX_COMPILE_SECONDS))
-        if time.thread_time() > self._deadline:
+        if time.monotonic() > self._soonest and time.thread_time() > self._deadline:
             raise OutOfTime(_TOO_INTRICATE.format("rewriting", self._seconds))

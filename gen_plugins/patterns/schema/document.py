@@ -12,7 +12,7 @@ from gen_plugins.errors import InputError, InputTypeError, require
 from gen_plugins.patterns.schema.budget import Budget
 
 KEYWORD = "x-trie"
-MISSPELLING = r"(?i:\W?(?:x[\W_]?(?:tries?|tire|trei)|trie)\W?)"
+MISSPELLING = re.compile(r"(?i:\W?(?:x[\W_]?(?:tries?|tire|trei)|trie)\W?)")
 MAX_SCHEMA_DEPTH = 128
 
 _DEFINITIONS = ("$defs", "definitions", "components")  # The last is OpenAPI's.
@@ -124,7 +124,7 @@ class Document:
         self.nodes.append(node)
         self._by_identity[id(node.keywords)] = node
         for key, value in node.keywords.items():
-            if isinstance(value, str) and key != KEYWORD and re.fullmatch(MISSPELLING, key):
+            if isinstance(value, str) and key != KEYWORD and MISSPELLING.fullmatch(key):
                 raise InputError(f"unknown keyword {Keyword(node, key)}: did you mean {KEYWORD}?")
             if key in _DATA or not isinstance(value, dict | list):
                 continue

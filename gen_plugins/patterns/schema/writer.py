@@ -196,11 +196,12 @@ class Writer:
         written: Json = {"type": shape.type}
         wholes = keywords.bounds(shape.nodes, "integer")
         for side, whole in zip(("min", "max"), wholes, strict=True):
+            if abs(whole) == math.inf:
+                continue
             bound, is_exclusive = keywords.number_bound(shape.nodes, side)
             if shape.type == "integer" and not isinstance(bound, int):
                 bound, is_exclusive = whole, False
-            if abs(bound) != math.inf:
-                written[f"exclusive{side.title()}imum" if is_exclusive else f"{side}imum"] = bound
+            written[f"exclusive{side.title()}imum" if is_exclusive else f"{side}imum"] = bound
         for node in holders(shape.nodes, "multipleOf"):
             written.setdefault("multipleOf", node.keywords["multipleOf"])
             self.loose.append(Keyword(node, "multipleOf"))
