@@ -12,7 +12,7 @@ from gen_plugins import GenPluginsError
 from .bench import bench
 from .build import build
 from .doctor import doctor
-from .eval import evaluate
+from .eval import eval_command
 from .info import info
 from .remove import remove
 from .search import search
@@ -25,7 +25,7 @@ app = typer.Typer(
 )
 for command in (build, remove, info, search, bench, doctor):
     app.command()(command)
-app.command("eval")(evaluate)
+app.command("eval")(eval_command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 def bench(
     url: Annotated[str, typer.Argument(help="A vLLM server, such as http://127.0.0.1:8000.")],
     source: Annotated[
-        Path, typer.Option("--input", help="JSON Lines of prompts; - is standard input.")
+        Path, typer.Option("--input", help="A file of prompts; - is standard input.")
     ],
     concurrency: Annotated[int, typer.Option(help="How many requests are open at once.")] = 8,
     requests: Annotated[
@@ -57,6 +57,11 @@ def bench(
         str | None, typer.Option(help="The server's key.", envvar="VLLM_API_KEY")
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for each answer.")] = 600,
+    prompt_column: flags.PromptColumn = "prompt",
+    format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    delimiter: flags.Delimiter = None,
+    header: flags.Header = None,
     as_json: flags.AsJson = False,
 ) -> None:
     """Put load on a server's search route, and measure how it answers."""
@@ -71,7 +76,7 @@ def bench(
         raise InputError("the URL must start with http:// or https://, and have no user or query")
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise InputError("the API key must be printable ASCII")
-    if not (bodies := _bodies(lines := Lines(source), shared, requests)):
+    if not (bodies := _bodies(lines := Lines(source, locals()), shared, requests)):
         raise InputError(f"{source} has no line that could be sent")
     root, count = url.rstrip("/").removesuffix(_SEARCH).removesuffix("/v1"), requests or len(bodies)
 
@@ -103,7 +108,7 @@ def _bodies(lines: Lines, shared: dict[str, Any], most: int | None) -> list[byte
     bodies: list[bytes] = []
     for (line,) in lines.batches(1, None):
         if not line.error:
-            own = {key: line.given[key] for key in SEARCH_FIELDS if key in line.given}
+            own = {key: line.fields[key] for key in SEARCH_FIELDS if key in line.fields}
             bodies.append(json.dumps(shared | own).encode())
         if len(bodies) == most:
             break

@@ -1,29 +1,25 @@
 """`gen-plugins build`: from a catalog file to a trie file."""
 
-import re
 import warnings
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import typer
 from rich import filesize
 
-from gen_plugins.catalog.collect import Catalog, read_catalog
-from gen_plugins.catalog.columns import MissingColumns
-from gen_plugins.catalog.options import IdType, Options, flag
-from gen_plugins.errors import InputError
-from gen_plugins.progress import Report, progress_bar
-from gen_plugins.rows.encoder import Encoder
+from gen_plugins.catalog.collect import read_catalog
+from gen_plugins.catalog.options import Options, flag
+from gen_plugins.progress import progress_bar
 from gen_plugins.trie.facts import schema_of
 from gen_plugins.trie.trie import Trie, build_trie, item_count
+from gen_plugins.trie.update import update
 
-from .flags import integers
+from .flags import integers, unescaped
 from .output import listed
 from .writing import changing, check_output, echo, print_summary
 
-_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
+_EITHER_WAY = ("header", "escape", "transpose")  # For other flags, False means "not given".
 
 
 def _file(help: str, *names: str, metavar: str | None = None) -> Any:
@@ -47,7 +43,7 @@ def build(
     *,
     onto: Annotated[
         Path | None,
-        typer.Option(help="A trie to add the items to. They replace those with their ids."),
+        typer.Option(help="A trie to update as it was built. Items replace those with their ids."),
     ] = None,
     tokenizer: Annotated[
         str | None, _tokens("The model's tokenizer: a Hub name, a folder or a file.", "NAME")
@@ -62,6 +58,12 @@ def build(
     attribute: Annotated[
         list[str] | None,
         _file("A column to filter or boost by. Repeat for more. NAME=3 names column 3."),
+    ] = None,
+    aliases: Annotated[
+        list[str] | None, _file("A column of more names for the row's id. Repeat for more.")
+    ] = None,
+    date_format: Annotated[
+        str | None, _file("How dates are written, such as %d/%m/%Y.", metavar="TEXT")
     ] = None,
     decimal: Annotated[
         str | None, _file("The decimal mark of a table's numbers.", metavar=".|,")
@@ -99,7 +101,9 @@ def build(
         _tokens("A code's token, such as '<s_{level}_{code}>'. Repeat for one a level.", "TEXT"),
     ] = None,
     offsets: Annotated[str | None, _tokens("What to add to each level's codes.", "N,N")] = None,
-    prefix: Annotated[str | None, _tokens("Text before each item.", "TEXT")] = None,
+    prefix: Annotated[
+        list[str] | None, _tokens("Text before each item. Repeat for more spellings.", "TEXT")
+    ] = None,
     suffix: Annotated[
         str | None, _tokens(r"Text after each item; \n is a newline.", "TEXT")
     ] = None,
@@ -110,14 +114,18 @@ def build(
     suffix_ids: Annotated[str | None, _tokens("Token ids after each item.", "N,N")] = None,
 ) -> None:
     """Build a trie from a catalog."""
-    given = dict(locals())
-    for name in "list_separator", "delimiter", "prefix", "suffix":
-        given[name] = given[name] and _unescaped(given[name])
+    given = {name: value for name, value in locals().items() if name in vars(Options())}
+    for name in "list_separator", "delimiter", "suffix":
+        given[name] = given[name] and unescaped(given[name])
     for name in "offsets", "prefix_ids", "suffix_ids":
-        given[name] = integers(given[name], flag(name))
-    options = Options.among(
-        given | {"prefix": given["prefix"] or "", "suffix": given["suffix"] or ""}
-    )
+        given[name] = None if given[name] is None else integers(given[name], flag(name))
+    given["prefix"] = prefix and list(map(unescaped, prefix))
+    given = {
+        n: v
+        for n, v in given.items()
+        if v not in (None, []) and (v is not False or n in _EITHER_WAY)
+    }
+    options = Options(**given)
     if (output := output or onto) is None:
         raise typer.BadParameter("name the trie file to write", param_hint="'--output' / '-o'")
     check_output(output, catalog, "the catalog")
@@ -127,17 +135,12 @@ def build(
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         report = stack.enter_context(progress_bar(shown=True))
         old = None if onto is None else Trie.load(onto)
-        rows = (
-            read_catalog(catalog, tokenizer, options, report)
-            if old is None
-            else _read_for(old, catalog, tokenizer, options, report)
-        )
-        trie = new = build_trie(rows, report)
         if old is None:
+            rows = read_catalog(catalog, tokenizer, options, report)
+            trie = new = build_trie(rows, report)
             stack.enter_context(changing(output))
         else:
-            report("Merging", None)
-            trie = old.merge(new, tokenizer=rows.encoder)
+            trie, new, rows = update(old, catalog, tokenizer, given, report)
         report("Writing", None)
         trie.save(output)
     account = rows.account
@@ -146,7 +149,8 @@ def build(
     summary = {
         "first item": account.first,
         **({"header": account.header[:200]} if account.header else {}),
-        "rows read": f"{len(rows.sequences) + account.skipped:,}",
+        "rows read": f"{len(rows.sequences) - account.added + account.skipped:,}",
+        **({"more names": f"{account.added:,}"} if account.added else {}),
         "items": f"{item_count(trie):,}",
         "duplicates": f"{len(rows.sequences) - item_count(new):,}",
         "collisions": f"{item_count(trie) - len(trie):,}",
@@ -157,40 +161,10 @@ def build(
         replaced = item_count(old) + item_count(new) - item_count(trie)
         summary["merged"] = f"{item_count(new):,} items in, {replaced:,} out"
         if absent := [name for name in schema_of(old)["attributes"] if name not in rows.attributes]:
-            summary["null in new"] = ", ".join(absent)
+            summary["not in file"] = ", ".join(absent) + " (a replaced id keeps its value)"
     if kinds := schema_of(trie)["attributes"]:
         summary["attributes"] = listed(kinds)
     if account.multiline:
         summary["line breaks"] = f"in {account.multiline:,} of the items; look for stray quotes"
     shown = [*summary.items(), *(("left out", line) for line in account.left_out)]
     print_summary(f"Wrote {output}", shown)
-
-
-def _read_for(
-    old: Trie, path: Path, tokenizer: str | None, options: Options, report: Report
-) -> Catalog:
-    """Reads the ids and the attributes as `old` has them, unless the options say otherwise."""
-    id_type, kinds = schema_of(old)["id_type"], schema_of(old)["attributes"]
-    id_type = options.id_type or (id_type if id_type in get_args(IdType) else None)
-    texts = [name for name, kind in kinds.items() if kind == "string"]
-    encoder = None if tokenizer is None else Encoder(tokenizer, options.revision)
-    wanted, revision = options.attributes or list(kinds), None if encoder else options.revision
-    while True:
-        try:
-            own = replace(options, id_type=id_type, attribute=wanted, revision=revision)
-            rows = read_catalog(path, encoder, own, report, texts)
-            break
-        except MissingColumns as error:  # The merge gives nulls for an attribute that is not read.
-            if options.attributes or not set(wanted) & set(error.columns):
-                raise
-            wanted = [name for name in wanted if name not in error.columns]
-    if rows.is_numbered:
-        raise InputError(
-            f"{path} has no ids, so its row numbers would replace the first items of the trie. "
-            "Name a column of ids with --id-column"
-        )
-    return rows
-
-
-def _unescaped(text: str) -> str:
-    return re.sub(r"\\[nt\\]", lambda escape: _ESCAPES[escape[0]], text)

@@ -89,6 +89,7 @@ class Vllm:
     def __init__(self, jobs: Jobs, arguments: dict[str, Any], dtype: str | None) -> None:
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
         flags = {key: v for key, v in (("revision", jobs.model.revision), ("dtype", dtype)) if v}
+        defaults = {"skip_tokenizer_init": True} if jobs.tokenizer is None else {}
         with _quiet_output():
             require("vllm", "vllm")
             kind = compat.LLM
@@ -97,7 +98,9 @@ class Vllm:
                 # With no reloading, all the lines see one version of the catalog.
                 ours = {"tries": {"items": str(jobs.path)}, "reload_interval": 0}
                 config["gen_plugins"] = config.get("gen_plugins", {}) | ours
-                self._llm = kind(jobs.model.name, additional_config=config, **flags, **arguments)
+                self._llm = kind(
+                    jobs.model.name, additional_config=config, **flags, **defaults | arguments
+                )
             except Exception as error:  # A wrong argument can raise anything.
                 raise InputError(f"vLLM did not start: {error!s:.1000}") from error
 

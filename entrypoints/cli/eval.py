@@ -1,32 +1,39 @@
 """`gen-plugins eval`: how well each width ranks the targets, and what it costs."""
 
 import json
+import time
 import warnings
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from gen_plugins.beam.options import MAX_BEAMS, SearchOptions, check_count
 from gen_plugins.errors import InputError
+from gen_plugins.evaluation import evaluate, top_items
 
 from . import flags
-from .engines import choose_engine
-from .evaluation import EXACT, Case, Evaluation
-from .jobs import Checkpoint, Jobs
-from .lines import Lines, each_good, run_together
+from .engines import Engine, choose_engine
+from .jobs import Checkpoint, Job, Jobs
+from .lines import Line, Lines, run_together
 from .output import print_table
+from .targets import Targets
+
+EXACT = "exact"  # The name of the search that the others are held against.
 
 
-def evaluate(
+def eval_command(
     model: flags.Model,
     trie: flags.TrieFile,
     source: Annotated[
         Path,
-        typer.Option("--input", help="JSON Lines of prompts and targets; - is standard input."),
+        typer.Option("--input", help="A file of prompts and targets; - is standard input."),
     ],
+    prompt_column: flags.PromptColumn = "prompt",
+    target_column: Annotated[str, typer.Option(help="The column that has the targets.")] = "target",
     cutoffs: Annotated[
         list[int] | None,
         typer.Option("-k", help="How many items count. Repeat for more. Default: 10."),
@@ -45,11 +52,15 @@ def evaluate(
     max_nodes: flags.MaxNodes = None,
     chat: flags.Chat = False,
     max_new_tokens: flags.MaxNewTokens = None,
-    length_penalty: flags.LengthPenalty = 1.0,
+    length_penalty: flags.LengthPenalty = 0.0,
     renormalize: flags.Softmax = flags.Over.vocabulary,
-    score_eos: flags.ScoreEos = True,
+    score_eos: flags.ScoreEos = None,
     where: flags.Where = None,
     boost: flags.Boost = None,
+    format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    delimiter: flags.Delimiter = None,
+    header: flags.Header = None,
     engine_name: flags.Engine = flags.EngineName.transformers,
     engine_args: flags.EngineArgs = None,
     device: flags.Device = None,
@@ -74,14 +85,18 @@ def evaluate(
     elif max_nodes is not None:
         raise InputError("--max-nodes limits the exact search, which --no-exact leaves out")
     start_engine = choose_engine(engine_name, engine_args, device, dtype, searches.values())
-    lines = Lines(source)
+    lines = Lines(source, locals())
+    every = list(lines)
+    if not any("target" in line.fields for line in every):
+        lines.ask_for("target", every)
     jobs = Jobs(Checkpoint(model, revision), trie, where, boost, chat=chat)
+    _find_targets(every, jobs, source)
     engine = start_engine(jobs)
     evaluation = Evaluation(engine, searches, cutoffs)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "max_nodes ended")  # One warning at the end covers all.
-        for some in lines.batches(engine.lines_at_once, "Evaluating"):
-            run_together(evaluation.add, each_good(some, partial(Case.of, jobs)))
+        for some in lines.batches(engine.lines_at_once, "Evaluating", every):
+            run_together(some, partial(Case.of, jobs), evaluation.add)
     if not (counts := evaluation.counts):
         raise InputError(f"{source} has no line that could be evaluated")
     report = {
@@ -108,6 +123,22 @@ def evaluate(
         raise InputError(f"{lines.failed:,} of the lines failed. The figures are for the others")
 
 
+def _find_targets(lines: list[Line], jobs: Jobs, source: Path) -> None:
+    """Turn each line's target into ids, before any search is run for a file that cannot score."""
+    targets, found = Targets(jobs), []
+    for line in lines:
+        if not line.error:
+            with line.noting_errors():
+                line.fields["target"] = targets.find(line.fields.get("target"))
+                found += line.fields["target"].items()
+    if found and not any(ids for _, ids in found):
+        raise InputError(
+            f"no target of {source} is in the catalog. The first is {found[0][0]!r:.80}, and the "
+            f"catalog's first id is {next(jobs.catalog.items())[0]!r:.80}. A target is an item's "
+            "id, text or tokens: check --target-column, and the trie's --id-column"
+        )
+
+
 def _searches(
     shared: SearchOptions, widths: list[int], schedules: list[str]
 ) -> dict[str, SearchOptions]:
@@ -128,9 +159,94 @@ def _print_results(results: list[dict[str, Any]]) -> None:
             row["search"],
             *(f"{row[name]:.4f}" for name in ("recall", "ndcg", "mrr")),
             *("" if row[n] is None else f"{row[n]:.1%}" for n in ("exact_found", "proven")),
+            f"{row['commonest_top_share']:.1%} {row['commonest_top'] or '':.40}",
             f"{1000 * row['seconds_per_case']:,.1f}",
         )
         for row in results
     )
-    header = "k", "search", "recall", "NDCG", "MRR", "exact top k found", "proven", "ms a case"
-    print_table(rows, header)
+    header = "k", "search", "recall", "NDCG", "MRR", "exact top k found", "proven"
+    print_table(rows, (*header, "commonest top answer", "ms a case"))
+
+
+class Case(NamedTuple):
+    """A prompt, and the ids of the items that it should get."""
+
+    job: Job
+    targets: frozenset[str]
+    absent: int  # How many of the targets the catalog lacks.
+    hidden: int  # How many more the filters leave out.
+
+    @staticmethod
+    def of(jobs: Jobs, line: Line) -> "Case":
+        """Text or tokens that several items share stand for the first that the filters show."""
+        job, targets, absent, hidden = jobs.of(line.fields), set(), 0, 0
+        for name, ids in line.fields["target"].items():
+            shown = next((each for each in ids if job.trie.sequences(each)), None)
+            targets.add(name if shown is None else shown)
+            absent, hidden = absent + (not ids), hidden + bool(ids and shown is None)
+        return Case(job, frozenset(targets), absent, hidden)
+
+
+class Evaluation:
+    """The results so far.
+
+    Args:
+        searches: The options of each way of searching, by its name.
+        cutoffs: The values of k.
+    """
+
+    def __init__(
+        self, engine: Engine, searches: dict[str, SearchOptions], cutoffs: list[int]
+    ) -> None:
+        self._engine, self._searches = engine, searches
+        self._tallies = {name: {k: Counter[str]() for k in cutoffs} for name in searches}
+        self._seconds = dict.fromkeys(searches, 0.0)
+        self._tops = {name: Counter[str]() for name in searches}  # The best item of each case.
+        self.counts: Counter[str] = Counter()
+
+    def add(self, cases: list[Case]) -> list[None]:
+        """Search for the cases in every way. If it raises, nothing is counted.
+
+        So all the ways are always measured on the same cases.
+        """
+        jobs, found, seconds = [case.job for case in cases], {}, {}
+        for name, options in self._searches.items():
+            if not self.counts:  # An engine's first search checks the model and compiles kernels.
+                self._engine.search(jobs[:1], options)
+            self._engine.forget_prompts()
+            start = time.perf_counter()
+            found[name] = self._engine.search(jobs, options)
+            seconds[name] = time.perf_counter() - start
+        for name, tallies in self._tallies.items():
+            self._seconds[name] += seconds[name]
+            self._tops[name].update(top for hits in found[name] for top in top_items(hits, 1))
+            for k, sums in tallies.items():
+                means = evaluate(found[name], [case.targets for case in cases], k=k)
+                sums.update({metric: mean * len(cases) for metric, mean in means.items()})
+                for row, hits in enumerate(found[name]):
+                    best = top_items(found[EXACT][row], k) if EXACT in found else []
+                    sums.update(exact=len(best), found=len({*best} & {*top_items(hits, k)}))
+                    sums.update(hits=len(hits[:k]), proven=sum(hit.proven for hit in hits[:k]))
+        for case in cases:
+            self.counts.update(
+                cases=1, targets=len(case.targets), absent=case.absent, hidden=case.hidden
+            )
+        return [None] * len(cases)
+
+    def results(self) -> list[dict[str, Any]]:
+        """A row for each k and each way of searching."""
+        rows, cases = [], self.counts["cases"]
+        for k in next(iter(self._tallies.values())):
+            for name, tallies in self._tallies.items():
+                sums, tops = tallies[k], self._tops[name]
+                top = max(tops, key=tops.__getitem__, default=None)
+                means = {metric: sums[metric] / cases for metric in ("recall", "ndcg", "mrr")}
+                shares = {
+                    "exact_found": sums["found"] / sums["exact"] if sums["exact"] else None,
+                    "proven": sums["proven"] / sums["hits"] if sums["hits"] else None,
+                    "commonest_top": top,
+                    "commonest_top_share": max(tops.values(), default=0) / cases,
+                    "seconds_per_case": self._seconds[name] / cases,
+                }
+                rows.append({"k": k, "search": name} | means | shares)
+        return rows

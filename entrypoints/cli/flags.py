@@ -1,5 +1,6 @@
-"""The arguments and flags that `search` and `eval` share, and how they are read."""
+"""The arguments and flags that several commands share, and how they are read."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,9 +44,14 @@ Model = Annotated[str, typer.Argument(help="A model's Hub name or folder.")]
 TrieFile = Annotated[Path, typer.Argument(help="A trie file.")]
 Chat = Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's turn.")]
 MaxNewTokens = Annotated[int | None, typer.Option(help="Default: enough for any item.")]
-LengthPenalty = Annotated[float, typer.Option(help="0 ranks by log-probability.")]
+LengthPenalty = Annotated[float, typer.Option(help="Above 0, it favours long items.")]
 Softmax = Annotated[Over, typer.Option(help="What the softmax is over: all tokens, or fewer.")]
-ScoreEos = Annotated[bool, typer.Option(help="Score and count the EOS after an item.")]
+ScoreEos = Annotated[
+    bool | None,
+    typer.Option(
+        "--score-eos/--no-score-eos", help="Score EOS after an item. Default: as suits the catalog."
+    ),
+]
 MaxNodes = Annotated[
     int | None,
     typer.Option(help="The most nodes that an exact search runs. Default: 64 a hit, or 4,096."),
@@ -66,7 +72,24 @@ Dtype = Annotated[
     typer.Option(help="Default: the model's own, but float32 for transformers on a CPU."),
 ]
 Revision = Annotated[str | None, typer.Option(help="The model's revision on the Hub.")]
+PromptColumn = Annotated[str, typer.Option(help="The column of --input that has the prompts.")]
+Format = Annotated[str | None, typer.Option(help="The file's reader, if not the extension's.")]
+Encoding = Annotated[str | None, typer.Option(help="For text that is not Unicode, such as cp1252.")]
+Delimiter = Annotated[
+    str | None,
+    typer.Option(
+        help="What separates a table's cells.", callback=lambda text: text and unescaped(text)
+    ),
+]
+Header = Annotated[
+    bool | None, typer.Option("--header/--no-header", help="Whether a table has a header.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def unescaped(text: str) -> str:
+    r"""Read `\n`, `\t` and `\\` in a flag's value."""
+    return re.sub(r"\\([nt\\])", lambda escape: {"n": "\n", "t": "\t"}.get(escape[1], "\\"), text)
 
 
 def integers(text: str | None, flag: str) -> tuple[int, ...]:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from gen_plugins.catalog.options import Options
+from gen_plugins.catalog.record import as_flags
 from gen_plugins.trie.facts import describe
 
 from .output import listed, print_table
@@ -21,6 +23,11 @@ def info(
         print(json.dumps(facts))
         return
     levels, facts["attributes"] = facts.pop("levels"), listed(facts["attributes"])
+    if (built := facts["build"]) is None:
+        facts["build"] = "not recorded"
+    else:
+        shown = {name: v for name, v in built.items() if name in ("tokenizer", *vars(Options()))}
+        facts["build"] = as_flags(shown) or "from token ids"
     print_table(
         (name.replace("_", " "), f"{value:,}" if type(value) is int else value or "none")
         for name, value in facts.items()

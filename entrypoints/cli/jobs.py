@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gen_plugins.errors import InputError, InputTypeError, require
+from gen_plugins.errors import InputError, InputTypeError, MissingFileError, require
+from gen_plugins.text import files
 from gen_plugins.trie.bonuses import Booster
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.trie import Trie
@@ -41,6 +42,19 @@ class Checkpoint(NamedTuple):
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {self.name}: {error}") from error
 
+    def tokenizer(self) -> Any:
+        """None if the checkpoint has none, as is usual for a model trained on IDs alone."""
+        self.load("AutoConfig")
+        try:  # For some models, AutoTokenizer would make up a tokenizer with no words.
+            files.choose(files.locate(self.name, self.revision))
+        except MissingFileError:
+            return None
+        return self.load("AutoTokenizer")
+
+    def eos_token_ids(self) -> list[int]:
+        ids = getattr(self.load("AutoConfig"), "eos_token_id", None)
+        return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
 
 class Jobs:
     """Makes each prompt's `Job`. It holds the trie, the tokenizer, and the flags for all lines."""
@@ -53,14 +67,17 @@ class Jobs:
         self._matching = self.catalog.filter(where=self._where)
         self._boost = as_boost(boost)
         Booster(self._boost).on(self._matching, None)  # Cheap checks come before the slow import.
-        self.tokenizer = model.load("AutoTokenizer")
-        check_tokenizer(self._matching, self.tokenizer)
+        self.tokenizer = model.tokenizer()
+        if self.tokenizer is not None:
+            check_tokenizer(self._matching, self.tokenizer)
 
     def of(self, given: dict[str, Any]) -> Job:
         """The job of a line. Its filters narrow `--where`, and its boost replaces `--boost`."""
         prompt, messages = given.get("prompt"), given.get("messages")
         if self._chat and isinstance(prompt, str):
             messages = [{"role": "user", "content": prompt}]
+        if self.tokenizer is None and not isinstance(prompt, list):
+            raise InputError(f"{self.model.name} has no tokenizer, so a prompt must be token ids")
         token_ids = self._encode(prompt) if messages is None else self._encode_chat(messages)
         trie = self._matching.filter(**{key: given[key] for key in FILTERS if key in given})
         filters = {key: given.get(key) for key in ("include", "exclude", "where")}
@@ -85,8 +102,6 @@ class Jobs:
             raise InputError(
                 f"{self.model.name} has no chat template; leave out --chat and messages"
             )
-        if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-            raise InputTypeError(f"messages must be a list of objects, not {messages!r:.60}")
         try:
             return self.tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=False

@@ -1,15 +1,21 @@
-"""A JSON Lines file of prompts, in which a bad line is named and harms no other."""
+"""A file of prompts, in any format that a catalog may have. A bad line harms no other."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import typer
 
+from gen_plugins.catalog import printed
+from gen_plugins.catalog.attribute_cells import lists_in
+from gen_plugins.catalog.batch import Account, Batch, as_list
+from gen_plugins.catalog.columns import named
+from gen_plugins.catalog.options import WholeRows
+from gen_plugins.catalog.readers import batches
 from gen_plugins.errors import GenPluginsError, InputError, file_errors, parse_json
 from gen_plugins.progress import progress_bar
 
@@ -21,11 +27,13 @@ SEARCH_FIELDS = ("prompt", "messages", "boost", *FILTERS)
 
 @dataclass
 class Line:
-    """One line of the input: its fields as given, and why it failed, if it did."""
+    """One row of the input, and why it failed, if it did."""
 
-    number: int
-    given: dict[str, Any] = field(default_factory=dict)
+    place: str  # Such as "line 5".
+    fields: dict[str, Any] = field(default_factory=dict)  # Those of a search, and "target".
+    others: dict[str, Any] = field(default_factory=dict)  # Every column that is not a search's.
     error: str | None = None
+    result: Any = None
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -33,72 +41,200 @@ class Line:
         try:
             yield
         except GenPluginsError as cause:
-            self.error = f"line {self.number}: {cause}"
+            self.error = f"{self.place}: {cause}"
 
 
 class Lines:
-    """The input. It is opened at once, so that a wrong path shows before a model is loaded."""
+    """The input. It is opened at once, so that a wrong file shows before a model is loaded.
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.is_piped, self.failed = path, str(path) == "-", 0
+    Args:
+        flags: A command's arguments, of which it takes those that say how to read the file.
+    """
+
+    def __init__(self, path: Path, flags: Mapping[str, Any]) -> None:
+        self.path, self.failed = path, 0
+        self.done: float | None = None  # The share of the file that has been read.
+        self._columns = {key: key for key in SEARCH_FIELDS} | {"prompt": flags["prompt_column"]}
+        self._columns["target"] = flags.get("target_column", "target")
+        reading = {key: flags[key] for key in ("format", "encoding", "delimiter", "header")}
         with file_errors("read", path):
-            self._file: IO[bytes] = sys.stdin.buffer if self.is_piped else path.open("rb")
-            self._size = path.stat().st_size if path.is_file() and not self.is_piped else 0
+            self.is_piped = str(path) == "-" or path.is_fifo() or path.is_char_device()
+        if self.is_piped:
+            if reading["format"] not in (None, "jsonl") or any([*reading.values()][1:]):
+                raise InputError("a pipe must carry JSON Lines in UTF-8. For others, give a file")
+            self._lines = self._piped()
+            return
+        lines = self._stored(WholeRows(column=flags["prompt_column"], **reading))
+        head = list(islice(lines, 1000))
+        self._lines = chain(head, lines)
+        if not any(line.fields.keys() & {"prompt", "messages"} for line in head):
+            self.ask_for("prompt", head)
 
-    def batches(self, size: int, stage: str | None) -> Iterator[list[Line]]:
+    def ask_for(self, name: str, lines: list[Line]) -> None:
+        """Refuse a file that has columns, and none for the prompt or the target."""
+        if columns := next((line.others for line in lines if line.others), None):
+            raise InputError(
+                f"{self.path} has no {name} in a column {self._columns[name]!r:.60}. Name the "
+                f"column with --{name}-column: {', '.join(map(repr, columns)):.500}"
+            )
+
+    def __iter__(self) -> Iterator[Line]:
+        return self._lines
+
+    def _piped(self) -> Iterator[Line]:
+        """Each line is handed on as soon as it comes."""
+        with file_errors("read", self.path):
+            opened = (
+                nullcontext(sys.stdin.buffer) if str(self.path) == "-" else self.path.open("rb")
+            )
+        with opened as file:
+            for number, text in enumerate(file, 1):
+                if text.strip():
+                    with (line := Line(f"line {number}")).noting_errors():
+                        self._fill(line, parse_json(text, "it"), None)
+                    yield line
+
+    def _stored(self, options: WholeRows) -> Iterator[Line]:
+        for batch in batches(self.path, options, account := Account(), usual="jsonl"):
+            self.done = batch.done
+            for at, row in enumerate(as_list(batch.items)):
+                line = Line(batch.place(at).removeprefix(f"{self.path}, "))
+                if isinstance(row, InputError):
+                    line.error = str(row).removeprefix(f"{self.path}, ")
+                else:
+                    with line.noting_errors():
+                        self._fill(line, row, None if batch.is_json else batch)
+                yield line
+        for note in account.left_out:
+            typer.echo(plain(f"warning: {self.path}: left out {note}").plain, err=True)
+
+    def _fill(self, line: Line, row: Any, table: Batch | None) -> None:
+        if not isinstance(row, dict):
+            raise InputError(f"it must be an object with a prompt or messages, not {row!r:.60}")
+        keys, used = list(row), {}
+        for name, column in self._columns.items():
+            numbered = [at for at in range(len(keys)) if column == str(at + 1)]
+            if found := named(keys, column) or numbered:
+                used[name] = keys[found[0]]
+        searched = {key for name, key in used.items() if name != "target"}
+        line.others = {key: value for key, value in row.items() if key not in searched}
+        for name, key in used.items():
+            value = row[key] if table is None else _from_cell(name, row[key], bool(table.delimiter))
+            if value is not None or (name == "boost" and table is None):
+                line.fields[name] = value
+        _take_chat_apart(line.fields)
+        if ("prompt" in line.fields) == ("messages" in line.fields):
+            raise InputError("give either prompt or messages")
+
+    def batches(
+        self, size: int, stage: str | None, lines: list[Line] | None = None
+    ) -> Iterator[list[Line]]:
         """Yield `size` lines at a time. Once a batch has been used, name its lines that failed.
 
         Args:
             stage: The label of the progress bar, or None for no bar.
+            lines: All of the lines, if they have already been read.
         """
-        lines = (_parsed(*each) for each in enumerate(self._file, 1) if each[1].strip())
-        done = 0
-        with self._file, progress_bar(shown=stage is not None) as report:
-            while some := list(islice(lines, size)):
+        rest, done = iter(self if lines is None else lines), 0
+        with progress_bar(shown=stage is not None) as report:
+            while some := list(islice(rest, size)):
                 yield some
                 for line in some:
                     if line.error:
                         typer.echo(plain(f"{self.path}, {line.error}").plain, err=True)
                         self.failed += 1
                 done += len(some)
-                share = self._file.tell() / self._size if self._size else None
-                report(f"{stage}: {done:,} lines", share)
+                report(f"{stage}: {done:,} lines", done / len(lines) if lines else self.done)
 
 
-def _parsed(number: int, text: bytes) -> Line:
-    with (line := Line(number)).noting_errors():
-        given = parse_json(text, "it")
-        if not isinstance(given, dict):
-            raise InputError(f"it must be an object with a prompt or messages, not {given!r:.60}")
-        line.given = given
-        if (given.get("prompt") is None) == (given.get("messages") is None):
-            raise InputError("give either prompt or messages")
-    return line
+def _from_cell(name: str, cell: Any, is_text: bool) -> Any:
+    """A field's value from a table, where an empty cell gives none and a list may be text."""
+    if not isinstance(cell, str):
+        if name == "where" and _without_nulls(cell) != cell:
+            raise InputError("a struct fills missing keys with null, so store where as JSON text")
+        return _without_nulls(cell) if cell == cell else None
+    if not (text := cell.strip()):
+        return None
+    if name == "prompt":
+        are_ids = is_text and printed.is_list(text) and printed.PLAIN_NUMBERS.fullmatch(text)
+        return list(map(int, printed.NUMBER.findall(text))) if are_ids else cell
+    if name in ("include", "exclude"):
+        return ids_in_cell(text)
+    if name == "strict":
+        return parse_json(text.lower(), name)
+    is_json = name in ("where", "messages") or (name == "boost" and text.startswith("{"))
+    return parse_json(text, name) if is_json else text
 
 
-def each_good(lines: list[Line], read: Callable[[dict[str, Any]], Any]) -> list[tuple[Line, Any]]:
-    """Pair each line with what `read` makes of its fields. Lines that fail are left out."""
-    pairs = []
-    for line in lines:
-        if not line.error:
-            with line.noting_errors():
-                pairs.append((line, read(line.given)))
-    return pairs
+def ids_in_cell(text: str) -> list[str]:
+    """One id, or a list of them as JSON, Python or NumPy writes it."""
+    inner = printed.unwrapped(text)
+    if not (inner.startswith("[") and inner.endswith("]")):
+        return [text]
+    return (lists_in([inner]) or [printed.entries(inner)])[0]
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(own) for key, own in value.items() if own is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _take_chat_apart(fields: dict[str, Any]) -> None:
+    """Make each message's content one text. A last turn of the assistant's is the target."""
+    if _are_messages(fields.get("prompt")) and "messages" not in fields:
+        fields["messages"] = fields.pop("prompt")
+    if _are_messages(fields.get("target")):
+        fields["target"] = _as_text(fields["target"][-1].get("content"))
+    if (messages := fields.get("messages")) is None:
+        return
+    if not _are_messages(messages):
+        raise InputError(f"messages must be a list of objects with a role, not {messages!r:.60}")
+    messages = [m | {"content": _as_text(m["content"])} if "content" in m else m for m in messages]
+    if messages[-1]["role"] == "assistant":
+        fields.setdefault("target", messages.pop().get("content"))
+    fields["messages"] = messages
+
+
+def _are_messages(given: Any) -> bool:
+    return isinstance(given, list) and {isinstance(m, dict) and "role" in m for m in given} == {
+        True
+    }
+
+
+def _as_text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"a message's content must be text or parts of text, not {content!r:.60}")
+    return "\n".join(texts)  # As vLLM's chat route joins them.
 
 
 def run_together(
-    work: Callable[[list[Any]], list[Any]], pairs: list[tuple[Line, Any]]
-) -> dict[int, Any]:
-    """Give `work` the values of all the pairs at once, and return its results by line number.
+    lines: list[Line], prepare: Callable[[Line], Any], work: Callable[[list[Any]], list[Any]]
+) -> None:
+    """Prepare each good line, give `work` them all at once, and store each line's result.
 
     After a failure, each half runs again by itself, so that only the culprits are lost.
     """
-    try:
-        results = work([value for _, value in pairs]) if pairs else []
-    except GenPluginsError:
-        if (half := len(pairs) // 2) > 0:
-            return run_together(work, pairs[:half]) | run_together(work, pairs[half:])
-        with pairs[0][0].noting_errors():
-            raise
-        return {}
-    return {line.number: result for (line, _), result in zip(pairs, results, strict=True)}
+
+    def run(pairs: list[tuple[Line, Any]]) -> None:
+        try:
+            for (line, _), result in zip(pairs, work([value for _, value in pairs]), strict=True):
+                line.result = result
+        except GenPluginsError:
+            if half := len(pairs) // 2:
+                run(pairs[:half])
+                run(pairs[half:])
+            else:
+                with pairs[0][0].noting_errors():
+                    raise
+
+    prepared = []
+    for line in lines:
+        if not line.error:
+            with line.noting_errors():
+                prepared.append((line, prepare(line)))
+    if prepared:
+        run(prepared)

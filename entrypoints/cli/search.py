@@ -10,13 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
-from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.request import Request
 from gen_plugins.errors import InputError, file_errors
 
 from . import flags
 from .engines import choose_engine
 from .jobs import Checkpoint, Job, Jobs
-from .lines import SEARCH_FIELDS, Lines, each_good, run_together
+from .lines import Lines, run_together
 from .output import print_table
 
 
@@ -27,9 +27,9 @@ def search(
     num_beams: Annotated[int, typer.Option("--num-beams", "-n", help="How many hits.")] = 10,
     chat: flags.Chat = False,
     max_new_tokens: flags.MaxNewTokens = None,
-    length_penalty: flags.LengthPenalty = 1.0,
+    length_penalty: flags.LengthPenalty = 0.0,
     renormalize: flags.Softmax = flags.Over.vocabulary,
-    score_eos: flags.ScoreEos = True,
+    score_eos: flags.ScoreEos = None,
     beam_widths: Annotated[
         str | None,
         typer.Option(help="The beams kept after 1, 2, ... tokens. Default: -n.", metavar="N,N"),
@@ -50,11 +50,16 @@ def search(
         ),
     ] = None,
     source: Annotated[
-        Path | None, typer.Option("--input", help="JSON Lines of prompts; - is standard input.")
+        Path | None, typer.Option("--input", help="A file of prompts; - is standard input.")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="For --input. Default: standard output.")
     ] = None,
+    prompt_column: flags.PromptColumn = "prompt",
+    format: flags.Format = None,
+    encoding: flags.Encoding = None,
+    delimiter: flags.Delimiter = None,
+    header: flags.Header = None,
     engine_name: flags.Engine = flags.EngineName.transformers,
     engine_args: flags.EngineArgs = None,
     device: flags.Device = None,
@@ -65,18 +70,23 @@ def search(
     """Rank a trie's items for a prompt, or for a file of them."""
     widths = None if beam_widths is None else flags.integers(beam_widths, "--beam-widths")
     read = {"renormalize": renormalize.renormalize, "do_sample": sample, "beam_widths": widths}
-    options = replace(SearchOptions.among(locals() | read), seed=seed)
+    options = replace(Request.of(locals() | read).options, seed=seed)
     if (prompt is None) == (source is None) or (output and not source):
         raise typer.BadParameter("give either a prompt, or --input with an optional --output")
     start_engine = choose_engine(engine_name, engine_args, device, dtype, [options])
-    lines = None if source is None else _opened(source, output)
+    lines = None if source is None else Lines(source, locals())
+    if lines and output and not lines.is_piped:
+        with file_errors("write", output):
+            if output.exists() and output.samefile(lines.path):
+                raise InputError(f"the output {output} would overwrite the input")
     jobs = Jobs(Checkpoint(model, revision), trie, where, boost, chat=chat)
     alone = [] if lines else [jobs.of({"prompt": prompt})]
     engine = start_engine(jobs)
+    decode = (lambda _: None) if jobs.tokenizer is None else jobs.tokenizer.decode
 
     def find(some: list[Job]) -> list[list[dict[str, Any]]]:
         return [
-            [{"text": jobs.tokenizer.decode(hit.token_ids), **vars(hit)} for hit in hits]
+            [{"text": decode(hit.token_ids), **vars(hit)} for hit in hits]
             for hits in engine.search(some, options)
         ]
 
@@ -88,14 +98,6 @@ def search(
         _print_hits(find(alone)[0])
 
 
-def _opened(source: Path, output: Path | None) -> Lines:
-    lines = Lines(source)
-    with file_errors("write", output):
-        if output and not lines.is_piped and output.exists() and output.samefile(source):
-            raise InputError(f"the output {output} would overwrite the input")
-    return lines
-
-
 def _search_lines(
     lines: Lines, jobs: Jobs, find: Callable[[list[Job]], Any], size: int, path: Path | None
 ) -> None:
@@ -104,12 +106,11 @@ def _search_lines(
         opened = nullcontext(sys.stdout) if path is None else path.open("w", encoding="utf-8")
     with opened as output:
         for some in lines.batches(size, None if output.isatty() else "Searching"):
-            hits = run_together(find, each_good(some, jobs.of))
+            run_together(some, lambda line: jobs.of(line.fields), find)
             with file_errors("write", path or "-"):
                 for line in some:
-                    copied = {k: value for k, value in line.given.items() if k not in SEARCH_FIELDS}
-                    result = {"error": line.error} if line.error else {"hits": hits[line.number]}
-                    output.write(json.dumps(copied | result) + "\n")
+                    result = {"error": line.error} if line.error else {"hits": line.result}
+                    output.write(json.dumps(line.others | result, default=str) + "\n")
                 output.flush()
     if lines.failed:
         raise InputError(f"{lines.failed:,} of the lines failed. The others have their hits")

@@ -14,10 +14,13 @@ from gen_plugins.rows.arrays import Array, Ragged
 from gen_plugins.rows.sequences import Place
 
 Cells = list[Any] | Array | Ragged  # One column. An array is [rows] or [rows, levels].
+ABSENT: Any = object()  # The cell of an attribute that a JSON object does not mention.
 
 
 @dataclass
 class Batch:
+    """Some rows of the columns that were asked for."""
+
     items: Cells
     place: Place
     ids: Cells | None = None
@@ -26,6 +29,8 @@ class Batch:
     may_hold_header: bool = False  # The format does not say whether the first row is an item.
     done: float | None = None  # How much of the file has been read, from 0 to 1.
     attributes: dict[str, Cells] = field(default_factory=dict)
+    aliases: list[Cells] = field(default_factory=list)
+    column: str | None = None  # The name of the items' column, if it was chosen as the one left.
     delimiter: str | None = None  # Set for a table in which every cell is text.
     numbers: Array = field(default_factory=lambda: np.empty(0))  # [rows]: each row's number.
 
@@ -35,6 +40,7 @@ class Batch:
             items=_take(self.items, rows),
             ids=None if self.ids is None else _take(self.ids, rows),
             attributes={name: _take(cells, rows) for name, cells in self.attributes.items()},
+            aliases=[_take(cells, rows) for cells in self.aliases],
             numbers=self.numbers[rows],
             place=among(rows, self.place),
         )
@@ -87,6 +93,7 @@ class Account:
 
     def __init__(self) -> None:
         self.skipped = 0
+        self.added = 0  # Sequences beyond one for each row, from aliases and prefixes.
         self.header = ""  # The column names, as they were read.
         self.doubt = ""  # Another way to read the file, and the flag that chooses it.
         self.first = ""  # The first item and its id, to show how the file was read.

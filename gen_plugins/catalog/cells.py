@@ -121,8 +121,15 @@ class TokenCells:
         for row, cell in enumerate(cells):
             if (tokens := self._split(cell)) is None:
                 raise InputError(f"{place(row)}: {cell!r:.60} is not a list of tokens")
+            is_word = isinstance(cell, str) and "<" not in cell and not cell.startswith("[")
             if not tokens or (self._has_nulls and len(tokens) == 1 and is_null(tokens[0])):
                 tokens = []
+            elif is_word and self._share > 0.5:
+                raise InputError(
+                    f"{place(row)}: {cell!r:.60} has no tokens in angle brackets, as the other "
+                    "items do. For a header, pass --header. If it is an item, write it as a list, "
+                    'such as ["other"]'
+                )
             elif "".join(tokens).count("<") < (len(tokens) if self._share == 1 else self._share):
                 account.suspect(
                     f"{cell!r:.60} is read as an item, though its tokens are not in angle brackets "
@@ -140,6 +147,8 @@ class TokenCells:
         tokens: list[Any]
         if not isinstance(cell, str):
             tokens = list(cell) if isinstance(cell, list | tuple) else [None]
+        elif self._is_token(cell.strip()):  # A token may hold spaces and brackets.
+            tokens = [cell.strip()]
         elif _TOKENS.fullmatch(cell):
             tokens = TOKEN.findall(cell)
         elif not all(map(self._is_token, tokens := cell.split())):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.catalog.batch import Batch, Cells, as_list, empty_rows
-from gen_plugins.catalog.options import Column, Options
+from gen_plugins.catalog.options import Column, Options, WholeRows
 from gen_plugins.errors import InputError
 from gen_plugins.rows.attributes import check_names
 from gen_plugins.rows.sequences import Place
@@ -30,20 +30,33 @@ class Choice:
     items: list[int]  # One column, or one for each level of a code.
     ids: int | None = None
     attributes: dict[str, int] = field(default_factory=dict)
+    aliases: list[int] = field(default_factory=list)
+    left: str | None = None  # The name of the items' column, if no option named it.
+    keys: list[str] | None = None  # For `WholeRows`: what to call each of the `items` columns.
 
     @property
     def used(self) -> list[int]:
-        return [at for at in {*self.items, *self.attributes.values(), self.ids} if at is not None]
+        every = {*self.items, *self.attributes.values(), *self.aliases, self.ids}
+        return [at for at in every if at is not None]
 
     def batch(self, column: Callable[[int], Cells], place: Place) -> Batch:
+        columns = [column(at) for at in self.items]
+        if self.keys is not None:
+            rows = zip(*map(as_list, columns), strict=True)
+            return Batch([dict(zip(self.keys, row, strict=True)) for row in rows], place)
         ids = None if self.ids is None else column(self.ids)
-        items = _side_by_side([column(at) for at in self.items])
         attributes = {name: column(at) for name, at in self.attributes.items()}
-        return Batch(items, place, ids, attributes=attributes)
+        aliases = [column(at) for at in self.aliases]
+        items = _side_by_side(columns)
+        return Batch(items, place, ids, attributes=attributes, aliases=aliases, column=self.left)
 
 
 def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: str = "") -> Choice:
     """Match the options to the names, which are None with no header. `hint` ends each error."""
+    if isinstance(options, WholeRows):
+        keys = [name or str(at) for at, name in enumerate(names, 1)]
+        keys = [key if keys.index(key) == at else f"{key}.{at + 1}" for at, key in enumerate(keys)]
+        return Choice(list(range(len(keys))), keys=keys)
     shown = [f"{at}" + (f" {name!r:.40}" if name else "") for at, name in enumerate(names[:20], 1)]
     has = f"Its columns are: {', '.join(shown) or 'none'}{', ...' * (len(names) > 20)}{hint}"
 
@@ -70,15 +83,15 @@ def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: s
         attributes[str(wanted) if named(names, wanted) else label or names[at] or str(wanted)] = at
     ids = None if options.id_column is None else position(options.id_column, "--id-column")
     check_names(attributes)
-    if options.columns:
-        return Choice([position(wanted, "--column") for wanted in options.columns], ids, attributes)
-    others = [at for at in range(len(names)) if at != ids and at not in attributes.values()]
-    if len(others) != 1:
+    aliases = [position(wanted, "--aliases") for wanted in options.alias_columns]
+    items = [position(wanted, "--column") for wanted in options.columns]
+    others = [at for at in range(len(names)) if at not in (ids, *attributes.values(), *aliases)]
+    if not items and len(others) != 1:
         raise InputError(
             f"{path}: say which column holds the items with --column, once for each if the levels "
             f"of a code have their own. {has}"
         )
-    return Choice(others, ids, attributes)
+    return Choice(items or others, ids, attributes, aliases, None if items else names[others[0]])
 
 
 def named(names: Sequence[str | None], wanted: Column) -> list[int]:

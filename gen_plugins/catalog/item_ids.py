@@ -55,7 +55,7 @@ class IdColumn:
     def _from_text(self, values: list[str], place: Place) -> Ids:
         if self._type == "int":
             values = [value[:-2] if _WHOLE.fullmatch(value) else value for value in values]
-        elif all(map(_WHOLE.fullmatch, values)):
+        elif self._type is None and all(map(_WHOLE.fullmatch, values)):
             values = [value[:-2] for value in values]
             self._trimmed.append(len(self.parts))
         with suppress(ValueError):
@@ -88,7 +88,7 @@ class IdColumn:
             if not INTEGER.fullmatch(text) or not -(2**63) <= int(text) < 2**64:
                 raise InputError(
                     f"{place(row)}: the ids are integers, and {text!r:.60} is not one. "
-                    "--id-type text makes them all text"
+                    "Name their column with --id-column, or make them all text with --id-type text"
                 )
         return as_ids(list(map(int, texts)))
 

@@ -1,6 +1,7 @@
 """The options of a build, checked before any file is read."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
@@ -24,13 +25,18 @@ _SCALARS: dict[Any, tuple[Any, str]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `Trie.from_catalog`, which describes each."""
+    """The keywords of `Trie.from_catalog`, which describes each.
+
+    Those that may be repeated are lists once the object is made.
+    """
 
     format: str | None = None
     column: Column | Sequence[Column] = ()
     id_column: Column | None = None
     id_type: IdType | None = None
     attribute: Column | Sequence[Column] = ()
+    aliases: Column | Sequence[Column] = ()
+    date_format: str | None = None
     decimal: str | None = None
     list_separator: str | None = None
     header: bool | None = None
@@ -46,7 +52,7 @@ class Options:
     padding: int | str | None = None
     template: str | Sequence[str] = ()
     offsets: Sequence[int] = ()
-    prefix: str = ""
+    prefix: str | Sequence[str] = ""
     suffix: str = ""
     mid_text: bool = False
     prefix_ids: Sequence[int] = ()
@@ -69,9 +75,15 @@ class Options:
             if not all(low <= number <= MAX_TOKEN_ID for number in numbers):
                 raise InputError(f"{flag(name)} must be from {low} to {MAX_TOKEN_ID}")
             object.__setattr__(self, name, numbers)
-        for name in ("column", "attribute", "template"):
-            for entry in _listed(getattr(self, name)):
-                _expect(name, entry, _SCALARS[str if name == "template" else Column | None])
+        for name in ("column", "attribute", "aliases", "template", "prefix"):
+            entries = _listed(getattr(self, name))
+            for entry in entries:
+                _expect(
+                    name, entry, _SCALARS[str if name in ("template", "prefix") else Column | None]
+                )
+            object.__setattr__(self, name, entries)
+        object.__setattr__(self, "prefix", list(dict.fromkeys(self.prefix)) or [""])
+        object.__setattr__(self, "aliases", [name for name in self.alias_columns if name != ""])
         if isinstance(self.padding, str) and INTEGER.fullmatch(self.padding):
             object.__setattr__(self, "padding", int(self.padding))
         self._check_values()
@@ -95,6 +107,8 @@ class Options:
         object.__setattr__(self, "kind", "ids" if has_codes else self.kind)
         if self.delimiter == "" or set(self.delimiter or "") & set('"\r\n\0'):
             raise InputError(f"--delimiter is the text between cells, not {self.delimiter!r:.60}")
+        if self.date_format and not re.search("%[YycxDG]", self.date_format):
+            raise InputError("--date-format is a pattern of strptime with a year, such as %d/%m/%Y")
         if self.list_separator == "":
             raise InputError("--list-separator is the text between the entries of an --attribute")
         try:
@@ -111,13 +125,25 @@ class Options:
         return _listed(self.attribute)
 
     @property
+    def alias_columns(self) -> list[Column]:
+        return _listed(self.aliases)
+
+    @property
     def templates(self) -> list[str]:
         return _listed(self.template)
 
     @property
     def wanted(self) -> list[Column]:
         """Every column that was asked for."""
-        return self.columns + _listed(self.id_column) + self.attributes
+        return self.columns + _listed(self.id_column) + self.attributes + self.alias_columns
+
+
+class WholeRows(Options):
+    """Asks a reader for all of a file's columns. Each item of its batches is then a dict.
+
+    `column` only helps to find a table's header. A bad line of JSON becomes an `InputError`
+    among the items, and the other lines are still read.
+    """
 
 
 def flag(option: str) -> str:

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 # What programs write for a missing value. Among texts, only Hive's \N is one.
 NULL_WORDS = frozenset("NULL null Null None NA N/A n/a NaN nan NAN <NA> #N/A \\N".split())
+_NULLS = frozenset(map(str.lower, NULL_WORDS))
 
 # Repeats are possessive, so that a long cell that nearly matches costs one pass.
 _MAKER = r"(?:(?:np|numpy|torch)\.\w++|tensor|array|Decimal)"
@@ -31,7 +32,7 @@ _ENTRY = re.compile(r"""'([^']*+)'|"([^"]*+)"|([^\s,'"]++)""")
 
 
 def is_null(cell: object) -> bool:
-    return isinstance(cell, str) and cell.strip() in NULL_WORDS
+    return isinstance(cell, str) and cell.strip().lower() in _NULLS
 
 
 def unwrapped(cell: str) -> str:

@@ -37,13 +37,15 @@ _APPLIES_TO = {
 }
 
 
-def batches(path: Path, options: Options, account: Account) -> Iterator[Batch]:
+def batches(
+    path: Path, options: Options, account: Account, usual: str | None = None
+) -> Iterator[Batch]:
+    """Read a file. `usual` is the format of one whose extension is text's, or is unknown."""
     installed = registry.entries(registry.FORMATS)
     is_parts = path.is_dir() and (options.format or "parquet").lower() == "parquet"
     start = b"" if is_parts else first_bytes(path)
-    name = (
-        "parquet" if is_parts else options.format or _format_of(path, start, options, [*installed])
-    )
+    name = "parquet" if is_parts else options.format
+    name = name or _format_of(path, start, options, [*installed], usual)
     name = name if name in installed else _EXTENSIONS.get(name.lower(), name.lower())
     reader = registry.load(registry.FORMATS, name)
     for option, formats in _APPLIES_TO.items():
@@ -56,17 +58,22 @@ def batches(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     return reader(path, options, account)
 
 
-def _format_of(path: Path, start: bytes, options: Options, installed: list[str]) -> str:
+def _format_of(
+    path: Path, start: bytes, options: Options, installed: list[str], usual: str | None
+) -> str:
     if (own := path.suffix[1:].lower()) in _LEFT_PACKED_FOR and own in installed:
         return own
     extension = plain_name(path).suffix[1:].lower()
     named = {**_EXTENSIONS, **{name.lower(): name for name in installed}}.get(extension)
+    named = None if usual and named == "text" else named
     signed = next((name for magic, name in _SIGNATURES.items() if re.match(magic, start)), None)
     if name := (signed or named) if named in (None, *_TABLES) else named:
         return name
     _refuse_containers(path, start)
     if options.delimiter:  # Only a table has one.
         return "csv"
+    if usual:
+        return usual
     raise InputError(
         f"{path}: no reader knows the extension .{extension}. "
         f"Name the format with --format: {', '.join(installed)}"

@@ -25,6 +25,10 @@ _UNDECODABLE = "\udfff"
 codecs.register_error("gen_plugins.mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
+class EncodingError(InputError):
+    """A file is not text in the encoding that it was read with."""
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[Any, io.BufferedReader]]:
     """The decompressed bytes, and the file under them."""
@@ -37,7 +41,7 @@ def opened(path: Path) -> Iterator[tuple[Any, io.BufferedReader]]:
     with open(descriptor, "rb") as file, parsing(path, "a whole file; it is cut off or damaged"):
         member, format = _only_member(path), "zst" if path.suffix == ".zst" else None
         if member:
-            yield zipfile.ZipFile(file).open(member), file
+            yield zipfile.ZipFile(file).open(member), file  # noqa: SIM115
         else:
             yield xopen(file, "rb", threads=0, format=format), file
 
@@ -89,10 +93,13 @@ def parsing(path: Path, format: str) -> Iterator[None]:
 
 
 class Text:
-    """A file's text, with "\\n" for every kind of line end."""
+    """A file's text, with "\\n" for every kind of line end.
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path = path
+    Bytes that are not text raise an `EncodingError`. Unless `strict`, that is left to `check`.
+    """
+
+    def __init__(self, path: Path, encoding: str | None, *, strict: bool = True) -> None:
+        self.path, self._strict = path, strict
         self.encoding = encoding or json.detect_encoding(first_bytes(path))
         self.done = 0.0
 
@@ -101,7 +108,8 @@ class Text:
             size, line = self.path.stat().st_size, 1
             with io.TextIOWrapper(data, self.encoding, "gen_plugins.mark") as text:
                 while chunk := text.read(CHUNK_CHARS):
-                    self._check(chunk, line)
+                    if self._strict:
+                        self.check(chunk, line)
                     self.done = file.tell() / max(size, 1)
                     line += chunk.count("\n")
                     yield chunk
@@ -122,12 +130,13 @@ class Text:
         if text := text.removesuffix("\x1a"):  # DOS ends a file with this.
             yield _split(text.removesuffix("\n"))
 
-    def _check(self, chunk: str, line: int) -> None:
+    def check(self, chunk: str, line: int) -> None:
+        """Refuse text that did not decode. It starts on line number `line`."""
         for mark in ("\0", _UNDECODABLE):
             if (at := chunk.find(mark)) >= 0:
                 before = chunk[:at].rpartition("\n")[2][-30:]
                 line += chunk.count("\n", 0, at)
-                raise InputError(
+                raise EncodingError(
                     f"{self.path}, line {line}: what follows {before!r} is not {self.encoding} "
                     "text. Name the file's encoding with --encoding (Excel on Windows saves "
                     "cp1252), or its format with --format"

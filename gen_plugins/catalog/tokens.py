@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import chain, islice
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.catalog import codes
-from gen_plugins.catalog.batch import Account, Batch, Cells, among, as_list
+from gen_plugins.catalog.batch import Account, Batch, Cells, among, as_list, empty_rows
 from gen_plugins.catalog.cells import TOKEN, TokenCells, kind_of, shape_of
 from gen_plugins.catalog.limits import MAX_ITEM_CHARS, SAMPLE_ROWS
 from gen_plugins.catalog.options import Kind, Options
 from gen_plugins.catalog.printed import is_null
-from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.errors import GenPluginsError, InputError
+from gen_plugins.rows.arrays import Array, Ragged, distinct
 from gen_plugins.rows.encoder import Encoder, unwritable
 from gen_plugins.rows.sequences import Place, as_sequences, packed
 
@@ -27,6 +28,7 @@ class Converter:
         self.options, self._encoder, self._account = options, encoder, account
         self.kind: Kind | None = options.kind
         self._ids: dict[str, int] = {}
+        self._token_cells = TokenCells([], options.padding, self._is_token)
         for template in options.templates:
             codes.check_template(template)
             self.encoder("--template names tokens")
@@ -69,6 +71,8 @@ class Converter:
                     "its first item is '0'. If that is pandas' name for the column, pass --header, "
                     "and if not, --no-header"
                 )
+        if head and self.options.aliases and self.kind != "text":
+            raise InputError(f"--aliases gives more names to items of text, not to {self.kind}")
         return (head.pop(0) for _ in range(len(head)))
 
     def parse(self, items: Cells, place: Place) -> Cells:
@@ -78,29 +82,46 @@ class Converter:
         return self._token_cells.read(as_list(items), place, self._account)
 
     def convert(self, items: Any, place: Place) -> tuple[Ragged, list[str] | None, Array]:
-        """The token ids, any texts, and the rows that `skip_unknown` has left out of both."""
+        """The token ids, any texts, and the rows that `skip_unknown` has left out of both.
+
+        Each row gives one sequence for each prefix, and they follow one another.
+        """
         options, texts, unknown = self.options, None, np.empty(0, np.int64)
         if self.kind == "text":
             texts = _texts(as_list(items), place)
             encoder = self.encoder(f"{place(0)}: {texts[0]!r:.60} is text")
-            around = options.prefix, options.suffix
-            rows, unknown = encoder.encode_all(texts, *around, place, options.mid_text)
+            rest = options.suffix, place, options.mid_text
+            encoded = [encoder.encode_all(texts, prefix, *rest) for prefix in options.prefix]
+            spellings, unknown = [rows for rows, _ in encoded], distinct(*(u for _, u in encoded))
             if len(unknown):
                 if not options.skip_unknown:
                     advice = ". --skip-unknown leaves such rows out, and counts them"
                     raise unwritable(texts, int(unknown[0]), place, advice)
                 kept = np.delete(np.arange(len(texts)), unknown)
-                rows, texts, place = rows.take(kept), [texts[n] for n in kept], among(kept, place)
-            rows = as_sequences(rows, place)
-            before, after = list(options.prefix_ids), list(options.suffix_ids)
+                spellings = [rows.take(kept) for rows in spellings]
+                texts, place = [texts[n] for n in kept], among(kept, place)
+            spellings = [as_sequences(rows, place) for rows in spellings]
+            around = [(list(options.prefix_ids), list(options.suffix_ids))] * len(spellings)
         else:
-            rows = (self._tokens if self.kind == "tokens" else self._ids_of)(items, place)
-            before, after = self._surround
-        if before or after:
-            rows = as_sequences(_between(before, rows, after), place)
-        if self._encoder is not None:
-            self._encoder.check(rows, place)
-        return rows, texts, unknown
+            rows, around = (
+                (self._tokens if self.kind == "tokens" else self._ids_of)(items, place),
+                self._surround,
+            )
+            spellings = [rows] * len(around)
+        for at, (before, after) in enumerate(around):
+            if before or after:
+                spellings[at] = as_sequences(_between(before, spellings[at], after), place)
+            if self._encoder is not None:
+                self._encoder.check(spellings[at], place)
+        return Ragged.interleave(spellings), texts, unknown
+
+    def spellings_of(self, cell: Any) -> list[list[int]]:
+        """The sequences that one cell would give. None, if it is no item of this kind."""
+        with suppress(GenPluginsError):
+            items = [cell] if self.kind == "text" else self.parse([cell], str)
+            if not empty_rows(items):
+                return self.convert(items, str)[0].tolist()
+        return []
 
     def _ids_of(self, numbers: Any, place: Place) -> Ragged:
         rows = as_sequences(numbers, place)
@@ -134,10 +155,11 @@ class Converter:
         return self._ids[token]
 
     @cached_property
-    def _surround(self) -> tuple[list[int], list[int]]:
-        """The fixed tokens around an item that is not text."""
-        before = [*self.options.prefix_ids, *self._fixed(self.options.prefix, "--prefix")]
-        return before, [*self._fixed(self.options.suffix, "--suffix"), *self.options.suffix_ids]
+    def _surround(self) -> list[tuple[list[int], list[int]]]:
+        """For each prefix, the fixed tokens before and after an item that is not text."""
+        options = self.options
+        after = [*self._fixed(options.suffix, "--suffix"), *options.suffix_ids]
+        return [([*options.prefix_ids, *self._fixed(p, "--prefix")], after) for p in options.prefix]
 
     def _fixed(self, text: str, flag: str) -> list[int]:
         """Each `<token>` is looked up, and the text between them is encoded."""

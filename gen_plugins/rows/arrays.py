@@ -90,3 +90,11 @@ class Ragged:
             return parts[0]
         lengths = np.concatenate([part.lengths for part in parts])
         return Ragged(np.concatenate([part.values for part in parts]), starts_of(lengths))
+
+    @staticmethod
+    def interleave(parts: Sequence["Ragged"]) -> "Ragged":
+        """The first row of each part, then the second of each, and so on."""
+        if len(parts) == 1:
+            return parts[0]
+        order = np.arange(len(parts) * len(parts[0])).reshape(len(parts), -1).T.ravel()
+        return Ragged.join(parts).take(order)

@@ -67,6 +67,11 @@ class Words:
         """
         return parse_instants(self.text.values, self.text.starts)
 
+    @property
+    def starts_with_a_date(self) -> bool:
+        """Whether the first word is in ISO 8601. Unlike `instants`, it parses no other."""
+        return bool((~np.isnan(parse_instants(self.text.values, self.text.starts[:2]))).any())
+
     @staticmethod
     def of(words: Sequence[bytes]) -> "Words":
         starts = starts_of(np.fromiter(map(len, words), np.int64, len(words)))
@@ -87,6 +92,21 @@ class Attribute:
 
     def __len__(self) -> int:
         return len(self.values) if self.starts is None else len(self.starts) - 1
+
+    @property
+    def holds_dates(self) -> bool:
+        """Whether every value is an ISO 8601 string."""
+        words = self.words if self.kind == "string" else None
+        return bool(words and words.starts_with_a_date and not np.isnan(words.instants).any())
+
+    def with_few_words(self) -> "Attribute":
+        """The same column, without the words that none of its items has."""
+        if not self.words:
+            return self
+        used, values = np.unique(self.values, return_inverse=True)
+        return replace(
+            self, values=values.astype(np.int32), words=Words(self.words.text.take(used))
+        )
 
     def select(self, items: Array) -> "Attribute":
         """The column for some items, given as numbers (int [n]) or as a mask (bool [items])."""

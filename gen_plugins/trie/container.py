@@ -1,13 +1,15 @@
 """Named arrays in the safetensors layout, with a version and a checksum over the whole file."""
 
+import glob
 import json
 import mmap
 import os
 import secrets
-import shutil
 import stat
+import sys
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +21,9 @@ from gen_plugins.errors import InputError, file_errors
 from gen_plugins.rows import safetensors
 from gen_plugins.rows.arrays import Array
 from gen_plugins.rows.safetensors import Header
+
+if sys.platform != "win32":
+    import fcntl
 
 FORMAT = "gen-plugins-trie"
 VERSION = 1
@@ -40,6 +45,8 @@ def write(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) 
         header[name] = {"dtype": dtype, "shape": [len(array)], "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise InputError(f"the names and options of {path} are over {MAX_HEADER_BYTES:,} bytes")
     raw = len(text).to_bytes(8, "little") + text
     digest = xxhash.xxh3_128(raw)
     for _, array in ordered:
@@ -52,22 +59,48 @@ def write(path: Path, arrays: Mapping[str, Array], metadata: Mapping[str, str]) 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path` and rename, so that a reader finds the old file or the new, whole."""
+    """Write beside `path` and rename, so that a reader finds the old file or the new, whole.
+
+    The new file keeps the old one's owner, group and mode, as far as this user may set them.
+    """
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".{target.name[:50]}.{secrets.token_hex(4)}.tmp"
-    with file_errors("write", path):
+    stem = f".{target.name[:50]}"
+    draft = target.parent / f"{stem}.{secrets.token_hex(4)}.tmp"
+    with file_errors("write", path), ExitStack() as stack:
         if target.exists() and not target.is_file():
             raise OSError("it is not a regular file")
-        try:
-            with open(draft, "xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        for other in target.parent.glob(f"{glob.escape(stem)}.{'[0-9a-f]' * 8}.tmp"):
+            _delete_if_abandoned(other)
+        stack.callback(draft.unlink, missing_ok=True)
+        with open(draft, "xb") as file:
+            if sys.platform != "win32":
+                stack.callback(os.close, os.dup(file.fileno()))  # Keeps the lock until the rename.
+                with suppress(OSError):  # Some file systems have no locks.
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                _copy_access(target, file.fileno())
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+
+
+def _copy_access(target: Path, descriptor: int) -> None:
+    with suppress(FileNotFoundError):
+        old = target.stat()
+        for owner in -1, old.st_uid:  # Any member may set the group, and only root the owner.
+            with suppress(OSError):
+                os.fchown(descriptor, owner, old.st_gid)
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def _delete_if_abandoned(draft: Path) -> None:
+    """Delete what a killed write left. A live writer locks its file before it writes to it."""
+    with suppress(OSError), ExitStack() as stack:
+        found = draft.lstat()
+        if stat.S_ISREG(found.st_mode) and (found.st_size or time.time() - found.st_mtime > 60):
+            if sys.platform != "win32":  # Windows itself refuses to delete an open file.
+                fcntl.flock(stack.enter_context(open(draft, "rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+            draft.unlink()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.trie import container
-from gen_plugins.trie.trie import Trie, contents_of
+from gen_plugins.trie.trie import Trie, contents_of, record_of
 
 
 def schema_of(trie: Trie) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def schema_of(trie: Trie) -> dict[str, Any]:
 def describe(path: Path) -> dict[str, Any]:
     """Reads a trie file, and gives its counts, sizes and types, and the fan-out of each level."""
     trie = Trie.load(path)
-    nodes, items, fingerprint = contents_of(trie)[:3]
+    (nodes, items, fingerprint, end), record = contents_of(trie)[:4], record_of(trie)
     with container.opened(path) as (_, header):
         size = len(header.raw) + header.data_bytes
     counts = np.diff(nodes.levels).tolist()
@@ -34,6 +34,12 @@ def describe(path: Path) -> dict[str, Any]:
         "version": header.metadata["checksum"],
         "tokenizer_fingerprint": fingerprint and fingerprint.digest,
         **schema_of(trie),
+        "end": "EOS or a mark"
+        if end.is_scored and end.marks
+        else "EOS"
+        if end.is_scored
+        else "not scored",
+        "build": record and record.as_dict(),
         "levels": [
             {"nodes": counts[n], "mean_fan_out": counts[n + 1] / counts[n], "max_fan_out": most}
             for n, most in enumerate(nodes.fan_outs)

@@ -1,16 +1,20 @@
 """Which arrays a trie file holds, and the structure that they must have."""
 
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.attributes import DTYPES, Attribute, Attributes, Words, check_names
 from gen_plugins.rows.fingerprint import Fingerprint
 from gen_plugins.rows.ids import Ids
 from gen_plugins.rows.limits import MAX_ITEM_TOKENS, MAX_ITEMS
-from gen_plugins.trie import _check, attribute_arrays, container
-from gen_plugins.trie.checked_arrays import CheckedArrays
+from gen_plugins.trie import _check, container
 from gen_plugins.trie.items import Items
 from gen_plugins.trie.nodes import End, Nodes
 
@@ -24,10 +28,11 @@ class Contents(NamedTuple):
     items: Items
     fingerprint: Fingerprint | None
     end: End
+    record: str = ""  # The options of the build, as JSON: see `catalog.record`.
 
 
 def write_trie(path: Path, contents: Contents) -> None:
-    nodes, items, fingerprint, end = contents
+    nodes, items, fingerprint, end, record = contents
     arrays = {
         "tokens": nodes.tokens,
         "offsets": nodes.offsets,
@@ -36,7 +41,7 @@ def write_trie(path: Path, contents: Contents) -> None:
         "item_nodes": items.nodes,
         "items_by_node": items.by_node,
     }
-    metadata = {"ids": "rows"}
+    metadata = {"ids": "rows"} | ({"build": record} if record else {})
     if (ids := items.ids) is not None and items.by_id is not None:
         metadata["ids"] = "text" if ids.text is not None else "uint64" if ids.unsigned else "int64"
         metadata["most_sequences"] = str(items.most_sequences)
@@ -54,22 +59,55 @@ def write_trie(path: Path, contents: Contents) -> None:
     if end.is_text:
         metadata["text_end"] = "marks" if end.is_scored else "suffix"
         arrays |= {"end_marks": np.array(end.marks, np.int32)} if end.marks else {}
-    columns, listed = attribute_arrays.arrays_of(items.attributes)
+    columns, listed = _attribute_arrays(items.attributes)
     container.write(path, arrays | columns, metadata | listed)
 
 
 def read_trie(path: Path, *, mapped: bool, trusted: bool = False) -> Contents:
     """Reads and checks a file. With `trusted`, no check reads a whole array."""
     arrays, metadata = container.read(path, mapped=mapped, trusted=trusted)
-    return Reader(path, arrays, metadata, trusted).contents()
+    return _CheckedFile(path, arrays, metadata, trusted).contents()
 
 
-class Reader(CheckedArrays):
-    """Checks all that compiled code relies on, so that no file can lead it out of bounds."""
+@dataclass
+class _CheckedFile:
+    """Checks all that compiled code relies on, so that no file can lead it out of bounds.
+
+    If the file is `trusted`, no check reads a whole array.
+    """
+
+    path: Path
+    arrays: dict[str, Array]
+    metadata: dict[str, str]
+    trusted: bool
+
+    def scan(self, holds: Callable[[], object], problem: str) -> None:
+        """Like `need`, for a check that reads a whole array. A trusted file skips it."""
+        self.need(self.trusted or holds(), problem)
+
+    def need(self, holds: object, problem: str) -> None:
+        """Unless `holds` is true, raises the error for a broken file, which names `problem`."""
+        if not holds:
+            raise InputError(f"{self.path} has a broken structure: {problem}")
+
+    def array(self, name: str, dtype: type, length: int | None = None) -> Array:
+        """The flat array of this name, which must have this type and, if given, this length."""
+        self.need(name in self.arrays, f"the array {name} is missing or malformed")
+        array = self.arrays[name]
+        self.need(array.dtype == dtype, f"{name} has the wrong type")
+        self.need(length in (None, len(array)), f"{name} has the wrong size")
+        return array
+
+    def starts(self, name: str, total: int, count: int | None = None) -> Array:
+        """int64 [count + 1]: where each run begins among `total` values, then `total`."""
+        starts = self.array(name, np.int64, None if count is None else count + 1)
+        whole = len(starts) and starts[0] == 0 and starts[-1] == total
+        self.scan(lambda: whole and (starts[:-1] <= starts[1:]).all(), f"the {name} are wrong")
+        return starts
 
     def contents(self) -> Contents:
-        nodes = self.nodes()
-        return Contents(nodes, self.items(nodes), self.fingerprint(), self.end(nodes))
+        nodes, record = self.nodes(), self.metadata.get("build", "")
+        return Contents(nodes, self.items(nodes), self.fingerprint(), self.end(nodes), record)
 
     def optional(self, name: str, dtype: type) -> Array:
         return self.array(name, dtype) if name in self.arrays else np.empty(0, dtype)
@@ -125,7 +163,7 @@ class Reader(CheckedArrays):
         by_node = self.index("items_by_node", len(ends))
         kind = self.metadata.get("ids")
         self.need(kind in ("rows", "int64", "uint64", "text"), "the kind of ids is unknown")
-        attributes = attribute_arrays.read_attributes(self, len(ends))
+        attributes = _read_attributes(self, len(ends))
         if kind == "rows":
             return Items(ends, by_node, attributes=attributes)
         text = integers = None
@@ -147,3 +185,62 @@ class Reader(CheckedArrays):
         order = self.array(name, np.int32, items)
         self.scan(lambda: _check.all_within(order, 0, items - 1), f"{name} names a missing item")
         return order
+
+
+# The container holds integers, so flags and floats are stored as their bits.
+_STORED = {np.dtype(bool): np.uint8, np.dtype(np.float64): np.int64}
+
+
+def _attribute_arrays(attributes: Attributes) -> tuple[dict[str, Array], dict[str, str]]:
+    """The arrays to store for some attributes, by name, and the metadata that lists them."""
+    arrays = {}
+    for number, column in enumerate(attributes.values()):
+        parts = {"values": column.values, "nulls": column.nulls, "starts": column.starts}
+        parts["remainders"] = column.remainders
+        if column.words is not None:
+            parts |= {"words": column.words.text.values, "word_starts": column.words.text.starts}
+        for part, array in parts.items():
+            if array is not None:
+                stored = _STORED.get(array.dtype, array.dtype)
+                arrays[f"attribute_{number}_{part}"] = np.ascontiguousarray(array).view(stored)
+    listed = [[name, column.kind] for name, column in attributes.items()]
+    return arrays, {"attributes": json.dumps(listed)} if listed else {}
+
+
+def _read_attributes(reader: _CheckedFile, items: int) -> dict[str, Attribute]:
+    """A file's attributes, by name, each checked to have a value for every item."""
+    try:
+        kinds = dict(json.loads(reader.metadata.get("attributes", "[]")))
+        check_names(kinds)
+        is_listed = all(kind in DTYPES for kind in kinds.values())
+    except (GenPluginsError, RecursionError, TypeError, ValueError):
+        is_listed = False
+    reader.need(is_listed, "its list of attributes is malformed")
+    return {
+        name: _read_attribute(reader, f"attribute_{number}_", kind, items)
+        for number, (name, kind) in enumerate(kinds.items())
+    }
+
+
+def _read_attribute(reader: _CheckedFile, prefix: str, kind: str, items: int) -> Attribute:
+    def array(part: str, dtype: type, length: int | None = None) -> Array:
+        stored = reader.array(prefix + part, _STORED.get(np.dtype(dtype), dtype), length)
+        if dtype is bool:
+            reader.scan(lambda: stored.max() <= 1, f"{prefix}{part} holds more than flags")
+        return stored.view(dtype)
+
+    values = array("values", DTYPES[kind], None if kind == "strings" else items)
+    nulls = array("nulls", bool, items) if prefix + "nulls" in reader.arrays else None
+    starts = reader.starts(prefix + "starts", len(values), items) if kind == "strings" else None
+    has_remainders = kind == "number" and prefix + "remainders" in reader.arrays
+    remainders = array("remainders", np.float64, items) if has_remainders else None
+    words = None
+    if kind in ("string", "strings"):
+        text = array("words", np.uint8)
+        words = Words(Ragged(text, reader.starts(prefix + "word_starts", len(text))))
+        most = max(len(words) - 1, 0)
+        reader.scan(
+            lambda: not len(values) or 0 <= values.min() <= values.max() <= most,
+            f"{prefix}values names a missing word",
+        )
+    return Attribute(kind, values, nulls, words, starts, remainders)  # type: ignore[arg-type]

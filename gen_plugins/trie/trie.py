@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 
 from gen_plugins.catalog.collect import Catalog, read_catalog
 from gen_plugins.catalog.options import Column, IdType, Kind, Options
+from gen_plugins.catalog.record import Record, check_spelled_alike
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.progress import Report, progress_bar
 from gen_plugins.rows.arrays import Array, Ragged
-from gen_plugins.rows.attributes import Attributes, as_attributes
+from gen_plugins.rows.attributes import Attribute, Attributes, as_attributes
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.rows.fingerprint import merged
 from gen_plugins.rows.ids import Ids, ItemId, as_ids
@@ -79,7 +81,8 @@ class Trie:
         if encoder is not None:
             encoder.check(rows)
         ids = None if item_ids is None else as_ids(item_ids)
-        return assemble(rows, ids, encoder, as_attributes(attributes, len(rows)))
+        columns, record = as_attributes(attributes, len(rows)), Record(numbered=ids is None)
+        return assemble(rows, ids, encoder, columns, record=record)
 
     @classmethod
     def from_strings(
@@ -124,7 +127,7 @@ class Trie:
         if isinstance(strings, str | bytes) or not isinstance(strings, Iterable):
             raise InputTypeError(f"strings must be a list of strings, not {strings!r:.60}")
         texts, encoder = list(strings), Encoder.of(tokenizer)
-        prefixes = prefix if isinstance(prefix, list | tuple) and prefix else [prefix]
+        prefixes: Any = prefix if isinstance(prefix, list | tuple) and prefix else [prefix]
         rest: dict[str, Any] = {"suffix": suffix, "mid_text": bool(mid_text)}
         spellings = [encoder.encode(texts, prefix=own, **rest) for own in prefixes]
         for rows in spellings:
@@ -132,12 +135,13 @@ class Trie:
         ids = as_ids(texts if item_ids is None else item_ids)
         columns = as_attributes(attributes, len(texts))
         if len(spellings) > 1 and len(ids) == len(texts):  # `assemble` refuses other counts of ids.
-            order = np.arange(len(texts) * len(spellings)).reshape(len(spellings), -1).T.ravel()
-            rows, owners = Ragged.join(spellings).take(order), order % max(len(texts), 1)
+            rows = Ragged.interleave(spellings)
+            owners = np.arange(len(texts)).repeat(len(spellings))
             ids = ids.select(owners)
             columns = {name: column.select(owners) for name, column in columns.items()}
         text_end = End.of_text(encoder.marks, has_suffix=bool(suffix))
-        return assemble(rows, ids, encoder, columns, text_end=text_end)
+        record = Record(Options(kind="text", prefix=prefixes, **rest), encoder.name)
+        return assemble(rows, ids, encoder, columns, text_end=text_end, record=record)
 
     @classmethod
     def from_catalog(
@@ -151,6 +155,8 @@ class Trie:
         id_column: Column | None = None,
         id_type: IdType | None = None,
         attribute: Column | Sequence[Column] = (),
+        aliases: Column | Sequence[Column] = (),
+        date_format: str | None = None,
         decimal: str | None = None,
         list_separator: str | None = None,
         header: bool | None = None,
@@ -165,7 +171,7 @@ class Trie:
         padding: int | str | None = None,
         template: str | Sequence[str] = (),
         offsets: Sequence[int] = (),
-        prefix: str = "",
+        prefix: str | Sequence[str] = "",
         suffix: str = "",
         mid_text: bool = False,
         prefix_ids: Sequence[int] = (),
@@ -185,6 +191,8 @@ class Trie:
             id_column: The column of ids. They default to an item's text, or else its row number.
             id_type: "int" or "text", so that one new id cannot change the type of all.
             attribute: The columns to keep as attributes, for `where` and `boost`.
+            aliases: The columns with more names for a row's id: lists, or a name on each line.
+            date_format: How dates are written, such as "%d/%m/%Y". "" keeps them as text.
             decimal: "." or ",": the decimal mark of a table's numbers.
             list_separator: What stands between the entries of an attribute, such as "|".
             header: Whether a table has a header.
@@ -199,7 +207,7 @@ class Trie:
             padding: The number or token that fills up shorter items, such as -1 or "nan".
             template: The token of a raw code, such as `<s_{level}_{code}>`, or one for each level.
             offsets: What to add to the raw codes of each level to get token ids.
-            prefix, suffix: Text before and after each item.
+            prefix, suffix: Text before and after each item. `prefix` may be a list.
             mid_text: Leave out the space that a tokenizer such as Llama 2's puts before a text.
             prefix_ids, suffix_ids: Token ids before and after all that.
             progress: Show a bar on standard error.
@@ -409,15 +417,15 @@ class Trie:
         """Makes a new trie of these items and then those of another.
 
         Args:
-            other: Its items replace any that have their ids. An attribute that one side lacks is
-                null there.
+            other: Its items replace any that have their ids. Such an id keeps the attributes
+                that `other` lacks.
             tokenizer: Needed only to compare a file of an earlier release with another.
 
         Returns:
             The merged trie.
 
         Raises:
-            ValueError: The two are for different tokenizers.
+            ValueError: The two differ in tokenizer or in spelling, or `other` was given no ids.
             TypeError: `other` is no trie, or an attribute has another type in it.
 
         Example:
@@ -426,12 +434,23 @@ class Trie:
             [('rake', [5]), ('saw', [7])]
         """
         new = view_of(other).compact()
+        ids = new.items.ids_of(np.arange(len(new.items)))
+        own, theirs = record_of(self), record_of(other)
+        is_numbered = new.items.ids is None if theirs is None else theirs.numbered
+        if is_numbered and (new.items.ids is None or len(self._view.named(ids))):
+            raise InputError(
+                "the other trie's ids are its row numbers, which would replace the first items of "
+                "this one. Build it with item_ids, or with id_column"
+            )
+        if own and theirs:
+            check_spelled_alike(own.options, theirs.options, "the other's")
+        columns = with_kept_attributes(self._view, ids, new.items.attributes, {})
         join = merged if tokenizer is None else Encoder.of(tokenizer).merged
         fingerprint = join(self._view.contents.fingerprint, new.fingerprint)
-        nodes, items = self._view.merged(new.nodes, new.items)
+        nodes, items = self._view.merged(new.nodes, replace(new.items, attributes=columns))
         is_alike = new.end.is_text and new.end == self._view.contents.end
         end = new.end if is_alike else End.by_lengths(nodes)
-        return from_contents(Contents(nodes, items, fingerprint, end))
+        return from_contents(Contents(nodes, items, fingerprint, end, self._view.contents.record))
 
     def _walk(self, tokens: Any) -> int:
         try:
@@ -464,16 +483,46 @@ def assemble(
     attributes: Attributes | None = None,
     *,
     text_end: End | None = None,
+    record: Record | None = None,
 ) -> Trie:
     """Builds the trie of sequences that have passed `as_sequences` and `encoder.check`."""
     nodes, items = build(sequences, ids, attributes or {})
     fingerprint = None if encoder is None else encoder.fingerprint(nodes.vocabulary)
-    return from_contents(Contents(nodes, items, fingerprint, text_end or End.by_lengths(nodes)))
+    end, stored = text_end or End.by_lengths(nodes), record.as_json() if record else ""
+    return from_contents(Contents(nodes, items, fingerprint, end, stored))
 
 
 def build_trie(catalog: Catalog, report: Report) -> Trie:
     report(f"Building the trie of {len(catalog.sequences):,} items", None)
-    return assemble(catalog.sequences, catalog.ids, catalog.encoder, catalog.attributes)
+    record, encoder, end = catalog.record, catalog.encoder, None
+    if encoder is not None and (options := record.options).kind == "text":
+        end = End.of_text(encoder.marks, has_suffix=bool(options.suffix or options.suffix_ids))
+    parts = catalog.sequences, catalog.ids, encoder, catalog.attributes
+    return assemble(*parts, text_end=end, record=record)
+
+
+def with_kept_attributes(
+    old: View, ids: Ids, columns: Attributes, absent: Mapping[str, Array]
+) -> Attributes:
+    """The attributes of an update's rows, with what they leave out taken from the same id in `old`.
+
+    They leave out each column that they lack, and the rows that `absent` (bool [rows]) marks.
+    """
+    found, rows = old.find(ids)
+    is_replaced, columns = found.lengths[rows] > 0, dict(columns)
+    for name, stored in old.contents.items.attributes.items():
+        if (kept := np.flatnonzero(is_replaced & absent.get(name, name not in columns))).size:
+            values = stored.select(found.values[found.starts[rows[kept]]]).with_few_words()
+            order = np.arange(len(ids))
+            order[kept] = len(ids) + np.arange(len(kept))
+            own = columns.get(name, Attribute.of_nulls(len(ids)))
+            columns[name] = Attribute.join(name, [own, values]).select(order)
+    return columns
+
+
+def record_of(trie: Trie) -> Record | None:
+    """How the trie was built. None for a file of a release that did not record that."""
+    return Record.from_json(trie._view.contents.record)
 
 
 def as_trie(given: object) -> Trie:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from functools import reduce
 from itertools import islice
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gen_plugins.catalog.dates import looks_like_a_date
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.rows.arrays import Array, Ragged, starts_of
 from gen_plugins.rows.attributes import DESCRIPTIONS, Attribute, Attributes, Words, remainder
@@ -20,6 +22,7 @@ _MEMBERSHIPS = {"$eq": "$in", "$ne": "$nin", "$in": "$in", "$nin": "$nin"}
 _FEW = 8  # Up to here, comparing with each value beats a search.
 _FAMILIES = {bool: "boolean", int: "number", float: "number", str: "string"}
 _DATE_LENGTH = len("2020-01-01")
+_ISO_START = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _SLOT_BITS = 22  # With `MAX_VALUES` in this many slots, 2% of other values share a slot with one.
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio.
 
@@ -143,7 +146,7 @@ def evaluate(where: Where, attributes: Attributes) -> Array:
         parts = (evaluate(part, attributes) for part in where.parts)
         return reduce(lambda held, part: join(held, part, out=held), parts)
     column = attributes[where.name]
-    matches = _matches(column, where.operator, [v for v in where.values if v is not None])
+    matches = _matches(column, where, [v for v in where.values if v is not None])
     if column.starts is not None:  # A list matches if any entry does.
         matches = np.diff(starts_of(matches)[column.starts]) > 0
     if column.nulls is not None:
@@ -151,13 +154,13 @@ def evaluate(where: Where, attributes: Attributes) -> Array:
     return ~matches if where.operator == "$nin" else matches
 
 
-def _matches(column: Attribute, operator: str, values: list[Any]) -> Array:
+def _matches(column: Attribute, condition: Condition, values: list[Any]) -> Array:
     """bool [stored values]: whether each is among `values`, or for an ordering, satisfies it."""
-    stored = column.values
+    stored, operator = column.values, condition.operator
     if column.kind == "null" or not values:
         return np.zeros(len(stored), bool)
     if column.words is not None:
-        return _strings_match(stored, column.words, operator, values)
+        return _strings_match(stored, column.words, condition, values)
     if column.kind == "integer":
         return _integers_match(stored, operator, values)
     if column.remainders is None and not any(map(remainder, values)):
@@ -174,25 +177,61 @@ def _integers_match(stored: Array, operator: str, values: list[Any]) -> Array:
     return _compared(stored, operator, [rounded(min(max(values[0], -(2**64)), 2**64))])
 
 
-def _strings_match(places: Array, words: Words, operator: str, values: list[str]) -> Array:
-    """Strings compare as their places among the sorted words do, and times as moments do."""
+def _strings_match(places: Array, words: Words, condition: Condition, values: list[str]) -> Array:
+    """Strings compare as their places among the sorted words do, and times as moments do.
+
+    A date alone stands for every word that starts with it, so for each time's own calendar day.
+    """
+    operator, wanted = condition.operator, _as_words(values)
+    below, found = words.search(wanted)
+    is_dated, side = ~np.isnan(wanted.instants), "$lt" if operator in ("$lt", "$lte") else "$gte"
+    if len(words):
+        _check_dates(words, condition, values, is_dated)
+    if not len(words) or not is_dated.any():
+        if operator not in _ORDERINGS:
+            return _compared(places, operator, below[found].astype(np.int32))
+        bound = below[:1] + (found[0] and operator in ("$lte", "$gt"))
+        return _compared(places, side, bound.astype(np.int32))
+    is_day = is_dated & (wanted.text.lengths == _DATE_LENGTH)
+    after, _ = words.search(_as_words([values[at] + "~" for at in np.flatnonzero(is_day)]))
+    if operator in _ORDERINGS and is_day[0]:
+        bound = after if operator in ("$lte", "$gt") else below
+        return _compared(places, side, bound.astype(np.int32))
+    with np.errstate(invalid="ignore"):
+        times = wanted.instants[is_dated & ~is_day].tolist()
+        matches = _compared(words.instants, operator, times)
+    if operator not in _ORDERINGS:
+        for first, end in set(zip(below[is_day].tolist(), after.tolist(), strict=True)):
+            matches[first:end] |= ~np.isnan(words.instants[first:end])
+        matches[below[found]] = True
+    return matches[places]
+
+
+def _as_words(values: list[str]) -> Words:
     text, lengths = "".join(values), np.fromiter(map(len, values), np.int64, len(values))
     data = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
     firsts = np.flatnonzero(np.append(data & 0xC0, 0) != 0x80)  # Where each character starts.
-    wanted = Words(Ragged(data, firsts[starts_of(lengths)]))
-    below, found = words.search(wanted)
-    times = wanted.instants[~np.isnan(wanted.instants) & (wanted.text.lengths > _DATE_LENGTH)]
-    if operator in _ORDERINGS:
-        bound = int(below[0] + (found[0] and operator in ("$lte", "$gt")))
-        as_text = ("$lt" if operator in ("$lt", "$lte") else "$gte"), np.array([bound], np.int32)
-    else:
-        as_text = operator, below[found].astype(np.int32)
-    if not len(times) or not len(words):
-        return _compared(places, *as_text)
-    matches, is_dated = _compared(np.arange(len(words)), *as_text), ~np.isnan(words.instants)
-    with np.errstate(invalid="ignore"):
-        in_time = _compared(words.instants, operator, times.tolist())
-    return np.where(is_dated & (in_time | (operator in _ORDERINGS)), in_time, matches)[places]
+    return Words(Ragged(data, firsts[starts_of(lengths)]))
+
+
+def _check_dates(words: Words, condition: Condition, values: list[str], is_dated: Array) -> None:
+    """Refuse to compare dates as text, unless both sides are in ISO 8601."""
+    is_ordering, name = condition.operator in _ORDERINGS, condition.name
+    if is_dated.any() and len(undated := np.flatnonzero(np.isnan(words.instants))):
+        some = Words(words.text.take(undated[:_FEW])).tolist()
+        for word in (each.decode(errors="replace") for each in some):
+            if is_ordering or looks_like_a_date(word):
+                raise InputError(
+                    f"where: {name} holds {word!r:.60}, which is not an ISO 8601 date, so it "
+                    "cannot be compared with one. Build the trie again: --date-format names the "
+                    "spelling of a catalog's dates"
+                )
+    if is_ordering or words.starts_with_a_date:
+        for value in (values[at] for at in np.flatnonzero(~is_dated)):
+            if looks_like_a_date(value) and not _ISO_START.match(value):
+                raise InputError(
+                    f"where: write {value!r:.60} for {name} in ISO 8601, as 2024-06-30"
+                )
 
 
 def _compared(stored: Array, operator: str, values: Any) -> Array:

@@ -27,7 +27,7 @@ def column(cells):
     return table([["item"], *([cell] for cell in cells)])
 
 
-@pytest.mark.parametrize("word", ["NULL", "nan", "None", "<NA>", "\\N"])
+@pytest.mark.parametrize("word", ["NULL", "nan", "None", "none", "Nan", "<NA>", "\\N"])
 @pytest.mark.parametrize(
     ("cells", "options"),
     [
@@ -61,7 +61,13 @@ def test_nulls_do_not_decide_the_kind(read):
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": "tokens"}])
-@pytest.mark.parametrize("stray", ["a", "<s_0_1> a", ["<s_0_1>", "a"], "['<s_0_1>', a]"])
+def test_a_word_among_codes_is_refused_though_it_is_a_token(read, options):
+    with refused("line 9: 'a' has no tokens in angle brackets"):
+        read("a.txt", "\n".join([*JOINED, "a"]), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"kind": "tokens"}])
+@pytest.mark.parametrize("stray", [["a"], "<s_0_1> a", ["<s_0_1>", "a"], "['<s_0_1>', a]"])
 def test_a_word_that_is_a_token_is_pointed_out_among_codes(read, stray, options):
     with pytest.warns(UserWarning, match="its tokens are not in angle brackets"):
         found = read("a.json", json.dumps([*JOINED, stray]), **options)

@@ -4,6 +4,7 @@ import gzip
 import lzma
 
 import pytest
+from backports import zstd
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -46,6 +47,7 @@ ANY_TEXT_FILE = {
     "many empty lines": lambda text: "\n" * 2500 + text,
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
+    "zstd": lambda text: zstd.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
 }
 ANY_TABLE = {
@@ -105,6 +107,22 @@ def test_the_only_other_column_holds_the_items(read):
         ("city\nParis, Texas\n", {"delimiter": ";", "column": "city"}, ["Paris, Texas"]),
         ("city\nEurope|Paris\nAsia|Seoul\n", {"column": "city"}, ["Europe|Paris", "Asia|Seoul"]),
         ("city,people\nParis,2\n", {"column": 1}, ["Paris"]),
+        ("title,price,\nnail,1,x\nvise,2,y\n", {"column": 1}, ["nail", "vise"]),
+        ("title,price,\nnail,1,x\nvise,2,y\n", {"column": 3, "header": True}, ["x", "y"]),
+        (
+            "Ware,Art,\nMais,a,\nReis,b,y\nTee,c,z\n",
+            {"column": 1, "header": True},
+            ["Mais", "Reis", "Tee"],
+        ),
+        ("Ware,\nMais,1\nReis,2\n", {"column": 1, "header": True}, ["Mais", "Reis"]),
+        ("Ware\nMais\nBirnen, rot\n", {"header": True}, ["Mais", "Birnen, rot"]),
+        ("Ware\nBirnen, rot\nMais, gelb\n", {"header": True}, ["Birnen, rot", "Mais, gelb"]),
+        (
+            'Ware\n9" Rohr, lang\n"a, b"\n1,5 l\nTee\nEi',
+            {"column": "Ware"},
+            ['9" Rohr, lang', "a, b", "1,5 l", "Tee", "Ei"],
+        ),
+        ("Mais\nBirnen, rot\n", {"header": False}, ["Mais", "Birnen, rot"]),
     ],
 )
 def test_headers_are_told_from_items(read, content, options, items):

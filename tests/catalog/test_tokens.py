@@ -3,9 +3,11 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
+from fuzz.catalog_files import tokenizer_json
 from gen_plugins import Trie
-from tests.catalog.support import ENCODER, TEMPLATE, TITLES, items_of
+from tests.catalog.support import ENCODER, TEMPLATE, TITLES, items_of, table
 from tests.oracles import catalogs, refused
 
 FIXED = st.lists(st.integers(0, 200), max_size=2)
@@ -110,3 +112,42 @@ def test_a_file_that_is_no_catalog(read, tmp_path):
         Trie.from_catalog(tmp_path / "absent.txt")
     with refused("not a regular file", OSError):
         Trie.from_catalog(tmp_path)
+
+
+def test_a_token_may_hold_spaces_and_brackets(read):
+    names, document = ["<<Air Quality&&Get by city>>", "<<a&&b>>"], json.loads(tokenizer_json())
+    document["model"]["vocab"] |= {name: 300 + n for n, name in enumerate(names)}
+    tokenizer = Tokenizer.from_str(json.dumps(document))
+    found = read("a.txt", "\n".join(names), kind="tokens", tokenizer=tokenizer)
+    assert found == {(300,): [0], (301,): [1]}
+
+
+def test_each_prefix_gives_a_sequence_of_the_row_s_id(read, tmp_path):
+    expected = Trie.from_strings(TITLES, ENCODER, prefix=["", " "])
+    assert read("a.txt", "\n".join(TITLES), prefix=["", " "]) == items_of(expected)
+    (path := tmp_path / "a.csv").write_text("code,price\n1 2,5\n,6\n3,7\n")
+    options = {"kind": "ids", "attribute": "price", "skip_empty": True, "tokenizer": ENCODER}
+    trie = Trie.from_catalog(path, prefix=["", "<s_0_0>"], **options).filter(where={"price": 7})
+    assert list(trie.items()) == [(2, [3]), (2, [ENCODER.token_id("<s_0_0>"), 3])]
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "options"),
+    [
+        ("a.csv", "chef\n head, cook\n", {}),
+        ("a.csv", '["chef", "head, cook"]', {}),
+        ("a.csv", "['chef' 'head, cook']", {}),
+        ("a.csv", "chef|head, cook|cook", {"list_separator": "|"}),
+        ("a.json", ["chef", "head, cook"], {}),
+    ],
+)
+@pytest.mark.parametrize("id_column", [None, "id"])
+def test_aliases_are_more_names_of_the_row_s_id(read, name, cell, options, id_column):
+    rows = [{"id": 7, "title": "cook", "others": cell}, {"id": 8, "title": "vet", "others": None}]
+    content = (
+        json.dumps(rows) if name == "a.json" else table([rows[0], *(r.values() for r in rows)])
+    )
+    found = read(name, content, column="title", aliases="others", id_column=id_column, **options)
+    ids = [7, 7, 7, 8] if id_column else ["cook"] * 3 + ["vet"]
+    names = ["cook", "chef", "head, cook", "vet"]
+    assert found == items_of(Trie.from_strings(names, ENCODER, item_ids=ids))

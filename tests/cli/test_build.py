@@ -132,8 +132,9 @@ def test_onto_updates_a_trie_as_it_was_built(folder):
     (folder / "new.csv").write_text("id,code,size,stock\nNEW-1,9 9,1,true\n")
     with refused("line 2: the ids are integers"):
         build("new.csv --onto a.trie --id-column id")
+    (folder / "new.txt").write_text("9 9\n")
     with refused("has no ids"):
-        build("new.csv --onto a.trie --column code")
+        build("new.txt --onto a.trie")
     assert len(Trie.load("a.trie")) == 3
 
 
@@ -149,18 +150,16 @@ def test_onto_updates_a_trie_as_it_was_built(folder):
         ("new.txt", "2 saw", "--format id-text", "size, stock"),
     ],
 )
-def test_onto_gives_nulls_for_an_attribute_that_the_file_lacks(
-    folder, name, content, flags, absent
-):
+def test_onto_keeps_an_attribute_that_the_file_lacks(folder, name, content, flags, absent):
     attributes = {"size": ["XL", "S"], "stock": [True, True]}
     Trie.from_strings(["nail", "vise"], ENCODER, item_ids=[1, 2], attributes=attributes).save("a")
     (folder / name).write_text(content)
     command = f"{name} --onto a --tokenizer tokenizer.json {flags}"
     with refused("for --attribute"):
         build(f"{command} --attribute size")
-    assert f"null in new   {absent}\n" in build(command)
+    assert f"not in file   {absent} (" in build(command)
     trie, saw = Trie.load("a"), ENCODER.encode(["saw"]).tolist()[0]
-    where = {"size": None, "stock": None if "stock" in absent else False}
+    where = {"size": "S", "stock": "stock" in absent}
     assert list(trie.filter(where=where).items()) == [(2, saw)]
     assert [name for name, _ in trie.filter(where={"size": "XL"}).items()] == [1]
 

@@ -120,3 +120,36 @@ def test_a_whole_build_is_not_undone_by_an_update_that_began_before_it():
         Trie.load("a.trie").filter(exclude=[4]).save("a.trie")
     waiting.communicate()
     assert list(Trie.load("a.trie").items()) == [(0, [8, 8])]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("gone.csv", '"1"\n"3"\n', ""),
+        ("gone.txt", '"1"\n"3"\n', ""),
+        ("gone.dat", "1\n3\n", ""),
+        ("gone.csv", "Nummer\n1\n3.0\n", ""),
+        ("gone.csv", "title;SKU\nnail;1\n;\nvise;3\nsaw;\n", "--id-column sku"),
+        ("gone.tsv", "nail\t1\nvise\t3\n", "--id-column 2"),
+        ("gone.json", "[1, 3.0, null]", ""),
+        ("gone.jsonl", '{"id": "1", "a": 2}\n{"id": 3}', "--id-column id"),
+    ],
+)
+def test_ids_are_read_from_any_catalog_file(name, content, flags):
+    Path(name).write_text(content)
+    remove(f"a.trie {name} {flags}", "")
+    assert ids_in("a.trie") == [0, 2, 4, 5]
+
+
+def test_the_column_of_ids_is_the_build_s_or_is_asked_for():
+    Path("shop.csv").write_text("code,sku\n1 2,a\n3 4,b\n")
+    Trie.from_catalog("shop.csv", id_column="sku").save("b.trie")
+    Path("gone.csv").write_text("title,sku\nnail,a\n")
+    remove("b.trie gone.csv", "")
+    assert ids_in("b.trie") == ["b"]
+    with refused("which column holds the ids with --id-column. Its columns are: 1 'title'"):
+        remove("a.trie gone.csv", "")
+    with refused("ids.txt does not list ids.*--id-column"):
+        remove("a.trie ids.txt", "1,nail\n2,vise\n")
+    with refused("ids.txt does not list ids"):
+        remove("text.trie ids.txt", "saw\tx\n007\ty\n")

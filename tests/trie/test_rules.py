@@ -178,7 +178,7 @@ def test_a_merge_that_replaces_every_item_keeps_the_attributes_and_their_types(t
         "size": "integer",
     }
     nulls = dict.fromkeys(["kind", "tags", "stock"])
-    assert list(merged.filter(where=nulls | {"price": 4}).items()) == [("b", [2])]
+    assert list(merged.filter(where=nulls | {"price": 3}).items()) == [("a", [1])]
     retyped = old.merge(shop(price=["3", "4"]))
     assert list(retyped.filter(where={"price": "4"}).items()) == [("b", [2])]
 
@@ -252,9 +252,9 @@ def test_times_compare_as_moments_whatever_their_zone_or_spelling():
         )
 
 
-def test_a_date_alone_and_other_strings_still_compare_as_text():
+def test_strings_that_are_no_dates_compare_as_text():
     texts = ["2020-01-02T05:00:00+09:00", "2020-01-01", "soon", "1999-13-45T00:00"]
-    asked = ["2020-01-02", "2020-01-01", "soon", "2020-01-01T06:00:00Z"]
+    asked = ["2020-01", "2020", "soon"]
     assert_compares_exactly(column([*texts, None]), texts, [(text, text) for text in asked])
 
 
@@ -356,3 +356,27 @@ def test_a_where_is_worked_out_once_and_the_cache_is_bounded(monkeypatch):
         assert len({id(contents_of(each)) for each in pool.map(above, [0] * 4)}) == 1
     assert (len(above(0, exclude=[8])), len(calls)) == (7, 1)
     assert ([len(above(n)) for n in (1, 2, 0)], len(calls)) == ([7, 6, 8], 4)
+
+
+def test_a_merge_keeps_the_attributes_of_a_replaced_id_that_the_other_lacks():
+    columns = {"recalled": [True, False], "kind": ["x", None], "tags": [["a", "b"], ["c"]]}
+    old = Trie.from_sequences([[1], [2]], item_ids=["a", "b"], attributes=columns)
+    merged = old.merge(Trie.from_sequences([[3], [4], [5], [6]], item_ids=["c", "a", "a", "b"]))
+    wheres = {"recalled": {"$ne": True}, "kind": None}, {"kind": "x", "tags": "b"}, {"tags": None}
+    assert ["".join(n for n, _ in merged.filter(where=w).items()) for w in wheres] == [
+        "cb",
+        "aa",
+        "c",
+    ]
+
+
+def test_a_merge_refuses_row_numbers_and_another_spelling(tmp_path):
+    Trie.from_sequences([[3]]).save(tmp_path / "new.trie")
+    old = Trie.from_sequences([[1], [2]])
+    for new in Trie.load(tmp_path / "new.trie"), Trie.load(FOLDER / "v1-rows.trie"):
+        with refused("row numbers.*item_ids"):
+            old.merge(new)
+    assert old.merge(Trie.from_sequences([[3]], item_ids=[0])).lookup([3]) == [0]
+    paris = Trie.from_strings(["Paris"], "openai-community/gpt2", prefix=" ")
+    with refused("spelled with --prefix ' ', and the other's with --prefix ''"):
+        paris.merge(Trie.from_strings(["Rome"], "openai-community/gpt2"))

@@ -39,10 +39,14 @@ def read_table(path: Path, options: Options, account: Account, usual: str) -> It
     hint = f". It is split at {layout.delimiter!r}, which --delimiter changes"
     choice = choose(path, layout.names, options, hint=hint)
     body = islice(chain(sample, lines), layout.top - 1, None)
-    rows = records(path, body, layout.delimiter, options, account, layout.top)
+    rows = records(
+        path, body, layout.delimiter, options, account, layout.top, one_column=layout.one_column
+    )
     for kept in in_batches(_data_rows(path, rows, layout, account)):
-        columns = {at: [cells[at].strip() for _, cells in kept] for at in choice.used}
+        columns = {at: [cells[at] for _, cells in kept] for at in choice.used}
         for at, cells in columns.items():
+            if choice.keys is None:  # A prompt keeps the space or the line break at its end.
+                columns[at] = cells = list(map(str.strip, cells))
             if choice.items != [at] or options.skip_empty or layout.delimiter == "\x01":
                 columns[at] = with_nulls(cells)
             elif "\\N" in cells:

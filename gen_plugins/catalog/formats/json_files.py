@@ -5,24 +5,24 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from gen_plugins.catalog.batch import Account, Batch, in_batches, places
+from gen_plugins.catalog.batch import ABSENT, Account, Batch, in_batches, places
 from gen_plugins.catalog.cells import plain_shape
 from gen_plugins.catalog.columns import Choice, MissingColumns, choose
 from gen_plugins.catalog.formats.json_objects import JsonObject
 from gen_plugins.catalog.formats.json_stream import JsonStream
 from gen_plugins.catalog.limits import MAX_LINE_CHARS, MAX_WRAPPER_KEYS, SAMPLE_ROWS
-from gen_plugins.catalog.options import Options
+from gen_plugins.catalog.options import Options, WholeRows
 from gen_plugins.catalog.source import Text, content_lines
 from gen_plugins.errors import InputError
 
 Parts = Iterator[tuple[Sequence[Any], list[Any]]]  # Some rows' numbers or keys, and their values.
 
 _PYTHON_LITERAL = re.compile(r"\s*+\{\s*+u?'")
+_OTHER_FORMAT = "If the file is not JSON Lines, pass --format json, csv or text"
 _CONVERSION = (
     'Each line is a Python literal. Convert them with: python -c "import ast, json, sys; '
     '[print(json.dumps(ast.literal_eval(line))) for line in sys.stdin]" < OLD > NEW.jsonl'
@@ -30,11 +30,20 @@ _CONVERSION = (
 
 
 def read_lines(path: Path, options: Options, account: Account) -> Iterator[Batch]:
-    text = Text(path, options.encoding)
+    text = Text(path, options.encoding, strict=not isinstance(options, WholeRows))
+
+    def parse(number: int, line: str) -> Any:
+        try:
+            text.check(line, number)
+            return _parse(path, number, line)
+        except InputError as error:
+            if isinstance(options, WholeRows):
+                return error
+            raise
 
     def parts(account: Account) -> Parts:
         for numbers, lines in content_lines(text, options.comment, account):
-            yield numbers, list(map(partial(_parse, path), numbers, lines))
+            yield numbers, list(map(parse, numbers, lines))
 
     return _batches(text, "line", parts(account), parts(Account()), options)
 
@@ -43,8 +52,8 @@ def _parse(path: Path, number: int, line: str) -> Any:
     try:
         return json.loads(line)
     except (RecursionError, ValueError) as error:
-        advice = _CONVERSION if _PYTHON_LITERAL.match(line) else "For one value, pass --format json"
-        problem = f"{line!r:.60} is not valid JSON: {getattr(error, 'msg', error)}"
+        advice = _CONVERSION if _PYTHON_LITERAL.match(line) else _OTHER_FORMAT
+        problem = f"it is not valid JSON ({getattr(error, 'msg', error)}): {line!r:.60}"
         raise InputError(f"{path}, line {number}: {problem}. {advice}") from None
 
 
@@ -60,8 +69,13 @@ def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
         yield from _batches(text, "row", _numbered(stream), _numbered(again), options)
     elif stream.opener and (head := list(islice(rest := iter(stream), MAX_WRAPPER_KEYS))):
         top = JsonObject(path, head, options, account)
-        if (rows := top.wrapped_rows()) is not None:
+        is_whole = isinstance(options, WholeRows)
+        if (
+            rows := [dict(head)] if is_whole and top.is_one_row() else top.wrapped_rows()
+        ) is not None:
             yield from _batches(text, "row", _numbered(rows), _numbered(rows), options)
+        elif is_whole:
+            yield from _batches(text, "key", _keyed(chain(head, rest)), _keyed(again), options)
         elif not (has_columns := top.has_columns()) and top.is_keyed_by_item():
             yield from _keyed_by_item(text, chain(head, rest), options, account)
         else:
@@ -128,7 +142,7 @@ def _batches(text: Text, unit: str, parts: Parts, again: Parts, options: Options
         return found, choose(text.path, found if row_type is dict else [None] * len(found), options)
 
     choice = None
-    if head and (row_type is dict or options.wanted):
+    if head and (row_type is dict or options.wanted) and not isinstance(options, WholeRows):
         try:
             names, choice = choose_among(head)
         except MissingColumns:  # A rare field may first appear anywhere.
@@ -141,6 +155,8 @@ def _batches(text: Text, unit: str, parts: Parts, again: Parts, options: Options
                     raise InputError(f"{place(row)}: {value!r:.60} has no columns to choose from")
             columns = {at: _column(values, names[at]) for at in choice.used}
             batch = choice.batch(columns.__getitem__, place)
+            for name, at in choice.attributes.items() if row_type is dict else ():
+                batch.attributes[name] = [row.get(names[at], ABSENT) for row in values]
         if unit == "key" and batch.ids is None:
             batch.ids, batch.ids_are_untyped = list(labels), True
         batch.is_json, batch.done = True, text.done

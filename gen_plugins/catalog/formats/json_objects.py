@@ -50,6 +50,14 @@ class JsonObject:
             return self._keeping(next(iter(lists.values())), lists)
         return None
 
+    def is_one_row(self) -> bool:
+        """Whether the object is itself a row, with a prompt of text, token ids or messages."""
+        for key, value in self.pairs:
+            if key == "messages" or named([key], self.options.columns[0]):
+                first = value[0] if isinstance(value, list) and value else None
+                return isinstance(value, str) or isinstance(first, int | dict)
+        return False
+
     def _keeping(self, rows: list[Any], keys: Collection[str]) -> list[Any]:
         """Report every pair that `rows` did not come from. Of a repeated key, the last is used."""
         used = {key: at for at, (key, _) in enumerate(self.pairs) if key in keys}

@@ -23,8 +23,14 @@ _USUAL_NAME = re.compile(
 )
 
 
+class HeaderQuestion(InputError):
+    """A table's first row could be a header or an item."""
+
+
 @dataclass(frozen=True)
 class Layout:
+    """How a table is written."""
+
     delimiter: str
     names: Sequence[str | None]
     header: list[str] | None  # The header's cells, with their spaces.
@@ -32,6 +38,7 @@ class Layout:
     top: int  # The first line after any `sep=`.
     width: int  # The cells in a row, counting empty ones that end every row.
     is_full: bool  # The last column is always filled, so extra empty cells are only padding.
+    one_column: bool = False  # The delimiter is then ordinary text.
 
 
 def layout_of(
@@ -44,26 +51,51 @@ def layout_of(
     given = options.delimiter or (declared and declared[1])
     delimiter = given or _delimiter(path, lines, options, usual)
     rows = _filled_rows(path, lines, delimiter, options, top)
+    if _is_one_column(rows, delimiter, options):
+        rows = _filled_rows(path, lines, delimiter, options, top, one_column=True)
+        at = _header_row(path, rows, options, account)
+        line, header = (0, None) if at is None else rows[at]
+        name = None if header is None else header[0].strip()
+        return Layout(delimiter, [name], header, line, top, 1, is_full=True, one_column=True)
     at = _header_row(path, rows, options, account) if rows else None
     width = _commonest_width(rows)
     if at is None:
         used = max((_filled_width(cells[:width]) for _, cells in rows), default=1)
         return Layout(delimiter, [None] * used, None, 0, top, width, is_full=False)
     line, header = rows[at]
-    names = [cell.strip() for cell in header[: _filled_width(header)]]
     body = [cells for _, cells in rows[at + 1 :]]
+    names: list[str | None] = [cell.strip() for cell in header[: _filled_width(header)]]
     is_full = all(_filled_width(cells) >= len(names) for cells in body)
     only_empty_more = all(_filled_width(cells) <= len(names) for cells in body)
     width = max(len(header), width if only_empty_more else 0)
+    names += [None] * (min(len(header), max(map(_filled_width, body), default=0)) - len(names))
     return Layout(delimiter, names, header, line, top, width, is_full)
 
 
+def _is_one_column(rows: list[Record], delimiter: str, options: Options) -> bool:
+    """Whether the delimiter is only part of some items, as the comma is in `Birnen, rot`."""
+    names, wide = names_in(options), [cells for _, cells in rows if len(cells) > 1]
+    is_first = len(options.wanted) <= 1 and (names or set(options.wanted) <= {1, "1"})
+    if not is_first or not wide or len(rows[0][1]) > 1 or delimiter in _NOT_IN_TEXT:
+        return False
+    if any(named(wide[0], name) for name in names) or any(map(_is_usual_name, wide[0])):
+        return False  # The first row is a title, and this is the header.
+    is_prose = all(cell[:1] in ("", " ") or '"' in "".join(row) for row in wide for cell in row[1:])
+    return is_prose or (options.header is not False and _commonest_width(rows) == 1)
+
+
 def _filled_rows(
-    path: Path, lines: list[str], delimiter: str, options: Options, top: int = 1
+    path: Path,
+    lines: list[str],
+    delimiter: str,
+    options: Options,
+    top: int = 1,
+    *,
+    one_column: bool = False,
 ) -> list[Record]:
     rows: list[Record] = []
     with suppress(InputError):  # The sample may end inside quotes. A real fault is met again.
-        found = records(path, lines, delimiter, options, Account(), top)
+        found = records(path, lines, delimiter, options, Account(), top, one_column=one_column)
         rows.extend(row for row in found if _filled_width(row[1]))
     return rows
 
@@ -107,6 +139,15 @@ def _header_row(path: Path, rows: list[Record], options: Options, account: Accou
         return next((at for at in naming if len(top[at]) >= width), naming[0])
     used = Counter(_filled_width(cells) for _, cells in rows).most_common(1)[0][0]
     at = next((at for at, cells in enumerate(top) if _filled_width(cells) >= used), 0)
+    # A header may leave its last cells empty, and then stands just above the first full row.
+    while at and rows[at][0] == rows[at - 1][0] + 1 and not any(map(_is_usual_name, top[at])):
+        has_names = _filled_width(top[at - 1]) > 1 or any(map(_is_usual_name, top[at - 1]))
+        has_numbers = any(cell and shape_of(cell) != "text" for cell in top[at])
+        if len(top[at - 1]) < width or not (
+            (has_names or has_numbers) if options.header else any(map(_is_usual_name, top[at - 1]))
+        ):
+            break
+        at -= 1
     if width == 1 and (titled := _under_a_title(rows)) is not None:
         at = titled
     cells = top[at][: _filled_width(top[at])]
@@ -121,7 +162,7 @@ def _header_row(path: Path, rows: list[Record], options: Options, account: Accou
     # Words above a column of numbers are a header, but "A17" above 18, 19 and 20 may be an item.
     is_words = not has_name and not is_numbered and not re.search("[0-9]{2}", " ".join(cells))
     if not (is_words and len(cells) > 1 and _has_typed_column(rows[at + 1 :])):
-        raise InputError(
+        raise HeaderQuestion(
             f"{path}, line {rows[at][0]}: is {', '.join(cells)!r:.80} a header? Say with "
             "--header or --no-header, or if the header is further down, name its --column"
         )

@@ -24,13 +24,21 @@ csv.field_size_limit(MAX_LINE_CHARS)
 
 
 def records(
-    path: Path, lines: Iterable[str], delimiter: str, options: Options, account: Account, top: int
+    path: Path,
+    lines: Iterable[str],
+    delimiter: str,
+    options: Options,
+    account: Account,
+    top: int,
+    *,
+    one_column: bool = False,
 ) -> Records:
     """Split the lines, of which the first has the number `top`.
 
     Quotes follow RFC 4180, or Spark's backslashes from the first line that needs them.
     Between tabs or a delimiter such as `::`, many programs never quote, and a title may well begin
     with a quotation mark. So there, a line that breaks the rules is taken as it stands.
+    With `one_column`, a line that does not start with a quote is one cell.
     """
     mark = delimiter if len(delimiter) == 1 else "\0"  # `csv` takes one character. No text has NUL.
     source, number = iter(lines), top
@@ -53,8 +61,9 @@ def records(
             account.leave_out([line], "as comments")
             number += 1
             continue
-        if '"' not in line:
-            yield number, line.split(delimiter)
+        is_one_cell = one_column and not line.lstrip().startswith('"')
+        if is_one_cell or '"' not in line:
+            yield number, [line.rstrip(delimiter)] if is_one_cell else line.split(delimiter)
             number += 1
             continue
         pending.appendleft(line)
