@@ -1,13 +1,32 @@
-"""The members of transformers that the beam searches rely on, and that it does not promise."""
+"""The members of transformers that the adapter relies on, and that it does not promise."""
 
+import inspect
 from functools import cache
+from typing import Any
 
 from gen_plugins import internals
-from gen_plugins.internals import Calls, Reads
+from gen_plugins.internals import Calls, Entry, Reads
 
 _GENERATION = "transformers.generation.utils"
 
+
+class _Locals(Entry):
+    """A function. `names` are the local variables that we read from its frame."""
+
+    def _compare(self, found: Any) -> str | None:
+        code = inspect.unwrap(found).__code__
+        missing = set(self.names.split()) - {*code.co_varnames, *code.co_cellvars}
+        return f"{self} has no {', '.join(sorted(missing))}" if missing else None
+
+
+GENERATE = _Locals(
+    _GENERATION,
+    "GenerationMixin.generate",
+    "self input_ids generation_config custom_generate kwargs has_default_max_length "
+    "prepared_logits_processor",
+)
 LEDGER = (
+    GENERATE,
     Calls(_GENERATION, "GenerationMixin._prefill", "input_ids generation_config model_kwargs"),
     Calls(
         _GENERATION,

@@ -15,7 +15,8 @@ from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.hf.ledger import misfit
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS, Pattern
 from gen_plugins.rows.arrays import Array
-from gen_plugins.trie.trie import Trie, as_trie
+from gen_plugins.trie.fit import as_eos_ids, check_special_tokens, check_tokenizer
+from gen_plugins.trie.trie import Trie, as_trie, view_of
 
 
 def text_config(model: Any) -> Any:
@@ -71,6 +72,16 @@ def tries_of(given: Any, prompts: int) -> list[Trie]:
         raise InputError(NOT_FOR_BEAMS)
     tries = list(map(as_trie, tries))
     return list(one_for_each("tries", tries[0] if len(tries) == 1 else tries, prompts))
+
+
+def check_tries(model: Any, tries: Iterable[Trie], tokenizer: Any) -> None:
+    """Refuse a trie that is another tokenizer's. With no tokenizer, only a plain case shows."""
+    eos = model.generation_config.eos_token_id
+    for trie in {id(view_of(trie).wide): trie for trie in tries}.values():  # Filters share it.
+        if tokenizer is not None:
+            check_tokenizer(trie, tokenizer)
+        elif eos is not None:
+            check_special_tokens(trie, as_eos_ids(eos))
 
 
 def check_lengths(model: Any, prompt_tokens: Array, new_tokens: Array) -> None:

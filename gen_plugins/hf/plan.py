@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.beam.query import Query
+from gen_plugins.hf.inputs.adapters import using_adapters
 from gen_plugins.hf.inputs.prompts import PromptBatch
 from gen_plugins.hf.layers.kinds import has_temperature, why_layers_miss_the_tree
 from gen_plugins.hf.model import dtype_of, in_eval_mode, text_config
@@ -69,8 +70,10 @@ class RunPlan(NamedTuple):
 
         groups = prompts.groups(model, may_pad=not self.why_no_padding)
         runners = [(numbers, runner_of(numbers, own)) for numbers, own in groups]
-        runner = runners[0][1] if len(runners) == 1 else SplitRunner(runners)
-        runner.can_narrow = not self.why_no_narrow_head
+        is_one = len(runners) == 1 and not prompts.adapters
+        runner = runners[0][1] if is_one else SplitRunner(runners, prompts.adapters)
+        # The self-check of the narrow head has seen only the first prompt's adapter.
+        runner.can_narrow = not self.why_no_narrow_head and not prompts.adapters
         return runner
 
 
@@ -80,7 +83,6 @@ def choose_plan(
     queries: Sequence[Query],
     positions: int,
     *,
-    can_split: bool,
     use_cache: bool = True,
     trains: bool = False,
     thinks: bool = False,
@@ -90,7 +92,6 @@ def choose_plan(
 
     Args:
         positions: The most that a prompt and its answer take together.
-        can_split: Whether the prompts can run in separate batches.
         trains: For a score with gradients or dropout.
         sees_every_logit: For a search with logits processors, or with outputs for each step.
     """
@@ -110,9 +111,7 @@ def choose_plan(
         plan = plan.without("an exact search returns to earlier nodes", "beam_cache")
         if why := plan.why_no_look_ahead:
             plan = plan.without(f"an exact search mixes depths, and {why}", "tree")
-    if can_split and plan.why_no_tree and plan.why_no_beam_cache:
-        plan = plan.without("the self-check of padding does not cover whole rows", "padding")
-    if can_split and has_temperature(model) and positions >= text_config(model).floor_scale:
+    if has_temperature(model) and positions >= text_config(model).floor_scale:
         plan = plan.without("its attention's temperature counts the padding", "padding")
     _log(model, plan)
     return plan
@@ -176,6 +175,11 @@ def remembered(model: Any, kind_of_inputs: object, check: Callable[[], RunPlan])
 
 def self_check(model: Any, prompts: PromptBatch) -> RunPlan:
     """Run a small tree after a short prompt, in each way. The prompts are left as they were."""
+    with using_adapters(prompts.adapters[:1]):
+        return _self_check(model, prompts)
+
+
+def _self_check(model: Any, prompts: PromptBatch) -> RunPlan:
     no_tree, no_padding = why_inputs_miss_the_tree(prompts), _why_no_padding(model, prompts)
     no_cache = _why_no_beam_cache(model, prompts)
     if prompts.has_history or prompts.copies > 1:  # Such inputs cannot be run twice.
@@ -190,11 +194,11 @@ def self_check(model: Any, prompts: PromptBatch) -> RunPlan:
     no_cache = no_cache or failure_of(check.beam_cache)
     no_tree = why_layers_miss_the_tree(model) or no_tree or failure_of(check.tree)
     no_look_ahead = no_tree or failure_of(check.look_ahead)
+    fastest = TreeModelRunner if not no_tree else None if no_cache else PlainRunner
     return RunPlan(
         no_tree and (no_cache or no_tree),
         no_look_ahead,
-        no_padding
-        or failure_of(lambda: check.padding(PlainRunner if no_tree else TreeModelRunner)),
+        no_padding or failure_of(lambda: check.padding(fastest)),
         failure_of(check.narrow_head),
         no_look_ahead or why_no_graphs(model, prompts) or failure_of(check.graphs),
         no_cache,
@@ -233,6 +237,7 @@ class _SelfCheck:
         self._model, self._prompts, self._vocab_size = model, prompts, None
         self._probe = ProbeTree(getattr(text_config(model), "vocab_size", None) or 7)
         self.expected = self._logits(self._runner(ForcedRunner))
+        self._uncached: Tensor | None = self.expected
         self._vocab_size = self.expected.shape[1]
 
     def beam_cache(self) -> None:
@@ -241,9 +246,9 @@ class _SelfCheck:
         So the tolerance is wide, and later checks compare with the cached logits.
         """
         cached, roots = self._logits(self._runner(PlainRunner)), np.s_[:: len(self._probe.prefixes)]
-        # A whole pass is no reference for a model whose prompt would see the tokens after it.
-        is_causal = logits_agree(cached[roots], self.expected[roots], torch.bfloat16)
-        if is_causal and not logits_agree(cached, self.expected, torch.bfloat16):
+        if not logits_agree(cached[roots], self.expected[roots], torch.bfloat16):
+            self._uncached = None  # In a whole pass, this model's prompt sees the tokens after it.
+        elif not logits_agree(cached, self.expected, torch.bfloat16):
             raise Unsupported("it gives other logits with a cache than without one")
         self.expected = cached
 
@@ -258,11 +263,13 @@ class _SelfCheck:
             raise Unsupported("it takes positions from the length of its cache")
         self._probe.compare(found, self.expected, dtype_of(self._model))
 
-    def padding(self, kind: type[ModelRunner]) -> None:
+    def padding(self, fastest: type[ModelRunner] | None) -> None:
         def pad(batch: Tensor) -> Tensor:
             return torch.cat([batch.new_zeros(len(batch), _PADDING, *batch.shape[2:]), batch], 1)
 
-        self._probe.check(self._runner(kind, self._prompts.with_tokens(pad)), self.expected)
+        for kind, expected in (fastest, self.expected), (ForcedRunner, self._uncached):
+            if kind is not None and expected is not None:
+                self._probe.check(self._runner(kind, self._prompts.with_tokens(pad)), expected)
 
     def narrow_head(self) -> None:
         if hasattr(self._model.config, "vocabulary_map"):  # As Chameleon, which bans image tokens.

@@ -1,8 +1,10 @@
 """`search`: prompts in, ranked catalog items out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +18,15 @@ from gen_plugins.beam.search import BeamSearch
 from gen_plugins.beam.thinking import Think, merged
 from gen_plugins.hf.inputs.model_inputs import ModelInputs
 from gen_plugins.hf.inputs.prompts import PromptBatch
-from gen_plugins.hf.model import check_searchable, dtype_of, in_eval_mode, text_config, tries_of
+from gen_plugins.hf.inputs.texts import as_tokenizer
+from gen_plugins.hf.model import (
+    check_searchable,
+    check_tries,
+    dtype_of,
+    in_eval_mode,
+    text_config,
+    tries_of,
+)
 from gen_plugins.hf.plan import RunPlan
 from gen_plugins.hf.waves import Waves
 from gen_plugins.runtime.search import run_search
@@ -29,14 +39,15 @@ from gen_plugins.trie.trie import Trie
 def search(
     model: Any,
     trie: Trie | Sequence[Trie],
-    input_ids: Tensor | Sequence[Sequence[int]] | None = None,
+    input_ids: Any = None,
     *,
+    tokenizer: Any = None,
     attention_mask: Tensor | Sequence[Sequence[int]] | None = None,
     num_beams: int = 10,
     max_new_tokens: int | None = None,
-    length_penalty: float = 1.0,
+    length_penalty: float = 0.0,
     renormalize: Renormalize = False,
-    score_eos: bool = True,
+    score_eos: bool | None = None,
     do_sample: bool = False,
     temperature: float = 1.0,
     seed: int | Sequence[int] | None = None,
@@ -57,14 +68,18 @@ def search(
     Args:
         model: A transformers model that generates, or a PEFT model around one.
         trie: The catalog, or a list with one for each prompt.
-        input_ids: [prompts, length], padded on either side, or lists of any lengths.
+        input_ids: The prompts: [prompts, length] padded on either side, or lists of any lengths.
+            With `tokenizer`, also texts or chats, one or several. A chat is a list of messages, or
+            `{"messages": [...]}` with options such as `chat_template_kwargs`.
+        tokenizer: The model's, or its name. The trie is checked against it.
         attention_mask: The same shape, with 0 for padding.
         num_beams: How many hits to return and, without `beam_widths`, how many beams stay live.
         max_new_tokens: Longer items are left out. One of just this length ends without EOS.
         length_penalty: A hit's score is its log-probability over `length ** length_penalty`.
         renormalize: What each softmax is over: the whole vocabulary (False), the tokens allowed
             there (True), or all the tokens of the catalog ("catalog").
-        score_eos: With False, an item ends at its last token, and EOS is not scored.
+        score_eos: Whether EOS is scored after an item. By default, an item's end is scored as suits
+            the catalog: after a text, a full stop, a comma or a newline may stand for EOS.
         do_sample: Draw distinct items at this `temperature`, in place of ranking them.
         seed: For the draws and the thoughts. One, or a list with one for each prompt.
         boost: `{item id: bonus}`, or a numeric attribute's name. Or a list, one for each prompt.
@@ -75,8 +90,9 @@ def search(
             default 64 times `num_beams`, and at least 4,096.
         think: `{"n": 1, "max_tokens": ..., "until": ..., "then": [], "temperature": 1.0}`. Sample
             `n` free thoughts, and search after each. A thought ends with the token id `until`,
-            which is added if EOS or `max_tokens` comes first, and then with the ids `then`. An item
-            keeps its best score, and `Hit.thought_ids` has the thought that gave it.
+            which is added if EOS or `max_tokens` comes first, and then with the ids `then`. With
+            `tokenizer`, both may be text. An item keeps its best score, and `Hit.thought_ids` has
+            the thought that gave it.
         batch_size: How many prompts run at once. By default, as many as fit a bounded memory.
         progress: Show a bar on standard error.
         **model_inputs: The model's other inputs, such as `input_features` or `pixel_values`.
@@ -93,34 +109,36 @@ def search(
         >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
         >>> trie = Trie.from_strings(["Paris", "Rome"], tokenizer, prefix=" ")
-        >>> (hits,) = search(model, trie, [tokenizer.encode("The capital of France is")])
+        >>> (hits,) = search(model, trie, "The capital of France is", tokenizer=tokenizer)
         >>> [hit.items for hit in hits]
         [['Paris'], ['Rome']]
     """
     arguments = dict(locals())
     check_searchable(model)
-    request = Request.of(arguments, text_config(model).vocab_size if think else 0)
+    tokenizer = as_tokenizer(tokenizer)
+    encode = None if tokenizer is None else partial(tokenizer.encode, add_special_tokens=False)
+    request = Request.of(arguments, text_config(model).vocab_size if think else 0, encode)
     given = {"input_ids": input_ids, "attention_mask": attention_mask} | model_inputs
-    inputs = ModelInputs("search", model, given)
-    if not (queries := request.queries(tries_of(trie, len(inputs)))):
+    inputs = ModelInputs("search", model, given, tokenizer)
+    check_tries(model, tries := tries_of(trie, len(inputs)), tokenizer)
+    if not (queries := request.queries(tries)):
         return []
     waves = Waves(inputs, queries, batch_size, think=request.think)
     seeds = seeds_of(queries) if do_sample or request.think else []
     if do_sample:
         queries = with_seeds(queries, seeds, inputs.content)
     warn_if_nothing_fits(queries)
-    out_of_nodes: list[Found] = []
+    out_of_nodes: list[bool] = []
 
     def run(model: Any, prompts: PromptBatch, numbers: list[int]) -> list[list[Hit]]:
         own = [queries[number] for number in numbers]
         if request.think is None:
             done = run_searches(model, prompts, own, waves.plan)
-            found = [done.found(n) for n in range(len(own))]
-            out_of_nodes.extend(found)
-            return [each.hits(query.trie) for each, query in zip(found, own, strict=True)]
+            out_of_nodes.extend(done.ran_out_of_nodes.tolist())
+            return done.hits()
         of_thoughts = [request.think.seeds(seeds[n], *inputs.content(n)) for n in numbers]
         results = _think_and_search(model, prompts, own, waves.plan, request.think, of_thoughts)
-        out_of_nodes.extend(found for each in results for _, found in each)
+        out_of_nodes.extend(any(f.ran_out_of_nodes for _, f in each) for each in results)
         return [
             merged([(thought, found.hits(trie)) for thought, found in each], options)
             for each, (trie, options, _) in zip(results, own, strict=True)
@@ -130,7 +148,7 @@ def search(
     with in_eval_mode(model):
         for numbers, own in waves.run(run, "Searching" if progress else None):
             hits.update(zip(numbers, own, strict=True))
-    warn_if_out_of_nodes(out_of_nodes)
+    warn_if_out_of_nodes(np.array(out_of_nodes))
     return [hits[number] for number in range(len(queries))]
 
 

@@ -49,8 +49,8 @@ class Waves:
         self._inputs, self._batch_size, model = inputs, batch_size, inputs.model
         self._thoughts, thought = (think.n, think.longest) if think else (1, 0)
         self._lengths = inputs.lengths + thought
-        self._answers = np.array([query.limit((0,)) for query in queries])
-        self._beams = np.array([min(max(q.options.widths), len(q.trie)) for q in queries])
+        self._answers = np.array([query.longest_answer for query in queries])
+        self._beams = np.array([min(max(q.widths), len(q.trie)) for q in queries])
         # An exact search keeps every node that it runs, which takes the memory of this many beams.
         self._kept = np.maximum(self._beams, queries[0].options.node_budget // self._answers)
         if inputs.has_tokens:
@@ -65,7 +65,6 @@ class Waves:
             remembered(model, inputs.kind, check),
             queries,
             int(self._lengths.max() + self._answers.max()),
-            can_split=inputs.can_split,
             use_cache=inputs.use_cache,
             trains=trains,
             thinks=think is not None,

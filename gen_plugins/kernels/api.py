@@ -11,7 +11,6 @@ from gen_plugins.kernels.backends import Backend, Shape, choose
 from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.kernels.in_place import writable
 from gen_plugins.kernels.logprobs import over_allowed
-from gen_plugins.kernels.torch_backend import walk
 from gen_plugins.trie.fit import as_eos_ids, check_model
 from gen_plugins.trie.trie import Trie, contents_of
 
@@ -179,11 +178,6 @@ def mask_rows(
     with writable(logits) as packed:
         nodes = contents_of(trie).nodes
         return kernels.mask_rows(packed, nodes, tokens, lengths, eos_token_ids, rows)
-
-
-def on_trie(trie: Trie, tokens: Tensor, lengths: Tensor) -> Tensor:
-    """Whether each row's `tokens[i, :lengths[i]]` is the start of an item."""
-    return walk(contents_of(trie).nodes, tokens, lengths) >= 0
 
 
 def _choose(backend: str, operation: str, logits: Tensor, rows: object) -> Backend:

@@ -190,7 +190,7 @@ class TinyModels(SearchCheck):
 
     def test_the_processor_never_waits(self):
         ids, scores = on_device([torch.tensor([[9, 50, 61]]), torch.zeros(1, 300)])
-        processor = TrieLogitsProcessor(Trie.from_sequences(MIXED), (2, 3))
+        processor = TrieLogitsProcessor(Trie.from_sequences(MIXED), (2, 3), prompt_length=1)
         processor(ids[:, :1], scores)
         with waits("error"):
             steps = [processor(ids[:, :length], scores) for length in (2, 3, 2)]

@@ -8,14 +8,24 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 from gen_plugins import Trie
 from gen_plugins.hf import TrieBeamSearch, score, search
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.slots import Slots
 from tests import oracles
-from tests.hf.architectures import ADAPTERS, AHEAD, KINDS, PLAIN, ROTARY, SMALL, TREE, architecture
+from tests.hf.architectures import (
+    ADAPTERS,
+    AHEAD,
+    KINDS,
+    PLAIN,
+    ROTARY,
+    SMALL,
+    TREE,
+    architecture,
+    tiny,
+)
 from tests.hf.models import MIXED, PROMPT, Subject, random_ids
 from tests.hf.test_search import passes_of
 from tests.oracles import assert_hits
@@ -130,6 +140,50 @@ def test_a_model_that_takes_positions_and_ignores_them_is_not_padded(log):
     assert "as it takes positions from the length of its cache" in log.text
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_model_that_ignores_its_cache_runs_without_one(use_cache, log):
+    class Wrapper(LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, **_):
+            return super().forward(input_ids, attention_mask, use_cache=False)
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", **SMALL | ROTARY, use_cache=use_cache)
+    it = Subject(Wrapper(config).eval(), [2], None)
+    hits = [hit for hits in check_search(it) for hit in hits]
+    options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 7}
+    out = it.model.generate(**it.pad(PROMPTS), **options, custom_generate=TrieBeamSearch(TRIE))
+    assert it.items(out, 8) == [hit.token_ids for hit in hits]
+    assert "as it gives other logits with a cache than without one" in log.text
+
+
+def test_use_cache_is_honoured_from_the_config_and_from_the_call(log):
+    it, asked = tiny("llama", ROTARY | {"use_cache": False}), []
+    check_search(it)
+    assert "as use_cache is False" in log.text
+    it.model.register_forward_pre_hook(
+        lambda *given: asked.append(given[2]["use_cache"]), with_kwargs=True
+    )
+    search(it.model, TRIE, PROMPTS)
+    assert asked and not any(asked)
+    search(it.model, TRIE, PROMPTS, use_cache=True)
+    assert AHEAD in log.text
+
+
+@pytest.mark.parametrize(("off", "path"), [("", AHEAD), ("tree", PLAIN)])
+def test_a_time_step_limit_holds_for_every_token_on_either_path(off, path, monkeypatch, log):
+    monkeypatch.setenv("GEN_PLUGINS_DISABLE", off)
+    kind, settings, _ = KINDS["Mamba2"]
+    check_search(tiny(kind, settings | {"time_step_limit": (0.0, 0.02)}))
+    assert path in log.text
+
+
+def test_a_search_runs_without_dropout_and_leaves_the_model_in_training(log):
+    it = architecture.__wrapped__("learned positions")
+    expected = check_search(it)
+    assert search(it.model.train(), TRIE, PROMPTS, num_beams=3) == expected
+    assert all(module.training for module in it.model.modules()) and PLAIN not in log.text
+
+
 def test_positions_that_stretch_with_the_batch_keep_each_prompt_apart(log):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
     rope |= {"original_max_position_embeddings": 12, "factor": 4.0, "rope_theta": 100.0}
@@ -176,7 +230,7 @@ def test_an_exact_search_gives_the_head_of_the_whole_ranking(name):
 @pytest.mark.parametrize(("dtype", "exact"), [(torch.bfloat16, True), (torch.float16, False)])
 def test_in_half_precision_nothing_outside_the_list_beats_a_proven_hit(dtype, exact):
     model, prompts = architecture("rotary", dtype=dtype).model, random_ids(40, length=5)
-    found = search(model, TRIE, prompts, num_beams=3, length_penalty=0, exact=exact)
+    found = search(model, TRIE, prompts, num_beams=3, exact=exact)
     with torch.no_grad(), patch.dict(os.environ, GEN_PLUGINS_DISABLE="tree"):
         table = score(model, TRIE, prompts)
     for hits, scores in zip(found, table, strict=True):

@@ -2,6 +2,7 @@ import copy
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,7 +10,7 @@ import transformers
 from gen_plugins import Trie
 from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor, search
 from gen_plugins.hf.inputs import generation_fields
-from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
+from tests.hf.models import ALL, HUB, MIXED, PROMPT, TINY, random_ids, subject
 from tests.oracles import refused
 
 pytestmark = pytest.mark.engine
@@ -114,6 +115,50 @@ def test_a_ban_drops_an_item_but_the_trie_wins_where_nothing_is_left():
         out = generate(it.model, Trie.from_sequences([[5], [7, 6]]), 2, min_new_tokens=5)
     assert sorted(it.items(out.sequences)) == [[5], [7, 6]]
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+def test_an_unset_length_covers_the_longest_item_and_a_set_one_holds():
+    it, trie = subject("tiny-llama"), Trie.from_sequences([[5] * 25, [6]])
+    for length, count in ({}, 2), ({"max_new_tokens": 20}, 1), ({"max_length": 20}, 1):
+        out = generate(it.model, trie, 2, **{"max_new_tokens": None} | length)
+        assert out.sequences_scores.isfinite().sum() == count
+
+
+def test_the_length_penalty_is_0_unless_it_is_set_anywhere(monkeypatch):
+    model, trie = subject("tiny-llama").model, Trie.from_sequences([[5, 6]])
+    config, ((hit,),) = transformers.GenerationConfig, search(model, trie, [PROMPT])
+
+    def penalty(**options):
+        return round(
+            np.log2(hit.logprob / generate(model, trie, 2, **options).sequences_scores[0].item())
+        )
+
+    as_a_pipeline_s = model._prepare_generation_config(None)[0]
+    assert penalty() == penalty(generation_config=config()) == 0
+    assert penalty(generation_config=as_a_pipeline_s) == 0
+    assert penalty(length_penalty=1.0) == penalty(generation_config=config(length_penalty=1.0)) == 1
+    assert penalty(length_penalty=2.0) == 2
+    monkeypatch.setattr(model.generation_config, "length_penalty", 1.0)
+    assert penalty() == 1
+
+
+@pytest.mark.parametrize("suffix", ["", "."])
+def test_a_text_s_row_ends_with_eos_and_never_with_a_mark(suffix):
+    it, names = subject("distilgpt2"), ["Paris", "New York", "Rome"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(HUB["distilgpt2"])
+    trie = Trie.from_strings(names, tokenizer, prefix=" ", suffix=suffix)
+    inputs = tokenizer("The capital of France is", return_tensors="pt")
+    (hits,), out = search(it.model, trie, **inputs), generate(it.model, trie, 3, inputs)
+    assert it.items(out.sequences, 5) == [hit.token_ids for hit in hits]
+    assert out.sequences[:, -1].tolist() == it.eos * 3
+    parts = it.model.compute_transition_scores(out.sequences, out.scores, out.beam_indices)
+    assert parts.sum(1).tolist() == pytest.approx([hit.logprob for hit in hits], abs=1e-3)
+    longer = Trie.from_strings(["New York", "New"], tokenizer, prefix=" ", suffix=suffix)
+    out = generate(it.model, longer, 2, inputs, min_new_tokens=2 + len(suffix))
+    assert it.items(out.sequences[out.sequences_scores.isfinite()], 5) == [
+        longer.sequences("New York")[0]
+    ]
 
 
 def test_prompt_embeddings_and_a_filled_cache():

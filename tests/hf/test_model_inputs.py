@@ -1,5 +1,6 @@
 """`search` with inputs other than token ids, against uncached passes over the same inputs."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 from gen_plugins import Trie
-from gen_plugins.hf import TrieBeamSearch, search
+from gen_plugins.hf import TrieBeamSearch, score, search
 from tests import oracles
 from tests.hf.architectures import AHEAD, ROTARY, SMALL, architecture
 from tests.hf.models import MIXED, PROMPT, subject
@@ -64,7 +65,11 @@ def test_whisper_ranks_commands(how, caplog):
         assert_hits(hits, right, 2e-3)
 
 
-def test_audio_that_whisper_would_cut_is_refused():
+def test_audio_that_whisper_would_cut_or_repeat_is_refused():
+    options = {"num_beams": 2, "num_return_sequences": 2, "language": "en"}
+    with refused("repeats the audio"):
+        features = whisper()[2].input_features[:1]
+        whisper()[0].generate(features, custom_generate=TrieBeamSearch(TRIE), **options)
     with refused("3,001 frames"):
         search(whisper()[0], TRIE, input_features=torch.zeros(1, 80, 3001))
 
@@ -134,6 +139,71 @@ def test_a_decoder_s_prompt_and_a_forced_bos():
     right = expected(model, "decoder_input_ids", [1, 9], **source)
     for given in {"decoder_input_ids": [[1, 9]]}, {"forced_bos_token_id": 9}:
         assert_hits(search(model, TRIE, **source, **given, num_beams=2)[0], right, 1e-4)
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_an_encoder_s_outputs_take_the_place_of_its_input(with_ids, batch_size):
+    it, prompts = architecture("T5"), [[20, 21], PROMPT, [9]]
+    inputs = it.pad(prompts)
+    given = inputs | {"encoder_outputs": it.model.get_encoder()(**inputs), "batch_size": batch_size}
+    given["input_ids"] = given["input_ids"] if with_ids else None
+    for hits, prompt in zip(search(it.model, TRIE, **given, num_beams=2), prompts, strict=True):
+        assert_hits(hits, oracles.beam_search(MIXED, it.logprobs(prompt), it.eos, 2), 2e-4)
+    scores = score(it.model, TRIE, **given)
+    torch.testing.assert_close(scores, score(it.model, TRIE, prompts), atol=2e-4, rtol=1e-4)
+    assert torch.autograd.grad(scores.sum(), given["encoder_outputs"][0])[0].any()
+
+
+def with_two_adapters(name):
+    it = architecture.__wrapped__(name, "LoRA")
+    it.model.add_adapter("other", it.model.peft_config["default"])
+    it.model.eval()
+    return it
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("name", ["rotary", "T5", "ALiBi"])
+def test_each_prompt_gets_its_adapter(name):
+    it, names = with_two_adapters(name), ["other", "__base__", "default", "other"]
+    prompts, right = [PROMPT, [20, 21], PROMPT, [9]], []
+    for prompt, own in zip(prompts, names, strict=True):
+        it.model.set_adapter(own.replace("__base__", "default"))
+        with it.model.disable_adapter() if own == "__base__" else nullcontext():
+            right.append(oracles.beam_search(MIXED, it.logprobs(prompt), it.eos, 2))
+    for hits, own in zip(
+        search(it.model, TRIE, prompts, adapter_names=names, num_beams=2), right, strict=True
+    ):
+        assert_hits(hits, own, 2e-4)
+    options = {"num_beams": 2, "max_new_tokens": 5, "return_dict_in_generate": True}
+    options |= {"adapter_names": names, "custom_generate": TrieBeamSearch(TRIE)}
+    out = it.model.generate(**it.pad(prompts, "left"), **options)
+    assert out.sequences_scores.tolist() == pytest.approx([own[0][2] for own in right], abs=2e-4)
+    scores = score(it.model, TRIE, prompts, adapter_names=names)
+    found = [
+        row[MIXED.index(list(own[0][0]))].item() for row, own in zip(scores, right, strict=True)
+    ]
+    assert found == pytest.approx([own[0][1] for own in right], abs=2e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_search_that_fails_leaves_no_adapter_s_hook_behind():
+    model, ids = with_two_adapters("rotary").model, torch.tensor([PROMPT] * 2)
+    before, bad = model(ids[:1]).logits, Trie.from_sequences([[500]])
+    names = {"adapter_names": ["__base__", "other"]}
+    with refused("beyond the model's vocabulary"):
+        search(model, bad, ids, **names)
+    with refused("beyond the model's vocabulary"):
+        model.generate(ids, max_new_tokens=2, custom_generate=TrieBeamSearch(bad), **names)
+    with refused("cannot honour max_time"):
+        model.generate(
+            ids, max_time=1.0, max_new_tokens=2, custom_generate=TrieBeamSearch(TRIE), **names
+        )
+    for wrong in ["other"], ["other", "third"], "other":
+        with refused("adapter_names"):
+            search(model, TRIE, ids, adapter_names=wrong)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert model(ids[:1]).logits.equal(before)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gen_plugins import Trie
-from gen_plugins.hf import TrieLogitsProcessor
+from gen_plugins import Pattern, Trie
+from gen_plugins.hf import TrieBeamSearch, TrieLogitsProcessor
 from tests import oracles
-from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
+from tests.hf.models import ALL, HUB, MIXED, PROMPT, TINY, random_ids, subject
 from tests.oracles import refused
 
 pytestmark = pytest.mark.engine
@@ -54,9 +57,9 @@ def test_beams_are_valid_and_distinct(name, width):
     assert len({tuple(item) for item in items if item in trie}) == width
 
 
-def test_stock_beams_are_distinct_when_the_processor_has_one_of_several_eos_ids():
+def test_stock_beams_list_an_item_once_under_several_eos_ids():
     it, trie = subject("tiny-llama"), Trie.from_sequences(random_ids(600))
-    items = generate(it, TrieLogitsProcessor(trie, 3), num_beams=32, num_return_sequences=32)
+    items = generate(it, TrieLogitsProcessor(trie, it.eos), num_beams=32, num_return_sequences=32)
     assert len({tuple(item) for item in items if item in trie}) == 32
 
 
@@ -104,13 +107,55 @@ def test_prompt_embeddings(mode):
 
 
 @pytest.mark.parametrize("name", TINY)
-@pytest.mark.parametrize("do_sample", [False, True])
-def test_more_beams_than_items_never_raise(name, do_sample):
-    it = subject(name)
-    processor = TrieLogitsProcessor.for_model(it.model, Trie.from_sequences([[5, 6], [7]]))
+def test_more_beams_than_items_give_only_items_or_are_refused(name):
+    it, trie = subject(name), Trie.from_sequences([[5, 6], [7]])
+    processor = TrieLogitsProcessor.for_model(it.model, trie)
     torch.manual_seed(0)
-    items = generate(it, processor, num_beams=5, num_return_sequences=5, do_sample=do_sample)
-    assert items[0] in ([5, 6], [7])
+    assert all(row in trie for row in generate(it, processor, num_beams=5, num_return_sequences=5))
+    assert all(
+        row in trie for row in generate(it, processor, [PROMPT] * 9, num_beams=5, do_sample=True)
+    )
+    with refused("no item when they sample.*TrieBeamSearch"):
+        generate(it, processor, num_beams=5, num_return_sequences=2, do_sample=True)
+    sampling = {"num_beams": 2, "num_return_sequences": 2, "do_sample": True}
+    rows = generate(it, processor, **sampling, custom_generate=TrieBeamSearch(trie))
+    assert sorted(rows) == [[5, 6], [7]]
+
+
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+def test_a_default_length_that_would_cut_an_item_is_refused():
+    model, ids = subject("tiny-llama").model, torch.tensor([PROMPT])
+    fitting, long = (TrieLogitsProcessor(Trie.from_sequences([[5] * n]), 2) for n in (20, 21))
+    assert model.generate(ids, logits_processor=[fitting])[0, 4:].tolist() == [5] * 20
+    with refused("would cut the longest item, of 21 tokens. Set max_new_tokens"):
+        model.generate(ids, logits_processor=[long])
+
+
+def test_each_call_of_generate_starts_anew_whatever_its_prompt():
+    it, items = subject("tiny-llama"), [[5, 6], [5, 7]]
+    processor = TrieLogitsProcessor.for_model(it.model, Trie.from_sequences(items))
+    prompts = [[9], [9, 5], [9, 5, 6], [9, 5, 7, 2], [9, 5]] * 3
+    expected = [[greedy_by_hand(it, items, prompt)] for prompt in prompts]
+    assert [generate(it, processor, [prompt]) for prompt in prompts] == expected
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda p: generate(it, processor, [p]), prompts)) == expected
+
+
+def test_a_pipeline_shares_one_processor_and_a_prompt_may_open_a_span():
+    model = subject("distilgpt2").model
+    tokenizer = transformers.AutoTokenizer.from_pretrained(HUB["distilgpt2"])
+    write = transformers.pipeline("text-generation", model, tokenizer=tokenizer)
+
+    def answers(rule, prompts):
+        options = {"logits_processor": [TrieLogitsProcessor.for_model(model, rule)]}
+        rows = write(prompts, return_full_text=False, max_new_tokens=4, do_sample=False, **options)
+        return [row["generated_text"] for (row,) in rows]
+
+    things = Trie.from_strings(["the lamp", "the rug"], tokenizer, prefix=" ")
+    assert set(answers(things, ["Buy", "Buy the", "Buy the rug"])) <= {" the lamp", " the rug"}
+    spans = Pattern.spans(Trie.from_strings(["Qux", "Zork"], tokenizer), tokenizer)
+    opened, free = answers(spans, ["I flew to [", "I flew to"])
+    assert opened.startswith(("Qux]", "Zork]")) and not free.startswith(("Qux", "Zork"))
 
 
 @pytest.mark.parametrize("mode", ["greedy", "sampling"])
@@ -140,7 +185,7 @@ def test_rows_follow_their_own_tokens_through_a_parent_switch():
 @pytest.mark.parametrize(
     "prompt", [[9], [8, 1], [9, 7], [9, 1, 7], [9, 7, 7, 7], [8, 1, 2, 0], [9, 1, 2, 0, 5]]
 )
-def test_an_input_that_cannot_continue_the_last_is_a_new_prompt(prompt):
+def test_in_a_loop_of_your_own_an_input_that_cannot_continue_the_last_is_a_new_prompt(prompt):
     processor = TrieLogitsProcessor(Trie.from_sequences([[1, 2]]), 0)
     assert allowed_after(processor, [[9]], [[9, 1]], [[9, 1, 2]], [prompt]) == [[1]]
 
@@ -156,7 +201,7 @@ def test_a_prompt_that_continues_the_last_output_needs_reset_or_a_length():
 
 def test_off_the_host_a_step_never_reads_a_value_back():
     """Meta tensors have no values, so `.item()` or `.tolist()` on one would raise."""
-    processor, seen = TrieLogitsProcessor(TRIE, 2), []
+    processor, seen = TrieLogitsProcessor(TRIE, 2, prompt_length=4), []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

@@ -283,7 +283,7 @@ def test_gradients_reach_whisper_s_encoder():
     ("options", "message", "kind"),
     [
         ({"items": [0, 99]}, "items: the trie has no item 99", ValueError),
-        ({"items": [[0], [1], [6]]}, "items: the trie has no item 6", ValueError),
+        ({"items": [[0], [1], [6]]}, r"items\[2\]: the trie has no item 6", ValueError),
         ({"items": [[0], [1]]}, "2 lists of items for 3 prompts", ValueError),
         ({"items": "0"}, "items must be a list", TypeError),
         ({"items": [0.5]}, "an int or a string", TypeError),

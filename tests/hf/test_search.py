@@ -12,7 +12,9 @@ from gen_plugins.hf import TrieLogitsProcessor, search
 from gen_plugins.hf.runners import base
 from gen_plugins.hf.runners.base import narrowed
 from tests import oracles
+from tests.hf.architectures import architecture
 from tests.hf.models import ALL, MIXED, PROMPT, TINY, random_ids, subject
+from tests.hf.test_score import tokens_run
 from tests.oracles import assert_hits, refused
 
 pytestmark = pytest.mark.engine
@@ -50,7 +52,7 @@ def test_as_many_beams_as_items_give_the_brute_force_ranking(name):
     for item in set(map(tuple, MIXED)):
         total = sum(after(item[:n])[token] for n, token in enumerate(item))
         total += after(item)[it.eos].max()
-        ranking.append((list(item), total, total / (len(item) + 1)))
+        ranking.append((list(item), total, total))
     (hits,) = search(it.model, Trie.from_sequences(MIXED), [PROMPT], num_beams=len(ranking))
     assert_hits(hits, sorted(ranking, key=lambda entry: -entry[2]), 1e-3)
     assert next(hit.items for hit in hits if hit.token_ids == [50, 61]) == [3, 7]
@@ -111,6 +113,16 @@ def test_a_prompt_runs_once_and_so_does_each_node(name, expected):
     assert shapes == expected
 
 
+@pytest.mark.parametrize("name", ["rotary", "T5"])
+def test_prompts_of_many_lengths_run_with_little_padding(name):
+    model, trie = architecture(name).model, Trie.from_sequences([[5], [6]])
+    lengths = 8 + np.random.default_rng(0).exponential(20, 400).astype(int)
+    prompts = [[7] * length for length in lengths]
+    search(model, trie, prompts[:1])
+    least = lengths.sum() + len(prompts) * model.config.is_encoder_decoder
+    assert least <= tokens_run(model, lambda: search(model, trie, prompts)) <= 1.2 * least
+
+
 def test_many_prompts_run_in_waves_that_fit_the_memory(monkeypatch, capsys):
     model, trie = subject("tiny-llama").model, Trie.from_sequences(MIXED)
     prompts = [[10 + n] * (1 + n % 5) for n in range(30)]
@@ -135,7 +147,7 @@ def test_a_step_of_64_prompts_waits_for_the_device_once(options):
     search(model, tries, prompts, **options)
     with waits_by_pass(model) as waits:
         search(model, tries, prompts, **options)
-    assert waits[1:] == [["cpu"]] * 3
+    assert waits[1:] == [["cpu"]] * 2
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -234,7 +246,7 @@ def test_nothing_within_the_limit_is_a_warning_and_no_prompts_give_nothing():
         ([[5]], [[300]], "prompt 0 holds a token id outside"),
         ([[5]], PROMPT, "two dimensions"),
         ([[5]], [[1, "text"]], "rows of token ids"),
-        ([[5]], [[7] * 2048], "need 2,049 positions"),
+        ([[5, 6]], [[7] * 2048], "need 2,049 positions"),
     ],
 )
 def test_bad_input_names_the_cause(items, prompts, message):
@@ -243,8 +255,8 @@ def test_bad_input_names_the_cause(items, prompts, message):
 
 
 @pytest.mark.parametrize("prompts", ["text", ["text"], {"input_ids": [PROMPT]}])
-def test_text_for_ids_is_told_to_tokenize(prompts):
-    with refused("tokenizer\\(prompts", TypeError):
+def test_text_without_a_tokenizer_is_told_to_bring_one(prompts):
+    with refused("need tokenizer=", TypeError):
         search(subject("tiny-llama").model, Trie.from_sequences([[5]]), prompts)
 
 
@@ -291,7 +303,7 @@ def test_an_item_that_a_filter_hides_may_hold_a_token_that_the_model_lacks():
     trie, it = Trie.from_sequences(items).filter(exclude=range(290, 3000)), subject("tiny-llama")
     for renormalize in False, True, "catalog":
         expected = oracles.beam_search(
-            items[:290], it.logprobs(), it.eos, 3, None, 1, renormalize, catalog=items[:296]
+            items[:290], it.logprobs(), it.eos, 3, None, 0, renormalize, catalog=items[:296]
         )
         for way in nullcontext(), as_on_cuda():
             with way, patch.dict(os.environ, GEN_PLUGINS_DISABLE="look_ahead"):

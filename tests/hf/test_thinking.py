@@ -160,7 +160,7 @@ def test_the_prompt_and_each_thought_run_once(thoughts):
     search(it.model, trie, [prompt])  # Runs the self-check.
     think = THINK | {"n": 8, "max_tokens": 10}
     count = tokens_run(it.model, lambda: search(it.model, trie, [prompt], think=think, seed=0))
-    below = oracles.prefixes([[*thought, 50, 60] for thought in thoughts[0]])
+    below = oracles.prefixes([[*thought, 50] for thought in thoughts[0]])
     assert len(thoughts[0]) == 8 and count == len(prompt) + len(below) - 1
 
 

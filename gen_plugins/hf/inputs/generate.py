@@ -1,15 +1,19 @@
-"""Borrows `generate`, which knows how each model and adapter wants its inputs prepared."""
+"""Has `generate` prepare a model's inputs, and reads the call of `generate` that is running."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from gen_plugins.errors import InputError
+from gen_plugins.hf.inputs.adapters import adapters_taken_over
 from gen_plugins.hf.inputs.prompts import PromptBatch
+from gen_plugins.hf.ledger import GENERATE
 from gen_plugins.hf.model import unwrapped
 
 Result = TypeVar("Result")
@@ -26,6 +30,53 @@ _PLAIN = {
     **dict.fromkeys(["max_length", "min_new_tokens", "stop_strings"]),
     **dict.fromkeys(["early_stopping", "length_penalty", "token_healing"]),
 }
+
+
+class GenerateCall(NamedTuple):
+    """What `generate` knows of a call, and passes to no processor and to no decoding method."""
+
+    prompt_length: int  # With an encoder, that of the decoder's tokens.
+    config: Any  # The generation config, with every default filled in.
+    processors: list[Any]
+    keywords: dict[str, Any]  # The options and model inputs that the caller gave by name.
+    given_configs: tuple[Any, Any]  # The caller's generation config, if any, and the model's.
+    is_stock: bool  # Whether the decoding method is one of transformers' own.
+    has_default_length: bool
+
+    @staticmethod
+    def running() -> "GenerateCall | None":
+        """Read the innermost call in this thread from its frame, passing over an assistant's."""
+        frame: Any = sys._getframe()
+        while frame := frame.f_back:
+            if (frame.f_code.co_name, frame.f_globals.get("__name__")) != (
+                "generate",
+                GENERATE.module,
+            ):
+                continue
+            if missing := set(GENERATE.names.split()) - (own := frame.f_locals).keys():
+                raise InputError(
+                    f"generate has no {missing.pop()} in this transformers. Upgrade gen-plugins"
+                )
+            if not (config := own["generation_config"]).is_assistant:
+                # `generate` has replaced the caller's config, which its decorator still holds.
+                passed = frame.f_back.f_locals.get("kwargs", {}).get("generation_config")
+                return GenerateCall(
+                    own["input_ids"].shape[1],
+                    config,
+                    own["prepared_logits_processor"],
+                    own["kwargs"],
+                    (passed, own["self"].generation_config),
+                    not callable(own["custom_generate"]),
+                    own["has_default_max_length"] and config.max_new_tokens is None,
+                )
+        return None
+
+    def length_penalty(self) -> float | None:
+        """The length penalty that was set, or None if it is only transformers' default of 1."""
+        # A pipeline fills all the defaults into its config, even those that nobody sets.
+        own = [each for each in self.given_configs if each and each.target_lookbehind is None]
+        is_set = "length_penalty" in self.keywords or any(e.length_penalty is not None for e in own)
+        return self.config.length_penalty if is_set or self.config.length_penalty != 1 else None
 
 
 class _Finished(Exception):
@@ -52,8 +103,10 @@ def in_generate(
         **model_kwargs: Any,
     ) -> Result:
         hooks.close()
-        with torch.set_grad_enabled(gradients):
-            prompts = PromptBatch.of(model, input_ids, 1, generation_config, model_kwargs)
+        with torch.set_grad_enabled(gradients), adapters_taken_over(model) as adapters:
+            if "adapter_names" in inputs and not adapters:
+                raise InputError("adapter_names needs a model with LoRA adapters that are enabled")
+            prompts = PromptBatch.of(model, input_ids, generation_config, model_kwargs, adapters)
             result = work(model, prompts, *args)
         if is_stock:
             return result
@@ -69,6 +122,9 @@ def in_generate(
             return model.generate(**inputs, custom_generate=method, **settings)
         except _Finished as finished:
             return finished.args[0]
+        except BaseException:
+            with adapters_taken_over(inner):  # In case `generate` failed before it called us.
+                raise
 
 
 def _give_encoders_gradients(model: Any, hooks: ExitStack) -> None:

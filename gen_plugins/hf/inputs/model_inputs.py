@@ -1,7 +1,7 @@
 """What a caller gives `search` or `score` for the model: checked once, and cut into batches."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.hf.inputs.prompts import PER_TOKEN
+from gen_plugins.hf.inputs.texts import encoded
 from gen_plugins.hf.model import unwrapped
 from gen_plugins.rows.arrays import Array, Ragged, starts_of
 
@@ -30,16 +32,23 @@ _ENCODER_POSITIONS = 1024  # A guess, used only to size waves, where an encoder 
 class ModelInputs:
     """The prompts of one call. Nothing is copied until a batch is gathered from them."""
 
-    def __init__(self, caller: str, model: Any, given: dict[str, Any]) -> None:
+    def __init__(self, caller: str, model: Any, given: dict[str, Any], tokenizer: Any) -> None:
+        given = given | {"input_ids": encoded(given["input_ids"], tokenizer)}
         others = {name: value for name, value in given.items() if value is not None}
         _check_names(caller, unwrapped(model), others.keys() - {"input_ids", "attention_mask"})
         self.model = model
+        # An encoder's output takes the place of its input, and is batched in the same way.
+        if (output := others.pop("encoder_outputs", None)) is not None:
+            others["encoder_outputs"] = output if isinstance(output, Tensor) else output[0]
+        mains = {"input_ids", "inputs_embeds"}
+        if model.main_input_name == "input_ids":
+            mains.add("encoder_outputs")
         self.use_cache = others.pop("use_cache", model.generation_config.use_cache) is not False
         # Each input that has an entry for each token, as [tokens of all prompts, ...].
         self._flat: dict[str, Tensor] = {}
-        self.has_tokens = bool(others.keys() & {"input_ids", "inputs_embeds"})
+        self.has_tokens = bool(others.keys() & mains)
         if self.has_tokens:
-            self._places = self._take_rows(others)
+            self._places = self._take_rows(others, {*mains, "attention_mask", *PER_TOKEN})
         self._others = others = {name: _as_tensor(name, value) for name, value in others.items()}
         self.lengths = self._places.lengths if self.has_tokens else self._encoder_lengths(caller)
         self._per_prompt = [name for name in others if self._is_per_prompt(name)]
@@ -51,6 +60,7 @@ class ModelInputs:
         if "input_ids" in self._flat:
             self._read_ids(self._flat["input_ids"].numpy()[self._places.values])
         self._check_audio()
+        self._check_adapters()
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -79,6 +89,8 @@ class ModelInputs:
         for name, value in inputs.items():
             if isinstance(value, Tensor):
                 inputs[name] = value.to(device, dtype if value.is_floating_point() else None)
+        if "encoder_outputs" in inputs:
+            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=inputs["encoder_outputs"])
         return inputs
 
     def _padded(self, numbers: Array, last_tokens: int | None) -> dict[str, Tensor]:
@@ -96,9 +108,9 @@ class ModelInputs:
             padded[name][torch.from_numpy(~is_real)] = 0
         return padded
 
-    def _take_rows(self, others: dict[str, Any]) -> Ragged:
+    def _take_rows(self, others: dict[str, Any], per_token: set[str]) -> Ragged:
         """Move the inputs for each token to `_flat`. Returns where each prompt's are in there."""
-        names, lengths = sorted(others.keys() & {"input_ids", "attention_mask", *PER_TOKEN}), []
+        names, lengths = sorted(others.keys() & per_token), []
         for name in names:
             self._flat[name], own = _joined(name, others.pop(name))
             lengths.append(own)
@@ -122,7 +134,9 @@ class ModelInputs:
 
     def _encoder_lengths(self, caller: str) -> Array:
         name = self.model.main_input_name
-        if not isinstance(main := self._others.get(name), Tensor):
+        if not isinstance(
+            main := self._others.get("encoder_outputs", self._others.get(name)), Tensor
+        ):
             raise InputTypeError(f"{caller} needs the model's input, {name}")
         positions = getattr(self.model.config, "max_source_positions", _ENCODER_POSITIONS)
         return np.full(len(main), positions)
@@ -131,6 +145,15 @@ class ModelInputs:
         value = self._others[name]
         is_batch = isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.ndim > 0)
         return is_batch and len(value) == len(self) and name not in _FOR_ALL_PROMPTS
+
+    def _check_adapters(self) -> None:
+        if (names := self._others.get("adapter_names")) is None:
+            return
+        if "adapter_names" not in self._per_prompt:
+            raise InputError(f"adapter_names must be a list of {len(self)}, one for each prompt")
+        known = getattr(self.model, "peft_config", {})
+        if not known or any(name != "__base__" and name not in list(known) for name in names):
+            raise InputError(f"adapter_names has {names!r:.60}, and the model has {list(known)}")
 
     def _check_audio(self) -> None:
         features, config = self._others.get("input_features"), self.model.config
@@ -162,7 +185,7 @@ def _check_names(caller: str, model: Any, names: set[str]) -> None:
     methods = [model.forward, model.generate, model.base_model.forward]
     if model.config.is_encoder_decoder:
         methods.append(model.get_encoder().forward)
-    for name in names - {*_FIELDS, *PER_TOKEN, "task_ids"}:
+    for name in names - {*_FIELDS, *PER_TOKEN, "task_ids", "adapter_names"}:
         if name in _NOT_INPUTS or hasattr(GenerationConfig(), name):
             advice = ": use generate with TrieBeamSearch" if caller == "search" else ""
             raise InputTypeError(f"{caller} does not take {name}{advice}")
@@ -174,11 +197,6 @@ def _check_names(caller: str, model: Any, names: set[str]) -> None:
 
 def _joined(name: str, rows: Any) -> tuple[Tensor, Array]:
     """Rows of any lengths, laid end to end as [tokens, ...], and the length of each."""
-    if isinstance(rows, Sequence | Mapping) and isinstance(next(iter(rows), 0), str):
-        raise InputTypeError(
-            f"{name} must be rows of token ids, not text or a mapping: "
-            'pass **tokenizer(prompts, padding=True, return_tensors="pt")'
-        )
     try:
         if getattr(rows, "ndim", 1) > 1:
             flat, lengths = torch.as_tensor(rows).flatten(0, 1), np.full(len(rows), rows.shape[1])

@@ -1,6 +1,6 @@
 """A batch of prompts as `generate` has prepared it for a decoding method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,12 +37,17 @@ class PromptBatch:
     # `generate` repeats each prompt for its beams. We keep just one copy, unless a filled cache or
     # image features have been laid out for all of them.
     copies: int = 1
+    adapters: Sequence[str] = ()  # Each prompt's, if the caller gave `adapter_names`.
 
     @staticmethod
     def of(
-        model: Any, input_ids: Tensor, copies: int, config: Any, kwargs: dict[str, Any]
+        model: Any, input_ids: Tensor, config: Any, kwargs: dict[str, Any], adapters: list[str]
     ) -> "PromptBatch":
         seq2seq, kwargs = bool(model.config.is_encoder_decoder), dict(kwargs)
+        copies = max(config.num_beams, config.num_return_sequences)
+        adapters = adapters[:: config.num_beams]  # PEFT has repeated them for the beams.
+        if adapters and len(adapters) != (count := len(input_ids) // copies):
+            raise InputError(f"there are {len(adapters)} adapter_names for {count} prompts")
         if not model._supports_default_dynamic_cache() or hasattr(model.base_model, "_setup_cache"):
             # As RWKV and RecurrentGemma, which keep a state that no cache can reorder.
             kwargs = _without_cache(kwargs)
@@ -53,10 +58,10 @@ class PromptBatch:
             input_ids = torch.cat([input_ids, forced], 1)
             kwargs = model._update_model_kwargs_for_generation({}, kwargs, seq2seq)
         prompts = PromptBatch(input_ids, kwargs, config, seq2seq, copies)
-        if copies == 1 or not prompts.can_split:
-            return prompts
-        firsts = torch.arange(0, len(input_ids), copies, device=input_ids.device)
-        return replace(prompts.select(firsts), copies=1)
+        if copies > 1 and prompts.can_split:
+            firsts = torch.arange(0, len(input_ids), copies, device=input_ids.device)
+            prompts = replace(prompts.select(firsts), copies=1)
+        return replace(prompts, adapters=adapters)
 
     def __len__(self) -> int:
         return len(self.input_ids) // self.copies
@@ -138,7 +143,8 @@ class PromptBatch:
                     kwargs[name] = take(value, axis)
                 elif name == "position_ids":  # The same for every row.
                     kwargs[name] = value.narrow(axis, 0, 1)
-        return replace(self, input_ids=take(self.input_ids), kwargs=kwargs)
+        adapters = self.adapters and [self.adapters[row // self.copies] for row in rows.tolist()]
+        return replace(self, input_ids=take(self.input_ids), kwargs=kwargs, adapters=adapters)
 
     def with_tokens(self, change: Callable[[Tensor], Tensor]) -> "PromptBatch":
         """Apply `change` to the ids and each input beside them, as [rows, length, ...]."""
@@ -160,16 +166,20 @@ class PromptBatch:
     def groups(self, model: Any, *, may_pad: bool) -> list[tuple[Array, "PromptBatch"]]:
         """The numbers and inputs of the prompts that can run together, padded on the left."""
         lengths, everyone = self.lengths(), np.arange(len(self))
-        if self.mask.all() or (may_pad and is_padded_on("left", self.mask)):
-            return [(everyone, self)]
-        if not self.has_history and (may_pad or lengths.min() == lengths.max()):
-            return [(everyone, self.padded_on_the_left())]
+        kinds = 0 * lengths if may_pad else lengths
+        if self.adapters:
+            kinds = kinds * len(self) + np.unique(self.adapters, return_inverse=True)[1]
+        if (kinds == kinds[0]).all():
+            if self.mask.all() or (may_pad and is_padded_on("left", self.mask)):
+                return [(everyone, self)]
+            if not self.has_history:
+                return [(everyone, self.padded_on_the_left())]
         if not self.can_split:
             raise InputError(
-                "this batch cannot be run with its padding, and its cache or images keep it from "
-                "being split. Pad it on the left, or give prompts of one length"
+                "this batch cannot be run with its padding or its adapters, and its cache or "
+                "images keep it from being split. Pad it on the left, or run one prompt at a time"
             )
-        groups = [np.flatnonzero(lengths == length) for length in np.unique(lengths)]
+        groups = [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
         return [
             (rows, self.select(torch.from_numpy(rows)).padded_on_the_left().with_new_cache(model))
             for rows in groups

@@ -1,12 +1,13 @@
 """What the runners of a transformers model have in common."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from gen_plugins.beam.nodes import NodeBatch
+from gen_plugins.hf.inputs.adapters import using_adapters
 from gen_plugins.hf.model import dtype_of
 from gen_plugins.rows.arrays import Array
 from gen_plugins.runtime.columns import Columns
@@ -29,8 +30,8 @@ class ModelRunner(Runner):
 class SplitRunner(ModelRunner):
     """Prompts that cannot share a batch: a runner for each group, with the group's numbers."""
 
-    def __init__(self, runners: list[tuple[Array, ModelRunner]]) -> None:
-        self._runners, first = runners, runners[0][1]
+    def __init__(self, runners: list[tuple[Array, ModelRunner]], adapters: Sequence[str]) -> None:
+        self._runners, self._adapters, first = runners, adapters, runners[0][1]
         super().__init__(first.model, first.vocab_size)
         self.look_ahead = first.look_ahead
 
@@ -46,7 +47,9 @@ class SplitRunner(ModelRunner):
         for numbers, runner in self._runners:
             if len(rows := np.flatnonzero(np.isin(nodes.prompts, numbers))):
                 own = nodes.take(rows)
-                parts += runner.run(own._replace(prompts=numbers.searchsorted(own.prompts)), head)
+                own = own._replace(prompts=numbers.searchsorted(own.prompts))
+                with using_adapters(self._adapters[numbers[0] :][:1]):
+                    parts += runner.run(own, head)
                 order.append(rows)
         yield in_order(parts, order)
 
