@@ -15,7 +15,7 @@ import torch  # noqa: E402
 from tokenizers import Tokenizer, models  # noqa: E402
 from transformers import TokenizersBackend  # noqa: E402
 from triton.runtime.interpreter import GridExecutor  # noqa: E402
-from vllm import LLM  # noqa: E402
+from vllm import LLM, SamplingParams  # noqa: E402
 from vllm.sampling_params import BeamSearchParams  # noqa: E402
 
 from benchmarks import workloads  # noqa: E402
@@ -28,25 +28,27 @@ from gen_plugins.vllm.frontend.front_end import front_end_of  # noqa: E402
 from gen_plugins.vllm.worker import sampler  # noqa: E402
 
 VOCABULARY = 2048  # Small, since Triton's interpreter pays for each logit.
+USERS, SMALL_CATALOG = 1000, 12_000
 WORKER, STEPS, STOCK = "One request", "As steps (the fallback)", "Stock vLLM, unconstrained"
 
 
 class Meter:
     """Counts the model's tokens and passes, and times all but what a GPU would do."""
 
-    def __init__(self, llm):
+    def __init__(self, llm, clock=time.perf_counter):
+        self._clock = clock
         engine = llm.llm_engine.engine_core.engine_core
         self._model = engine.model_executor.driver_worker.model_runner.model
         self.tokens = self.passes = self._depth = self._on_device = self.host = 0
 
     def _left_out(self, function):
         def timed(*args, **kwargs):
-            self._depth, start = self._depth + 1, time.perf_counter()
+            self._depth, start = self._depth + 1, self._clock()
             try:
                 return function(*args, **kwargs)
             finally:
                 self._depth -= 1
-                self._on_device += 0 if self._depth else time.perf_counter() - start
+                self._on_device += 0 if self._depth else self._clock() - start
 
         return timed
 
@@ -63,9 +65,9 @@ class Meter:
             for owner, name in on_device:
                 stack.enter_context(patch.object(owner, name, self._left_out(getattr(owner, name))))
             stack.enter_context(model.register_forward_pre_hook(self._count, with_kwargs=True))
-            start = time.perf_counter()
+            start = self._clock()
             yield
-            self.host = time.perf_counter() - start - self._on_device
+            self.host = self._clock() - start - self._on_device
 
 
 def measure(llm, way, trie, width, prompt_tokens, limit):
@@ -73,7 +75,7 @@ def measure(llm, way, trie, width, prompt_tokens, limit):
     ids = np.random.default_rng(0).integers(10, VOCABULARY, prompt_tokens).tolist()
     prompts, meter, found = [{"prompt_token_ids": ids}], Meter(llm), None
     front_end = front_end_of(llm.llm_engine)
-    front_end.engine = front_end.engine._replace(why_steps=None if way == WORKER else way)
+    front_end.why_steps = None if way == WORKER else way
     llm.reset_prefix_cache()
     with meter.running():
         if way == STOCK:
@@ -82,6 +84,28 @@ def measure(llm, way, trie, width, prompt_tokens, limit):
             (hits,) = search(llm, trie, prompts, num_beams=width, max_new_tokens=limit)
             found = {tuple(hit.token_ids) for hit in hits}
     return meter, found
+
+
+def many_short_prompts(llm):
+    """A batch of users, each with a history of 30 tokens and those items excluded."""
+    rng, meter = np.random.default_rng(0), Meter(llm, time.process_time)
+    histories = rng.integers(10, VOCABULARY, (USERS, 30)).tolist()
+    seen = rng.integers(0, SMALL_CATALOG, (USERS, 8)).tolist()
+    front_end_of(llm.llm_engine).why_steps = None
+    llm.reset_prefix_cache()
+    with meter.running():
+        search(llm, "small", [{"prompt_token_ids": ids} for ids in histories], exclude=seen)
+    return meter
+
+
+def the_same_as_plain_requests(llm):
+    """What vLLM itself spends on as many prompts, with one token each and no trie."""
+    histories = np.random.default_rng(0).integers(10, VOCABULARY, (USERS, 30)).tolist()
+    params = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+    llm.reset_prefix_cache()
+    with (meter := Meter(llm, time.process_time)).running():
+        llm.generate([{"prompt_token_ids": ids} for ids in histories], params, use_tqdm=False)
+    return meter
 
 
 def compare(llm, ways, *case):
@@ -103,6 +127,7 @@ def start(folder):
     titles = workloads.tokenizer()(workloads.product_titles(4000)).input_ids
     catalogs = {
         "ids": semantic_ids(1_000_000),
+        "small": semantic_ids(SMALL_CATALOG),
         "titles": [[10 + token % (VOCABULARY - 10) for token in title] for title in titles],
     }
     for name, sequences in catalogs.items():
@@ -119,6 +144,18 @@ def run():
         usual = compare(llm, (WORKER, STEPS, STOCK), "ids", 128, 500, LEVELS)
         wide = compare(llm, (WORKER, STEPS, STOCK), "ids", 512, 2000, LEVELS)
         titles = compare(llm, (WORKER, STEPS), "titles", 128, 64, None)
+        batch, plain = many_short_prompts(llm), the_same_as_plain_requests(llm)
+    yield Table(
+        "Many short prompts in vLLM",
+        f"{USERS:,} prompts of 30 tokens, at 10 beams over {SMALL_CATALOG:,} IDs, each with "
+        "its own `exclude` of 8. Host time is CPU time, less the model and what would be GPU "
+        "kernels.",
+        ["", "Tokens computed", "Passes", "Host time for a prompt"],
+        [
+            [name, f"{own.tokens:,}", own.passes, duration(own.host / USERS)]
+            for name, own in (("`search`", batch), ("vLLM alone: one token, no trie", plain))
+        ],
+    )
     cases = {"128 beams, 500 tokens": usual, "512 beams, 2,000 tokens": wide, "Titles": titles}
     yield Table(
         "A beam search in vLLM",

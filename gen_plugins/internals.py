@@ -90,6 +90,17 @@ class Reads(Entry):
         return f"{self} has no {', '.join(sorted(missing))}" if missing else None
 
 
+class Registers(Reads):
+    """The same, for attributes that its module sets by their names, as `register_buffer` does."""
+
+    def _compare(self, found: Any) -> str | None:
+        missing, waiting = set(self.names.split()), _nested(_code_of(found.__module__))
+        while waiting:
+            waiting += _nested(code := waiting.pop())
+            missing -= {*code.co_consts}
+        return f"{self} has no {', '.join(sorted(missing))}" if missing else None
+
+
 def _declared(kind: type) -> set[str]:
     """The fields of a class, and whatever its methods assign to.
 

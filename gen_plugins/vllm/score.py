@@ -15,7 +15,7 @@ def score(
     *,
     items: Iterable[ItemId] | Iterable[Iterable[ItemId]] | None = None,
     choices: Sequence[str] | Sequence[Sequence[str]] | None = None,
-    score_eos: bool = True,
+    score_eos: bool | None = None,
     renormalize: Renormalize = False,
     lora_request: Any = None,
     batch_size: int | None = None,
@@ -48,6 +48,6 @@ def score(
     """
     given = dict(locals())
     require("vllm", "vllm")
-    from gen_plugins.vllm.frontend import offline
+    from gen_plugins.vllm.frontend import calls
 
-    return offline.score(llm, given)
+    return calls.score(llm, given)

@@ -25,9 +25,9 @@ def search(
     lora_request: Any = None,
     num_beams: int = 10,
     max_new_tokens: int | None = None,
-    length_penalty: float = 1.0,
+    length_penalty: float = 0.0,
     renormalize: Renormalize = False,
-    score_eos: bool = True,
+    score_eos: bool | None = None,
     do_sample: bool = False,
     temperature: float = 1.0,
     seed: int | Sequence[int] | None = None,
@@ -62,8 +62,8 @@ def search(
         For each prompt, up to `num_beams` distinct `Hit`s, best first.
 
     Raises:
-        GenPluginsError: For a bad option, an unknown trie, a filter that leaves no item, or a
-            search that the engine could not finish.
+        GenPluginsError: For a bad option, an unknown trie, a filter that leaves no item, a prompt
+            that leaves no room for the longest item, or a search that the engine could not finish.
 
     Example:
         >>> config = {"gen_plugins": {"tries": {"shop": "catalog.trie"}}}
@@ -72,9 +72,9 @@ def search(
     """
     given = dict(locals())
     require("vllm", "vllm")
-    from gen_plugins.vllm.frontend import offline
+    from gen_plugins.vllm.frontend import calls
 
-    return offline.search(llm, given)
+    return calls.search(llm, given)
 
 
 async def search_async(
@@ -90,9 +90,9 @@ async def search_async(
     priority: int = 0,
     num_beams: int = 10,
     max_new_tokens: int | None = None,
-    length_penalty: float = 1.0,
+    length_penalty: float = 0.0,
     renormalize: Renormalize = False,
-    score_eos: bool = True,
+    score_eos: bool | None = None,
     do_sample: bool = False,
     temperature: float = 1.0,
     seed: int | None = None,
@@ -111,7 +111,7 @@ async def search_async(
     Args:
         engine: An `AsyncLLM` whose `additional_config` names its tries.
         prompt: One prompt or chat, as for `search`.
-        priority: As for `AsyncLLM.generate`.
+        priority: The lowest goes first, in our line of searches and as for `AsyncLLM.generate`.
         trie, include, exclude, where, strict, lora_request, num_beams, max_new_tokens,
         length_penalty, renormalize, score_eos, do_sample, temperature, seed, boost, max_per_prefix,
         beam_widths, exact, max_nodes, think: As for `search`.
@@ -130,6 +130,6 @@ async def search_async(
     """
     given = dict(locals())
     require("vllm", "vllm")
-    from gen_plugins.vllm.frontend import online
+    from gen_plugins.vllm.frontend import calls
 
-    return await online.search(engine, given)
+    return await calls.search_async(engine, given)

@@ -1,7 +1,7 @@
 """All that we attach to vLLM's objects, or send between its processes.
 
     config      Configured                                      launcher -> every process
-    request     Constrained, Deferred, BeamStep or Search       handler -> input processor
+    request     Constrained, BeamStep or Search                 handler -> input processor
                 Mask, BeamStep or Search, as bytes              input processor -> engine, worker
     output      a BeamStep's scores, in its logprobs            worker -> front end
                 a SearchResult, in its prompt logprobs
@@ -10,7 +10,7 @@ No client can send an object or bytes, and the input processor refuses any other
 """
 
 from argparse import Namespace
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
@@ -20,7 +20,8 @@ import msgspec
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.plan import Plan
-from gen_plugins.vllm.catalogs.boosts import Boost, Packed
+from gen_plugins.rows.ids import ItemId
+from gen_plugins.vllm.catalogs.boosts import SentBonuses
 from gen_plugins.vllm.catalogs.recipes import Constraint, Recipe
 from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.settings import KEY, Settings
@@ -84,29 +85,28 @@ def _ours(holder: Any) -> Any:
 # Requests
 
 
+Items = list[list[ItemId]]  # The ids of each item in an answer.
+
+
 @dataclass(frozen=True)
 class Constrained:
     """A request's constraint, with what its handler knows and its parameters do not say."""
 
-    constraint: Constraint
+    constraint: Constraint | None  # None until admission has resolved the request's final schema.
     chat_template_kwargs: dict[str, Any] | None = None  # None unless the prompt is a chat.
     max_tokens: int | None = None  # What a limit that was left unset is raised to.
-    search_arguments: dict[str, Any] | None = None  # Search options among its extra arguments.
-    boost: Boost | None = None  # Made from those, once for all of its prompts.
+    on_answer: Callable[[int, Items], None] | None = None  # It takes a sample's index and items.
 
     def limit(self, max_tokens: int | None) -> int | None:
         return max_tokens and max(max_tokens, self.max_tokens or 0)
 
+    def report(self, index: int, items: Items) -> None:
+        """Tell the handler of a finished answer. The strings of a `choice` have no ids to tell."""
+        if self.on_answer and self.constraint and self.constraint.snapshot:
+            self.on_answer(index, items)
+
     def __deepcopy__(self, _: Any) -> "Constrained":
         return self
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """What a handler knows of a request whose schema vLLM's parsers may still make or change."""
-
-    chat_template_kwargs: dict[str, Any] | None
-    must_name_a_trie: bool = False  # The schema that the client sent does.
 
 
 class Mask(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -124,7 +124,7 @@ class Search(msgspec.Struct, frozen=True, tag=True, array_like=True):
     recipe: Recipe
     eos_token_ids: tuple[int, ...]
     options: SearchOptions
-    bonuses: Packed | None = None
+    bonuses: SentBonuses | None = None
     # Whether the worker may answer `busy`, in place of making other requests wait for the rules.
     may_retry: bool = False
 
@@ -138,26 +138,26 @@ class Score(Search, frozen=True, tag=True, array_like=True):
 
 
 class BeamStep(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """Score one beam's candidates. The fields are those of `serving.steps.Question`."""
+    """Score one beam's candidates. It brings them along, so the worker needs no trie."""
 
-    tokens: bytes
-    sure: int
-    keep: int
-    catalog: bytes
+    tokens: bytes  # int32: the tokens that end an item here, if any, and then the children's.
+    sure: int  # This many at the start are wanted whatever they score.
+    keep: int  # How many are wanted in all.
+    catalog: bytes  # As packed bits, the tokens that the softmax is over. Empty for all.
 
 
 Message = Mask | Search | Score | BeamStep
 
 
-def attached(params: Any) -> Constrained | Deferred | Search | BeamStep | None:
+def attached(params: Any) -> Constrained | Search | BeamStep | None:
     """What a handler or a beam search has put on sampling parameters, within the front end."""
     ours = (getattr(params, "extra_args", None) or {}).get(KEY)
-    if not isinstance(ours, Constrained | Deferred | Search | BeamStep | None):
+    if not isinstance(ours, Constrained | Search | BeamStep | None):
         raise InputError(f"the argument {KEY!r} is internal, and a request cannot set it")
     return ours
 
 
-def attach(params: Any, ours: Constrained | Deferred | Search | BeamStep) -> None:
+def attach(params: Any, ours: Constrained | Search | BeamStep) -> None:
     params.extra_args = (params.extra_args or {}) | {KEY: ours}
 
 
@@ -192,10 +192,6 @@ def _decoder(kind: Any) -> Any:
 # output, and its scheduler fills a bitmask only for a request that has a grammar.
 PLACEHOLDER_CHOICE = ["<gen-plugins trie>"]
 GRAMMAR = "trie"
-
-# From a server's handler to the parameters that it makes. It is not kept on the request, since
-# vLLM copies those, and a copy would lose the default trie without a word.
-HANDLED: ContextVar[tuple[Constrained | Deferred, Any] | None] = ContextVar("handled", default=None)
 
 
 # Outputs

@@ -7,7 +7,7 @@ from benchmarks.device import DEVICE, ON_GPU, with_graphs
 from benchmarks.waits import as_on_cuda
 from gen_plugins import Trie
 from gen_plugins.hf import search
-from gen_plugins.kernels.shortlist import Candidates, shortlist
+from gen_plugins.kernels.shortlist import shortlist
 from tests.gpu import check_search
 from tests.gpu.support import cpu_path, waits
 from tests.hf.models import MIXED, PROMPT, random_ids, subject
@@ -56,6 +56,6 @@ class Runtime(check_search.SearchCheck):
     def test_a_shortlist_for_vllm_s_steps_never_waits(self):
         logits = torch.zeros(1, 300, device=DEVICE)
         with waits("error"):
-            places, _ = shortlist(logits, logits[:, 0], [Candidates(np.arange(9), 1, 3)])
+            places, _ = shortlist(logits, logits[:, 0], [np.arange(9)], [1], 3)
         self.assertEqual(places.tolist(), [[0, 1, 2]])
         self.skip_on_a_cpu("waits")

@@ -1,105 +1,84 @@
-"""How a request's bonuses are checked, and how they reach the process that searches."""
+"""A request's `boost`, and how its bonuses reach the worker that searches.
 
-import hashlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+The front end turns a boost into `Bonuses`, which are two layers of numbers on a trie's nodes. The
+top layer is small, and is the prompt's own. The shared layer can be large, and is the same for
+prompts that differ only in `exclude`. Each layer travels as a `Blob`, so a large one is written
+once for all prompts. An attribute's shared layer does not travel at all: the worker has the
+attribute too, and works the layer out for itself.
+"""
+
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import numpy as np
+from cachetools import LRUCache
 
-from gen_plugins.beam.per_prompt import each_once, one_for_each
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
+from gen_plugins.rows.packed import pack, unpack
 from gen_plugins.trie.bonuses import Bonuses, Booster, Layer
 from gen_plugins.trie.trie import view_of
-from gen_plugins.vllm.catalogs import shared_files
-from gen_plugins.vllm.catalogs.recipes import MAX_INLINE_BYTES, Constraint, Recipe, RecipeBook
-from gen_plugins.vllm.catalogs.shared_files import SharedFile
+from gen_plugins.vllm.catalogs.recipes import Constraint, Recipe, RecipeBook
+from gen_plugins.vllm.catalogs.shared_files import Blob, SharedFile
 
 MAX_BOOSTS = 100_000  # Ids, for one prompt.
-MOST_SENT_BYTES = 64 << 20
-# The fields of a `Layer`, with the narrow type last, so that all are aligned.
-_TYPES = {"own": "<f8", "below": "<f8", "nodes": "<i4"}
-# The arrays that searches are using. Prompts that get the same ones share them on a device too.
-_in_use = WeakValueDictionary[tuple[str, str], Array]()
+MOST_SENT_BYTES = 64 << 20  # A search with larger bonuses runs as steps, in the front end.
+# The arrays that searches are using, by their blob's digest and their field. A device's cache of
+# uploads goes by identity, so searches that were sent the same layer must get the same arrays.
+_in_use = WeakValueDictionary[tuple[str, int], Array]()
 
 
-class PackedLayer(NamedTuple):
-    """A layer of bonuses, as it travels with a request."""
-
-    name: str  # Made from its contents. Without `data`, it is that of a shared file.
-    lengths: tuple[int, ...]  # Of each array.
-    data: bytes | None
-
-    def unpacked(self) -> Layer:
-        data = shared_files.mapped(self.name) if self.data is None else self.data
-        arrays, at = {}, 0
-        for (field, kind), length in zip(_TYPES.items(), self.lengths, strict=True):
-            array = np.frombuffer(data, kind, length, at)
-            arrays[field], at = _in_use.setdefault((self.name, field), array), at + array.nbytes
-        return Layer(**arrays)
-
-
-class Packed(NamedTuple):
+class SentBonuses(NamedTuple):
     """`Bonuses`, as they travel."""
 
-    top: PackedLayer
-    shared: PackedLayer
-    attribute: str  # If given, the other process works the shared layer out for itself, once.
+    top: Blob
+    shared: Blob
+    attribute: str  # If given, `shared` is an empty layer, and the worker makes it from this.
 
-    def unpacked(self, recipes: RecipeBook, recipe: Recipe, limit: int | None) -> Bonuses:
-        own = (
+    def received(self, recipes: RecipeBook, recipe: Recipe, limit: int | None) -> Bonuses:
+        """Rebuild them for the trie of `recipe`, and a search of at most `limit` new tokens."""
+        made = (
             Booster(self.attribute).on(recipes.matching(recipe), limit) if self.attribute else None
         )
-        return Bonuses(self.top.unpacked(), own.shared if own else self.shared.unpacked())
+        return Bonuses(_layer(self.top), made.shared if made else _layer(self.shared))
 
 
-class Boost(Booster):
-    """A request's `boost`, with the files in which it travels. Hold it until its searches end."""
+def _layer(blob: Blob) -> Layer:
+    fields = enumerate(unpack(blob.read()))
+    return Layer(*(_in_use.setdefault((blob.digest, field), array) for field, array in fields))
+
+
+class ServedBoost(Booster):
+    """A checked `boost`, which can also pack its bonuses. Prompts with the same boost share one."""
 
     def __init__(self, given: Any) -> None:
+        if isinstance(given, Mapping) and len(given) > MAX_BOOSTS:
+            raise InputError(f"boost has {len(given):,} ids, and the limit is {MAX_BOOSTS:,}")
         super().__init__(given)
-        # By the id of a layer that the booster holds.
-        self._packed: dict[int, tuple[PackedLayer, SharedFile | None]] = {}
+        # The last few layers that were packed, by their id. Each entry holds its layer, so that
+        # no other layer can take that id.
+        self._packed = LRUCache[int, tuple[Layer, Blob, SharedFile | None]](4)
 
     def packed(
         self, bonuses: Bonuses, constraint: Constraint, *, one_machine: bool
-    ) -> Packed | None:
-        """None if they are too large to send. With `one_machine`, workers can read our files."""
-        is_known = view_of(constraint.trie).wide is view_of(constraint.matching or constraint.trie)
-        attribute = (self.attribute or "") if is_known else ""
+    ) -> tuple[SentBonuses | None, list[SharedFile | None]]:
+        """The bonuses to send, or None if they are too large, and the files to hold meanwhile.
+
+        Args:
+            one_machine: Whether the workers can read this process's temporary files.
+        """
+        # The worker has the attributes of the items that `where` keeps. `include` or a long
+        # `exclude` makes a trie with other arrays, for which the shared layer must be sent.
+        after_where = view_of(constraint.matching or constraint.trie)
+        attribute = (view_of(constraint.trie).wide is after_where and self.attribute) or ""
         layers = Bonuses(bonuses.top) if attribute else bonuses
         if sum(array.nbytes for layer in layers for array in layer) > MOST_SENT_BYTES:
-            return None
+            return None, []
+        blobs, files = [], []
         for layer in layers:
             if id(layer) not in self._packed:
-                self._packed[id(layer)] = _pack(layer, one_machine)
-        return Packed(
-            self._packed[id(layers.top)][0], self._packed[id(layers.shared)][0], attribute
-        )
-
-
-def _pack(layer: Layer, one_machine: bool) -> tuple[PackedLayer, SharedFile | None]:
-    arrays = [np.ascontiguousarray(getattr(layer, field), kind) for field, kind in _TYPES.items()]
-    data, file, lengths = b"".join(array.data for array in arrays), None, tuple(map(len, arrays))
-    name = f"{hashlib.sha256(data).hexdigest()[:32]}-{len(layer.nodes)}-{len(layer.own)}.bonuses"
-    if one_machine and len(data) > MAX_INLINE_BYTES:
-        with suppress(OSError):  # With no room for a file, each request carries it.
-            file = SharedFile.keep(name, lambda draft: draft.write_bytes(data))
-    return PackedLayer(name, lengths, None if file else data), file
-
-
-def checked_boosts(boost: Any, constraints: Sequence[Constraint], *, strict: bool) -> list[Boost]:
-    """One for each prompt's constraint. With `strict`, their ids must be in the served trie."""
-    each = one_for_each("boosts", boost, len(constraints))
-
-    def checked(name: str, own: Any) -> Boost:
-        if isinstance(own, Mapping) and len(own) > MAX_BOOSTS:
-            raise InputError(f"{name} has {len(own):,} ids, and the limit is {MAX_BOOSTS:,}")
-        made = Boost(own)
-        if strict and (snapshot := constraints[0].snapshot) is not None:
-            view_of(snapshot.trie).check_known(made.ids, name)
-        return made
-
-    return each_once(checked, [("boost", own) for own in each])
+                self._packed[id(layer)] = layer, *Blob.of(pack(layer), one_machine=one_machine)
+            _, blob, file = self._packed[id(layer)]
+            blobs.append(blob)
+            files.append(file)
+        return SentBonuses(blobs[0], blobs[1], attribute), files

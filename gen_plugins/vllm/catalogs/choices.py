@@ -14,6 +14,7 @@ from gen_plugins.rows.arrays import Ragged, pieces
 from gen_plugins.rows.encoder import Encoder
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.fit import check_model
+from gen_plugins.trie.nodes import End
 from gen_plugins.trie.trie import Trie, assemble
 
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 500_000, 32_000_000
@@ -46,7 +47,9 @@ class ChoiceBuilder:
     def _built(self, choices: list[str]) -> Trie | None:
         try:
             rows = self._encoder.encode(choices)
-            trie = assemble(rows, None, None)
+            trie = assemble(
+                rows, None, None, text_end=End.of_text(self._encoder.marks, has_suffix=False)
+            )
             check_model(trie, *self._model)
         except GenPluginsError:
             return None

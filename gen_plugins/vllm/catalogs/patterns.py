@@ -8,7 +8,8 @@ from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.plan import Plan
-from gen_plugins.patterns.schemas import KEYWORD, Marked
+from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS
+from gen_plugins.patterns.schemas import KEYWORD, Marked, OutOfTime
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm.catalogs.recipes import Constraint
@@ -44,18 +45,28 @@ class Patterns:
         slot = replace(plan.slots[0], opens_text=whole.snapshot is not None)
         return self._constraint(replace(plan, slots=(slot,)), [whole])
 
-    def of_schema(self, schema: Schema, request: TrieRequest) -> Constraint | None:
-        """A schema's constraint, or None if the engine serves it. An enum never makes this fail."""
+    def of_schema(self, schema: Schema, request: TrieRequest, seconds: float) -> Constraint | None:
+        """A schema's constraint, or None if the engine serves it. An enum never makes this fail.
+
+        Raises:
+            OutOfTime: If it takes over `seconds` of CPU time, and either names a trie or has not
+                had all the time that a schema may take.
+        """
         named: dict[str, Constraint | None] = {}
         try:
-            return self._of_schema(schema, request, named)
-        except GenPluginsError:
-            if named or schema.names_a_trie:
+            return self._of_schema(schema, request, named, seconds)
+        except GenPluginsError as error:
+            is_cut_short = isinstance(error, OutOfTime) and seconds < MAX_REWRITE_SECONDS
+            if named or schema.names_a_trie or is_cut_short:
                 raise
             return None
 
     def _of_schema(
-        self, schema: Schema, request: TrieRequest, named: dict[str, Constraint | None]
+        self,
+        schema: Schema,
+        request: TrieRequest,
+        named: dict[str, Constraint | None],
+        seconds: float,
     ) -> Constraint | None:
         parts: dict[int, Constraint] = {}
 
@@ -75,7 +86,9 @@ class Patterns:
             constraint = self._listed(strings) if self._grammars.takes_enums else None
             return None if constraint is None else kept(constraint)
 
-        marked = Marked(schema.text, self._lexicon, served, listed, is_tag=schema.is_tag)
+        marked = Marked(
+            schema.text, self._lexicon, served, listed, is_tag=schema.is_tag, seconds=seconds
+        )
         is_plain = request.name in (None, NONE) and not (request.is_filtered or request.stops)
         if not named and not (marked.has_items and is_plain and not request.is_contradicted):
             return None

@@ -1,8 +1,8 @@
-"""How a request's trie reaches the processes that run the model."""
+"""The trie that one request is held to, and how it reaches the processes that run the model."""
 
 import hashlib
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,9 @@ from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.trie.outline import from_outline
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.where import from_json
-from gen_plugins.vllm.catalogs import shared_files
-from gen_plugins.vllm.catalogs.shared_files import SharedFile
+from gen_plugins.vllm.catalogs.shared_files import Blob, SharedFile
 from gen_plugins.vllm.catalogs.snapshots import Snapshot, version_of
 
-# An engine copies a request for each sample and prompt. So a larger outline goes in a file.
-MAX_INLINE_BYTES = 8 << 10
 _IDLE_SECONDS = 5
 
 
@@ -32,25 +29,14 @@ class Recipe:
     path: str = ""
     served_since: int = 0  # In nanoseconds. Versions are checksums, so only this orders them.
     where: str = ""  # As JSON. Each process works it out for itself, once.
-    # What lists or a choice have made. With a digest alone, the outline is in a shared file.
-    digest: str = ""
-    outline: bytes = b""
-
-    def with_outline(
-        self, outline: bytes, *, one_machine: bool
-    ) -> tuple["Recipe", SharedFile | None]:
-        """Also returns the outline's file, if it has one, which the caller must hold."""
-        if not outline:
-            return self, None
-        recipe = replace(self, digest=hashlib.sha256(outline).hexdigest()[:32])
-        if len(outline) <= MAX_INLINE_BYTES or not one_machine:
-            return replace(recipe, outline=outline), None
-        return recipe, SharedFile.keep(recipe.file_name, lambda draft: draft.write_bytes(outline))
+    outline: Blob = field(
+        default_factory=Blob
+    )  # The arrays that lists of ids or a choice have made.
 
     def served(self) -> "Recipe":
         """The recipe of the served trie alone, without the request's filter."""
         return (
-            replace(self, where="", digest="", outline=b"") if self.digest or self.where else self
+            replace(self, where="", outline=Blob()) if self.outline.digest or self.where else self
         )
 
     def matching(self, served: Trie) -> Trie:
@@ -61,11 +47,7 @@ class Recipe:
     def key(self) -> str:
         """The same for recipes that make the same trie."""
         where = self.where and hashlib.sha256(self.where.encode()).hexdigest()
-        return f"{self.version} {where} {self.digest}"
-
-    @property
-    def file_name(self) -> str:
-        return f"{self.digest}.outline"
+        return f"{self.version} {where} {self.outline.digest}"
 
 
 CHOICE = "(choice)"  # The name of a trie that was made from a request's own strings.
@@ -106,7 +88,8 @@ class RecipeBook:
     def __init__(self) -> None:
         self._made = TTLCache[str, Trie](8192, _IDLE_SECONDS)
         self._versions = TTLCache[str, Snapshot](64, _IDLE_SECONDS)
-        # The newest version of each name, and since when. So a lull costs no new upload.
+        # The newest version of each name, with its `served_since`. It is kept while no request uses
+        # it, so that the next request need not upload it to the device again.
         self._latest: dict[str, tuple[Snapshot, int]] = {}
         self._lock = threading.Lock()
 
@@ -121,7 +104,9 @@ class RecipeBook:
         with self._lock:
             trie = self._made.get(recipe.key)
         if trie is None:
-            trie = from_outline(_outline(recipe), self.matching(recipe) if recipe.version else None)
+            trie = from_outline(
+                recipe.outline.read(), self.matching(recipe) if recipe.version else None
+            )
         with self._lock:
             self._made[recipe.key] = trie
         return trie
@@ -141,12 +126,6 @@ class RecipeBook:
             if recipe.served_since >= self._latest.get(recipe.name, (None, 0))[1]:
                 self._latest[recipe.name] = snapshot, recipe.served_since
         return recipe.matching(snapshot.trie)
-
-
-def _outline(recipe: Recipe) -> Any:
-    if recipe.outline or not recipe.digest:
-        return recipe.outline
-    return shared_files.mapped(recipe.file_name)
 
 
 def _find(recipe: Recipe) -> Snapshot:

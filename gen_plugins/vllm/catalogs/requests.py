@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gen_plugins.beam.per_prompt import each_once, named_lists, one_for_each
+from gen_plugins.beam.request import Request
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
-from gen_plugins.patterns.schemas import KEYWORD, LARGE_ENUM, as_text
+from gen_plugins.patterns.schemas import as_text, names_a_trie, needs_rewrite
 from gen_plugins.rows.ids import Ids
 from gen_plugins.trie.where import from_json
 
@@ -55,17 +56,15 @@ class Schema:
         tag = getattr(structured, "structural_tag", None)
         if not isinstance(given := tag or getattr(structured, "json", None), str | Mapping):
             return None
-        text = as_text(given)
-        may_list = '"enum"' in text and text.count(",") >= LARGE_ENUM - 1
-        may_name = KEYWORD in text or "\\u00" in text  # An escape could hide the keyword.
-        return Schema(text, tag is not None) if may_list or may_name else None
+        return Schema(text, tag is not None) if needs_rewrite(text := as_text(given)) else None
 
     @property
     def names_a_trie(self) -> bool:
-        return f'"{KEYWORD}"' in self.text
+        """Whether it has `x-trie`, or a misspelling of that, which will be refused."""
+        return names_a_trie(self.text) > 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TrieRequest:
     """The parts of a request that decide its constraint."""
 
@@ -86,9 +85,13 @@ class TrieRequest:
     def is_filtered(self) -> bool:
         return self.include is not None or self.exclude is not None or bool(self.where)
 
+    @property
+    def listed_ids(self) -> int:
+        return sum(len(ids) for ids in (self.include, self.exclude) if ids is not None)
+
     @staticmethod
     def of(arguments: Mapping[str, Any], **rest: Any) -> "TrieRequest":
-        """`arguments` are the request's extra ones, of which some may be others'."""
+        """Read a request's extra arguments, among which may be those of other plugins."""
         for key in arguments:
             if key not in ARGUMENTS and (meant := meant_argument(key)):
                 raise InputError(
@@ -107,28 +110,23 @@ class TrieRequest:
         )
 
 
-def requests_of_each(name: Any, rules: Mapping[str, Any], prompts: int) -> list[TrieRequest]:
-    """What each prompt of a batch asks of a served trie. Prompts with the same rules share one.
-
-    Args:
-        rules: It has `strict`, and `include`, `exclude` and `where`, each of which is one for all
-            prompts or a list with one for each.
-    """
-    name, where = checked_name(name), rules["where"]
+def requests_of_each(request: Request, prompts: int) -> list[TrieRequest]:
+    """The filter of each prompt of a batch. Prompts with the same rules share one."""
+    where = request.where
     filters = [
         (f"where[{number}]" if own is not where else "where", own)
         for number, own in enumerate(one_for_each("filters in where", where, prompts))
     ]
     columns = [
-        each_once(id_list, named_lists("include", rules["include"], prompts)),
-        each_once(id_list, named_lists("exclude", rules["exclude"], prompts)),
+        each_once(id_list, named_lists("include", request.include, prompts)),
+        each_once(id_list, named_lists("exclude", request.exclude, prompts)),
         each_once(where_text, filters),
     ]
     made: dict[tuple[int, int, str], TrieRequest] = {}
     return [
         made.setdefault(
             (id(include), id(exclude), text),
-            TrieRequest(name, include, exclude, text, rules["strict"]),
+            TrieRequest(None, include, exclude, text, request.strict),
         )
         for include, exclude, text in zip(*columns, strict=True)
     ]
@@ -187,7 +185,9 @@ def where_text(key: str, where: Any) -> str:
         raise InputError(
             f"{key} has {len(text):,} characters, and the limit is {MAX_WHERE_CHARS:,}"
         )
-    return text if text.isascii() else json.dumps(from_json(text))  # It may hold half a pair.
+    return (
+        text if text.isascii() else json.dumps(from_json(text))
+    )  # UTF-8 could not hold a lone surrogate.
 
 
 def _as_json(value: Any) -> Any:

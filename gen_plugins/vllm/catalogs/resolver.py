@@ -3,16 +3,18 @@
 import asyncio
 import hashlib
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
-from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.errors import InputError
+from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS
+from gen_plugins.patterns.schemas import OutOfTime
 from gen_plugins.rows.ids import Ids, as_ids
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.fit import check_model, check_tokenizer
@@ -21,7 +23,8 @@ from gen_plugins.trie.trie import Trie, view_of
 from gen_plugins.vllm.catalogs import choices
 from gen_plugins.vllm.catalogs.patterns import Grammars, Patterns
 from gen_plugins.vllm.catalogs.recipes import Constraint, Recipe
-from gen_plugins.vllm.catalogs.requests import TrieRequest
+from gen_plugins.vllm.catalogs.requests import TrieRequest, checked_name
+from gen_plugins.vllm.catalogs.shared_files import Blob
 from gen_plugins.vllm.catalogs.snapshots import Snapshot
 from gen_plugins.vllm.catalogs.stops import StopCheck
 from gen_plugins.vllm.catalogs.store import TrieStore
@@ -29,7 +32,9 @@ from gen_plugins.vllm.settings import DEFAULT, NONE
 
 CHOICE_CACHE_BYTES = 256 << 20
 # Up to here, work takes about a millisecond, and is done on the event loop.
-_FEW_IDS, _FEW_CHARACTERS = 1000, 2000
+FEW_IDS, _FEW_CHARACTERS = 1000, 2000
+
+_BRIEF_SECONDS = 0.05  # Of CPU time, for the first try at a schema.
 
 _PLAIN_GRAMMARS = Grammars({}, lambda _: False, takes_enums=True)
 
@@ -75,21 +80,27 @@ class Resolver:
     ) -> None:
         self._store, self._one_machine = store, one_machine
         self._choices = choices.ChoiceBuilder(*model)
-        self._stops, self._lock = StopCheck(model.spell), threading.Lock()
+        self._stops = StopCheck(model.spell)
         self._built = LRUCache[bytes, Constraint | None](CHOICE_CACHE_BYTES, _size)
-        self._building: dict[bytes, Future[Constraint | None]] = {}
+        # Of the threads that ask for one list at the same time, one builds it and the rest wait.
+        once = cached(self._built, key=lambda key, _: key, condition=threading.Condition())
+        self._choice = once(self._build)
         self._filtered = WeakValueDictionary[tuple[str, str, str, bytes], Constraint]()
         # Long work has threads of its own, so that nothing short ever waits for a thread.
         self._slow = ThreadPoolExecutor(2, "trie-build")
         self._detokenizer, self._grammars = model.detokenizer, grammars
         self._pattern_threads = ThreadPoolExecutor(16, "trie-pattern")  # Most wait for a build.
+        # Rewriting a schema holds the GIL, so those that take long get one thread between them.
+        self._intricate = ThreadPoolExecutor(1, "trie-schema")
 
-    def resolve(self, request: TrieRequest) -> Constraint | None:
-        """The request's constraint, or None if it has none that we enforce."""
+    def resolve(
+        self, request: TrieRequest, seconds: float = MAX_REWRITE_SECONDS
+    ) -> Constraint | None:
+        """The request's constraint, or None if it has none of ours. A schema may take `seconds`."""
         constraint = None
         patterns = Patterns(self._detokenizer, self._grammars, self._served, self._listed)
         if request.schema is not None and request.marks is None:
-            constraint = patterns.of_schema(request.schema, request)
+            constraint = patterns.of_schema(request.schema, request, seconds)
         if constraint is None and (name := self._name(request)) is not None:
             constraint = self._served(name, request)
         elif request.choice is not None:
@@ -100,60 +111,55 @@ class Resolver:
             self._ready(part, request)
         return constraint
 
-    def resolve_each(self, requests: Sequence[TrieRequest]) -> list[Constraint]:
-        """The constraint of each prompt of a batch, all on one version of the trie they name."""
-        if not requests:
-            return []
-        if (name := self._name(requests[0])) is None:
-            raise InputError(f"trie must be the name of a trie, not {requests[0].name!r}")
-        snapshot, made = self._store.get(name), {}
-        for number, request in enumerate(requests):
-            if id(request) in made:
-                continue
-            try:
-                made[id(request)] = self._served(name, request, snapshot)
-            except (InputError, InputTypeError) as error:
-                if all(each is request for each in requests):
-                    raise
-                raise type(error)(f"prompt {number}: {error}") from None
-            self._ready(made[id(request)], request)
-        return [made[id(request)] for request in requests]
+    def named(self, name: Any) -> Constraint:
+        """A served trie, whole, in its current version."""
+        if checked_name(name) is None:
+            raise InputError("trie must be the name of a trie, not None")
+        return self._served(name, TrieRequest())
 
-    def narrowed(self, served: Constraint, ids: Ids) -> Constraint:
-        """A served trie with these items alone, on the same version."""
-        return self._served(served.name, TrieRequest(include=ids), served.snapshot)
+    def filtered(self, served: Constraint, request: TrieRequest) -> Constraint:
+        """A served trie under a request's filter, on the version that `served` holds."""
+        constraint = self._served(served.name, request, served.snapshot)
+        self._ready(constraint, request)
+        return constraint
 
     def _listed(self, strings: list[str]) -> Constraint | None:
-        return self._choice(choices.digest(strings), strings).result()
+        return self._choice(choices.digest(strings), strings)
 
     async def resolve_async(self, request: TrieRequest) -> Constraint | None:
         """`resolve`, with any long work in a thread, so that other requests go on."""
         if request.schema is not None or request.marks is not None:
-            made = await asyncio.wrap_future(self._pattern_threads.submit(self.resolve, request))
+            try:
+                made = await run_aside(
+                    self.resolve, request, _BRIEF_SECONDS, threads=self._pattern_threads
+                )
+            except OutOfTime:
+                made = await run_aside(self.resolve, request, threads=self._intricate)
             if made is not None and made.matcher is not None:
                 # The answer will be checked here. Its grammar is compiled while the engine works.
                 self._pattern_threads.submit(made.matcher.start)
             return made
         constraint: Constraint | None = None
         if (name := self._name(request)) is not None:
-            ids = sum(len(each) for each in (request.include, request.exclude) if each is not None)
-            constraint = await run_aside(
-                self._served, name, request, inline=ids <= _FEW_IDS and not request.where
-            )
+            is_quick = request.listed_ids <= FEW_IDS and not request.where
+            constraint = await run_aside(self._served, name, request, inline=is_quick)
         elif request.choice is not None:
             is_small = choices.has_at_most(request.choice, _FEW_CHARACTERS)
             key = await run_aside(choices.digest, request.choice, inline=is_small)
-            building = self._choice(key, request.choice, inline=is_small)
-            # Shielded: one client that goes away must not cancel a build that others wait for.
-            constraint = await asyncio.shield(asyncio.wrap_future(building))
+            is_slow = not is_small and key not in self._built
+            constraint = await run_aside(
+                self._choice,
+                key,
+                request.choice,
+                inline=is_small,
+                threads=self._slow if is_slow else None,
+            )
         if constraint is None:
             return None
         if constraint.lost_files or not self._stops.is_known(constraint, request.stops):
-            is_quick = not constraint.lost_files and len(constraint.trie) <= 100 * _FEW_IDS
+            is_quick = not constraint.lost_files and len(constraint.trie) <= 100 * FEW_IDS
             threads = None if is_quick else self._slow
-            await asyncio.get_running_loop().run_in_executor(
-                threads, self._ready, constraint, request
-            )
+            await run_aside(self._ready, constraint, request, threads=threads)
         self._stops.check(constraint, request.stops)
         return constraint
 
@@ -210,54 +216,30 @@ class Resolver:
         snapshot: Snapshot | None = None,
         matching: Trie | None = None,
     ) -> Constraint:
-        outline = outline_of(trie, matching)
-        try:
-            recipe, file = recipe.with_outline(outline, one_machine=self._one_machine)
-        except OSError:  # With no room for a file, the request carries it.
-            recipe, file = recipe.with_outline(outline, one_machine=False)
-        return Constraint(trie, recipe, snapshot, file, matching)
+        outline, file = Blob.of(outline_of(trie, matching), one_machine=self._one_machine)
+        return Constraint(trie, replace(recipe, outline=outline), snapshot, file, matching)
 
-    def _choice(
-        self, key: bytes, strings: list[str], *, inline: bool = True
-    ) -> Future[Constraint | None]:
-        """A list is built once, however many ask for it at the same time."""
-        with self._lock:
-            if key in self._building:
-                return self._building[key]
-            future = Future[Constraint | None]()
-            if key in self._built:
-                future.set_result(self._built[key])
-                return future
-            self._building[key] = future
-        if inline:
-            self._build(key, strings, future)
-        else:
-            self._slow.submit(self._build, key, strings, future)
-        return future
-
-    def _build(self, key: bytes, strings: list[str], future: Future[Constraint | None]) -> None:
-        try:
-            trie = self._choices.build(strings)
-            made = None if trie is None else self._constraint(trie, Recipe())
-            if _size(made) <= CHOICE_CACHE_BYTES:
-                with self._lock:
-                    self._built[key] = made
-            future.set_result(made)
-        except BaseException as error:
-            future.set_exception(error)
-        finally:
-            with self._lock:
-                del self._building[key]
+    def _build(self, _key: bytes, strings: list[str]) -> Constraint | None:
+        trie = self._choices.build(strings)
+        return None if trie is None else self._constraint(trie, Recipe())
 
 
-async def run_aside(function: Callable[..., Result], *args: Any, inline: bool) -> Result:
-    return function(*args) if inline else await asyncio.to_thread(function, *args)
+async def run_aside(
+    function: Callable[..., Result],
+    *args: Any,
+    inline: bool = False,
+    threads: Executor | None = None,
+) -> Result:
+    """Call it in a thread, unless it is so quick that it may run `inline`, on the event loop."""
+    if inline:
+        return function(*args)
+    return await asyncio.get_running_loop().run_in_executor(threads, function, *args)
 
 
 def _size(constraint: Constraint | None) -> int:
     """The trie is as large as its outline. A file counts for more, as it takes a descriptor."""
     if constraint is None or constraint.outline is None:
-        return 8192 + (0 if constraint is None else 3 * len(constraint.recipe.outline))
+        return 8192 + (0 if constraint is None else 3 * len(constraint.recipe.outline.data))
     return (1 << 20) + 2 * constraint.outline.size
 
 

@@ -5,6 +5,7 @@ crash. A file is named for its contents, and never changes.
 """
 
 import fcntl
+import hashlib
 import mmap
 import os
 import shutil
@@ -14,8 +15,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gen_plugins.errors import FileError, MissingFileError, file_errors
+
+# An engine copies a request for each sample and prompt, so more than this goes in a file.
+MAX_INLINE_BYTES = 8 << 10
 
 
 class SharedFile:
@@ -66,6 +71,33 @@ class SharedFile:
         self._restored = SharedFile.keep(self.path.name, write)
 
 
+class Blob(NamedTuple):
+    """Bytes that travel with a request: inside it if they are few, and else in a shared file."""
+
+    digest: str = ""
+    data: bytes = b""  # Empty if they are in a file.
+
+    @staticmethod
+    def of(data: bytes, *, one_machine: bool) -> tuple["Blob", SharedFile | None]:
+        """Also returns any file, which the caller must hold until its requests have ended."""
+        digest = hashlib.sha256(data).hexdigest()[:32] if data else ""
+        if one_machine and len(data) > MAX_INLINE_BYTES:
+            with suppress(OSError):  # With no room for a file, the request carries them.
+                file = SharedFile.keep(f"{digest}.blob", lambda draft: draft.write_bytes(data))
+                return Blob(digest), file
+        return Blob(digest, data), None
+
+    def read(self) -> bytes | mmap.mmap:
+        """The bytes. A mapped file stays readable after it is removed."""
+        if self.data or not self.digest:
+            return self.data
+        with (
+            file_errors("read", path := folder() / f"{self.digest}.blob"),
+            open(path, "rb") as file,
+        ):
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 def folder() -> Path:
     place = Path(tempfile.gettempdir(), f"gen-plugins-{os.getuid()}")
     with file_errors("make", place):
@@ -74,12 +106,6 @@ def folder() -> Path:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise FileError(f"{place} is not private to this user. Remove it, or set TMPDIR")
     return place
-
-
-def mapped(name: str) -> mmap.mmap:
-    """The contents of a file that some process holds. They stay readable after it is removed."""
-    with file_errors("read", path := folder() / name), open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def sweep() -> None:

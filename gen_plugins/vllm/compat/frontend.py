@@ -8,6 +8,7 @@ _CHAT = "vllm.entrypoints.openai.chat_completion"
 _COMPLETION = "vllm.entrypoints.openai.completion"
 _RESPONSES = "vllm.entrypoints.openai.responses"
 _BEAMS = "vllm.entrypoints.generate.beam_search"
+_SCALE_OUT = "vllm.entrypoints.scale_out"
 _INPUTS = "vllm.v1.engine.input_processor"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _LOGPROBS = "vllm.v1.engine.logprobs"
@@ -23,6 +24,13 @@ AT_LOAD = (
     ),
     Wraps(_ARGS, "EngineArgs.create_engine_config", by="frontend.startup:make_config"),
     Wraps(_INPUTS, "InputProcessor.__init__", by="frontend.startup:start_input_processor"),
+    Wraps(
+        _INPUTS,
+        "InputProcessor.process_inputs",
+        "request_id prompt params",
+        by="frontend.startup:refuse_without_tries",
+    ),
+    Reads(_INPUTS, "InputProcessor", "vllm_config"),
 )
 
 _HANDLERS = (
@@ -40,7 +48,7 @@ _REQUESTS = (
 WITH_TRIES = (
     *imports("vllm", "CompletionOutput LLM RequestOutput SamplingParams __version__"),
     *imports(f"{_BEAMS}.utils", "BeamSearchOutput BeamSearchSequence"),
-    *imports("vllm.exceptions", "VLLMValidationError"),
+    *imports("vllm.exceptions", "QueueOverflowError VLLMValidationError"),
     *imports("vllm.logprobs", "Logprob"),
     *imports("vllm.platforms", "current_platform"),
     *imports("vllm.reasoning", "ReasoningParserManager"),
@@ -57,6 +65,27 @@ WITH_TRIES = (
     *(
         Wraps(module, f"{name}.to_sampling_params", by="frontend.handlers:make_params")
         for module, name in _REQUESTS
+    ),
+    Wraps(
+        f"{_SCALE_OUT}.token_in_token_out.serving",
+        "ServingTokens.serve_tokens",
+        "request raw_request",
+        by="frontend.handlers:handle_tokens",
+    ),
+    *(
+        Wraps(
+            f"{_SCALE_OUT}.render.serving",
+            f"ServingRender.render_{kind}_request",
+            "request",
+            by="frontend.handlers:handle_rendering",
+        )
+        for kind in ("chat", "completion", "responses")
+    ),
+    Wraps(
+        "vllm.entrypoints.speech_to_text.base.serving",
+        "SpeechToTextBaseServing._create_speech_to_text",
+        "audio_data request",
+        by="frontend.handlers:handle_speech",
     ),
     Wraps(
         f"{_BEAMS}.online",
@@ -90,6 +119,36 @@ WITH_TRIES = (
     Calls("vllm.renderers", "BaseRenderer.render_chat_async", "conversations"),
     Calls("vllm.v1.engine.async_llm", "AsyncLLM.check_admission", "n"),
     Reads("vllm.v1.engine.async_llm", "AsyncLLM", "input_processor model_config renderer"),
+    # The config, beyond what `config.py` reads
+    Reads("vllm.config", "VllmConfig", "additional_config instance_id num_speculative_tokens"),
+    Reads(
+        "vllm.config",
+        "ModelConfig",
+        "get_vocab_size logits_processors max_model_len try_get_generation_config",
+    ),
+    Reads("vllm.config", "SchedulerConfig", "max_num_queued_reqs max_num_seqs"),
+    Reads(
+        "vllm.config",
+        "ParallelConfig",
+        "data_parallel_backend data_parallel_size_local distributed_executor_backend "
+        "local_engines_only nnodes",
+    ),
+    Reads(
+        "vllm.config",
+        "StructuredOutputsConfig",
+        "backend disable_any_whitespace enable_in_reasoning reasoning_parser",
+    ),
+    Reads(
+        "vllm.reasoning",
+        "ReasoningParser",
+        "is_reasoning_end reasoning_end_str reasoning_start_str",
+    ),
+    Reads(
+        "vllm.sampling_params",
+        "SamplingParams",
+        "allowed_token_ids bad_words extra_args ignore_eos min_tokens num_logprobs "
+        "repetition_detection thinking_token_budget",
+    ),
     # Schemas
     Calls(
         "vllm.v1.structured_output.backend_xgrammar",
@@ -127,8 +186,14 @@ WITH_TRIES = (
         by="frontend.answers:make_output",
     ),
     Reads(_OUTPUTS, "OutputProcessor", "request_states"),
-    Reads(_OUTPUTS, "RequestState", "detokenizer request_id"),
+    Reads(_OUTPUTS, "RequestState", "detokenizer request_id request_index"),
     # Beams
+    Reads(
+        "vllm.sampling_params",
+        "BeamSearchParams",
+        "beam_width include_stop_str_in_output length_penalty max_tokens skip_special_tokens "
+        "structured_outputs temperature",
+    ),
     Calls(f"{_BEAMS}.utils", "BeamSearchSequence.get_prompt"),
     Calls(_LOGPROBS, "convert_ids_list_to_tokens", "tokenizer token_ids"),
     Calls(

@@ -1,6 +1,6 @@
 """What a worker relies on in vLLM."""
 
-from gen_plugins.internals import Calls, Reads, imports
+from gen_plugins.internals import Calls, Reads, Registers, imports
 from gen_plugins.vllm.compat.hooks import Wraps
 
 _BASE = "vllm.v1.worker.worker_base"
@@ -9,6 +9,7 @@ _RUNNER = f"{_GPU}.model_runner"
 _PROCESSORS = f"{_GPU}.sample.logits_processor"
 _DRAFTS = f"{_GPU}.spec_decode.rejection_sampler"
 _LAYERS = "vllm.model_executor.layers.attention"
+_EMBEDDING = "vllm.model_executor.layers.vocab_parallel_embedding"
 _OUTPUT = "vllm.v1.core.sched.output"
 _MAMBA = "vllm.model_executor.layers.mamba"
 _DELTA = f"{_MAMBA}.gdn.qwen_gdn_linear_attn"
@@ -126,6 +127,16 @@ SEARCH = (
         "attn_backend head_size head_size_v impl kv_cache kv_cache_dtype "
         "kv_sharing_target_layer_name num_heads num_kv_heads sliding_window",
     ),
+    Registers(f"{_LAYERS}.attention", "Attention", "_k_scale _q_scale _v_scale"),
+    Registers(f"{_LAYERS}.mla_attention", "MLAAttention", "W_UK_T W_UV"),
+    Reads(
+        "vllm.v1.attention.backend", "AttentionBackend", "forward_includes_kv_cache_update get_name"
+    ),
+    Reads(
+        "vllm.v1.attention.backends.triton_attn",
+        "TritonAttentionImpl",
+        "logits_soft_cap scale sinks",
+    ),
     Reads(f"{_LAYERS}.chunked_local_attention", "ChunkedLocalAttention", "attention_chunk_size"),
     Calls(_LAYERS, "MLAAttention.forward_impl", "q k_c_normed k_pe kv_cache attn_metadata output"),
     Reads(_LAYERS, "MLAAttention", "attn_backend head_size kv_cache kv_cache_dtype scale"),
@@ -153,6 +164,18 @@ SEARCH = (
     Reads(f"{_MAMBA}.short_conv", "ShortConv", "conv in_proj out_proj prefix", True),
     Reads("vllm.lora.worker_manager", "WorkerLoRAManager", "_adapter_manager"),
     Reads("vllm.lora.model_manager", "LoRAModelManager", "lora_index_to_id"),
+    Reads("vllm.v1.kv_cache_interface", "KVCacheConfig", "kv_cache_groups num_blocks"),
+    Reads(
+        f"{_GPU}.cudagraph_utils", "BatchExecutionDescriptor", "cg_mode num_active_loras num_tokens"
+    ),
+    # The narrow output layer
+    Reads(_EMBEDDING, "ParallelLMHead", "org_vocab_size shard_indices"),
+    Reads(
+        _EMBEDDING,
+        "VocabParallelEmbeddingShardIndices",
+        "org_vocab_end_index org_vocab_start_index",
+    ),
+    Reads("vllm.model_executor.layers.logits_processor", "LogitsProcessor", "scale soft_cap"),
     # The result
     Reads(f"{_GPU}.async_utils", "AsyncOutput", "prompt_token_id_logprobs_dict"),
     Reads("vllm.outputs", "RequestOutput", "prompt_token_id_logprobs"),

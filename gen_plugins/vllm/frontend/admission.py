@@ -1,7 +1,8 @@
-"""Every request passes the input processor. There ours become what the engine is sent."""
+"""Every request passes vLLM's input processor, where its constraint becomes a `wire` message."""
 
 import copy
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from gen_plugins.errors import InputError
@@ -20,7 +21,7 @@ def constrained_copy(params: Any, constrained: wire.Constrained) -> Any:
     params.extra_args = {k: v for k, v in (params.extra_args or {}).items() if k not in ARGUMENTS}
     wire.attach(params, constrained)
     params.max_tokens = constrained.limit(params.max_tokens)
-    matcher = constrained.constraint.matcher
+    matcher = constrained.constraint.matcher if constrained.constraint else None
     is_ours = matcher is not None and matcher.plan.kind == "grammar"
     if is_ours or getattr(params.structured_outputs, "choice", None) is not None:
         params.structured_outputs = None
@@ -39,20 +40,24 @@ async def add_request(
     """Resolve the constraint of a request from another route, off the event loop."""
     if (front_end := front_end_of(engine)) and isinstance(params, SamplingParams):
         with refusals():
-            if isinstance(wire.attached(params), wire.Deferred | None):
-                params = _with(
-                    params, await front_end.resolver.resolve_async(arguments.of_params(params))
-                )
+            if _is_unsettled(params):
+                asked = arguments.of_params(params)
+                params = _settled(params, await front_end.resolver.resolve_async(asked))
     return await original(engine, request_id, prompt, params, *args, **kwargs)
 
 
-def _with(params: Any, constraint: Constraint | None) -> Any:
-    """Attach a constraint, or the lack of one, to parameters that no handler has settled."""
-    deferred = wire.attached(params)
-    chat = deferred.chat_template_kwargs if isinstance(deferred, wire.Deferred) else None
+def _is_unsettled(params: Any) -> bool:
+    ours = wire.attached(params)
+    return ours is None or (isinstance(ours, wire.Constrained) and ours.constraint is None)
+
+
+def _settled(params: Any, constraint: Constraint | None) -> Any:
+    """Attach a constraint, or the lack of one, and keep whatever a handler has attached."""
+    known = wire.attached(params)
     if constraint is not None:
-        return constrained_copy(params, wire.Constrained(constraint, chat))
-    if deferred is not None:
+        known = known if isinstance(known, wire.Constrained) else wire.Constrained(None)
+        return constrained_copy(params, replace(known, constraint=constraint))
+    if known is not None:
         wire.send(params := copy.copy(params), None)
     return params
 
@@ -83,9 +88,9 @@ def process_inputs(
 
 
 def _checked(front_end: FrontEnd, params: Any) -> Any:
-    # The default trie is only for completions and chat, whose handlers have attached it.
-    if isinstance(wire.attached(params), wire.Deferred | None):
-        params = _with(params, front_end.resolver.resolve(arguments.of_params(params)))
+    # No default applies here, so vLLM's own scoring and beam steps never get it.
+    if _is_unsettled(params):
+        params = _settled(params, front_end.resolver.resolve(arguments.of_params(params)))
     if isinstance(wire.attached(params), wire.Constrained):
         check_options(params)
         arguments.refuse_search_options(front_end, params.extra_args)
@@ -98,11 +103,17 @@ def _checked(front_end: FrontEnd, params: Any) -> Any:
 
 def _constrain(front_end: FrontEnd, request: Any, constrained: wire.Constrained) -> None:
     params, constraint = request.sampling_params, constrained.constraint
+    assert constraint is not None
     prompt_ids = request.prompt_token_ids or []
+    if constrained.max_tokens:  # It has raised the limit, perhaps past the end of the context.
+        room = front_end.config.model_config.max_model_len - len(prompt_ids)
+        params.max_tokens = min(params.max_tokens, room)
     is_closed = front_end.reasoning.open_block(prompt_ids, constrained.chat_template_kwargs)
     request.reasoning_ended = is_closed is None
     if is_closed and params.stop:
         raise InputError("stop could end the reasoning block before the trie's answer begins")
+    if constraint.matcher and not is_closed:  # The prompt may end in the mark that opens a span.
+        constraint = replace(constraint, matcher=constraint.matcher.after(prompt_ids))
     on_device = mask_route.is_on_device(
         front_end.settings, front_end.config, params, constraint, reasons=is_closed is not None
     )
@@ -112,5 +123,7 @@ def _constrain(front_end: FrontEnd, request: Any, constrained: wire.Constrained)
     if not on_device:
         params.structured_outputs = StructuredOutputsParams(grammar=wire.GRAMMAR)
         params.structured_outputs._backend = wire.GRAMMAR
-    answers.EXPECTED.set(params, answers.Expected(constraint, is_closed, front_end.eos_token_ids))
+    answers.EXPECTED.set(
+        params, answers.Expected(constraint, is_closed, front_end.eos_token_ids, constrained.report)
+    )
     metrics.REQUESTS.labels(constraint.name, "device" if on_device else "host").inc()

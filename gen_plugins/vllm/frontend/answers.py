@@ -1,7 +1,7 @@
-"""The last line of defence: an answer that stops on anything but an item ends with `error`."""
+"""Reads the items of each finished answer. One that is not made of items ends with `error`."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gen_plugins.patterns.matcher import Matcher
@@ -18,33 +18,41 @@ _MOST_DRAFTED = 16  # The step that closes a reasoning block may bring more toke
 class Expected(NamedTuple):
     constraint: Constraint
     is_closed: IsClosed | None  # None unless the answer follows a reasoning block.
-    eos_token_ids: tuple[int, ...] = ()
+    eos_token_ids: tuple[int, ...]
+    report: Callable[[int, wire.Items], None]
 
-    def is_met(self, tokens: list[int], finish_reason: Any) -> bool:
+    def items(self, tokens: list[int], finish_reason: Any) -> wire.Items | None:
+        """The ids of each whole item in a finished answer, or None if it breaks the constraint."""
+        if finish_reason not in (FinishReason.STOP, FinishReason.LENGTH):
+            return []
+        has_stopped, trie = finish_reason == FinishReason.STOP, self.constraint.trie
         if self.constraint.matcher is not None:
-            is_over = finish_reason in (FinishReason.STOP, FinishReason.LENGTH)
-            return not is_over or self._fits(self.constraint.matcher, tokens, finish_reason)
-        trie = self.constraint.trie
-        if finish_reason == FinishReason.STOP:
-            if self.is_closed is None:
-                return tokens[:-1] in trie
-            starts = range(max(len(tokens) - 1 - trie.max_length, 0), len(tokens))
-            return any(tokens[at:-1] in trie for at in starts) and self.is_closed(tokens[:-1])
-        if finish_reason == FinishReason.LENGTH and self.is_closed is None:
-            return tokens in trie or bool(trie.next_tokens(tokens))  # It may be cut, not astray.
-        return True
+            return self._of_pattern(self.constraint.matcher, tokens, has_stopped)
+        answer = tokens[:-1] if has_stopped else tokens
+        starts = range(1)
+        if self.is_closed is not None:  # The item is the longest that the answer ends with.
+            starts = range(max(len(answer) - trie.max_length, 0), len(answer))
+        item = next((answer[at:] for at in starts if answer[at:] in trie), None)
+        if item is not None and (self.is_closed is None or self.is_closed(answer)):
+            return [trie.lookup(item)]
+        # An answer that hit max_tokens may be the start of an item, but must not leave the trie.
+        return [] if not has_stopped and (self.is_closed or trie.next_tokens(tokens)) else None
 
-    def _fits(self, matcher: Matcher, tokens: list[int], finish_reason: Any) -> bool:
+    def _of_pattern(
+        self, matcher: Matcher, tokens: list[int], has_stopped: bool
+    ) -> wire.Items | None:
         """Every token must be allowed. An answer that ends with EOS is then whole."""
-        starts: Iterable[int] = [0]
+        starts = range(1)
         if (is_closed := self.is_closed) is not None:
             first = bisect_left(range(len(tokens) + 1), True, key=lambda n: is_closed(tokens[:n]))
             if first > len(tokens):  # It never answered, which vLLM lets pass for its own schemas.
-                return finish_reason == FinishReason.LENGTH or self.constraint.snapshot is None
+                return None if has_stopped and self.constraint.snapshot is not None else []
             starts = range(first, max(min(first + _MOST_DRAFTED, len(tokens)), first + 1))
-        return any(
-            matcher.read(tokens[at:], self.eos_token_ids)[0] == len(tokens) - at for at in starts
-        )
+        for at in starts:
+            count, items = matcher.read(tokens[at:], self.eos_token_ids)
+            if count == len(tokens) - at:
+                return items
+        return None
 
 
 EXPECTED = wire.AddedAttribute[Expected]("expected")  # On parameters, then on a `RequestState`.
@@ -76,11 +84,14 @@ def make_output(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    expected = None if finish_reason is None else EXPECTED.get(state)
-    if expected and not expected.is_met(list(state.detokenizer.output_token_ids), finish_reason):
-        logger.error("Request %s ends in error: its answer is not an item", state.request_id)
-        metrics.ERRORS.labels("not_an_item").inc()
-        finish_reason, stop_reason = FinishReason.ERROR, None
+    if finish_reason is not None and (expected := EXPECTED.get(state)):
+        if (
+            items := expected.items(list(state.detokenizer.output_token_ids), finish_reason)
+        ) is None:
+            logger.error("Request %s ends in error: its answer is not an item", state.request_id)
+            metrics.ERRORS.labels("not_an_item").inc()
+            finish_reason, stop_reason = FinishReason.ERROR, None
+        expected.report(state.request_index, items or [])
     return original(
         state, new_token_ids, pooling_output, finish_reason, stop_reason, *args, **kwargs
     )

@@ -1,5 +1,6 @@
 """The text of a beam, as the same tokens would read had they been sampled."""
 
+from itertools import chain, repeat
 from typing import Any
 
 from gen_plugins.vllm import compat
@@ -33,6 +34,11 @@ def token_texts(tokenizer: Any, tokens: list[int]) -> list[str]:
 def logprobs_of(
     tokenizer: Any, tokens: list[int], logprobs: list[float]
 ) -> list[dict[int, Logprob]]:
-    """A beam's log-probabilities in vLLM's form. Each position lists the chosen token alone."""
-    positions = zip(tokens, logprobs, token_texts(tokenizer, tokens), strict=True)
+    """A beam's log-probabilities in vLLM's form. Each position lists the chosen token alone.
+
+    The last tokens may have been added without being scored, as EOS is after an ID. They get 0.
+    """
+    positions = zip(
+        tokens, chain(logprobs, repeat(0.0)), token_texts(tokenizer, tokens), strict=False
+    )
     return [{token: Logprob(value, None, text)} for token, value, text in positions]

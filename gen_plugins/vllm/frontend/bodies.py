@@ -1,5 +1,6 @@
 """The bodies of the search and score routes, and how their prompts are rendered."""
 
+import asyncio
 from contextlib import suppress
 from typing import Annotated, Any, Self, TypeVar
 
@@ -9,6 +10,7 @@ from gen_plugins.beam.options import Renormalize, SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.rows.ids import Ids
 from gen_plugins.vllm.compat import ChatCompletionRequest, CompletionRequest
+from gen_plugins.vllm.frontend.front_end import FrontEnd
 from gen_plugins.vllm.frontend.large_json import PIECE_BYTES, parse_object
 from gen_plugins.vllm.frontend.prompts import Rendered
 from gen_plugins.vllm.settings import DEFAULT
@@ -18,7 +20,7 @@ MAX_PROMPTS = 1024
 Item = TypeVar("Item")
 # One error for a list, not one for each of its entries.
 List = Annotated[list[Item], Field(fail_fast=True)]
-Prompt = str | List[Annotated[StrictInt, Field(ge=0)]]
+TextOrIds = str | List[Annotated[StrictInt, Field(ge=0)]]
 _CHAT_FIELDS = {
     "messages",
     "chat_template_kwargs",
@@ -32,11 +34,11 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    prompt: Prompt | None = None
-    prompts: Annotated[List[Prompt], Field(min_length=1, max_length=MAX_PROMPTS)] | None = None
+    prompt: TextOrIds | None = None
+    prompts: Annotated[List[TextOrIds], Field(min_length=1, max_length=MAX_PROMPTS)] | None = None
     messages: List[dict[str, Any]] | None = None
     renormalize: Renormalize = SearchOptions.renormalize
-    score_eos: bool = SearchOptions.score_eos
+    score_eos: bool | None = SearchOptions.score_eos
     model: str | None = None
     priority: int = 0
     cache_salt: str | None = None
@@ -87,47 +89,45 @@ class Declined(Exception):
     """vLLM has answered a prompt with this `ErrorResponse`."""
 
 
-class Prompts:
-    """A body's prompts as vLLM's own requests, so that each is rendered and checked as they are."""
+def count_prompts(body: Body) -> int:
+    if [body.prompt, body.prompts, body.messages].count(None) != 2:
+        raise InputError("give either prompt or messages, or a batch as prompts")
+    for_chats = _CHAT_FIELDS - {"chat_template_kwargs"}
+    if body.messages is None and (
+        given := body.model_dump(include=for_chats, exclude_defaults=True)
+    ):
+        raise InputError(f"{min(given)} is for messages, not for a prompt")
+    return len(body.prompts or [None])
 
-    def __init__(self, body: Body, state: Any) -> None:
-        if [body.prompt, body.prompts, body.messages].count(None) != 2:
-            raise InputError("give either prompt or messages, or a batch as prompts")
-        shared = body.model_dump(include={"model", "priority", "cache_salt"}) | {"max_tokens": 1}
-        self._is_chat = body.messages is not None
-        if self._is_chat:
-            chat = body.model_dump(include=_CHAT_FIELDS, exclude_unset=True)
-            self._serving = state.openai_serving_chat
-            self._requests = [validated(ChatCompletionRequest.model_validate, chat | shared)]
-            return
-        for_chats = _CHAT_FIELDS - {"chat_template_kwargs"}
-        if given := sorted(body.model_dump(include=for_chats, exclude_defaults=True)):
-            raise InputError(f"{given[0]} is for messages, not for a prompt")
-        self._serving = state.openai_serving_completion
-        self._requests = [
-            validated(CompletionRequest.model_validate, shared | {"prompt": prompt})
-            for prompt in ([body.prompt] if body.prompts is None else body.prompts)
-        ]
 
-    def __len__(self) -> int:
-        return len(self._requests)
+async def render(body: Body, state: Any, front_end: FrontEnd) -> list[Rendered]:
+    """Make each prompt one of vLLM's own requests, so that it is rendered and checked as those."""
+    shared = body.model_dump(include={"model", "priority", "cache_salt"}) | {"max_tokens": 1}
+    if body.messages is None:
+        serving, rendered = state.openai_serving_completion, []
+        for prompt in [body.prompt] if body.prompts is None else body.prompts:
+            request = validated(CompletionRequest.model_validate, shared | {"prompt": prompt})
+            (own,) = _accepted(await serving.render_completion_request(request))
+            rendered.append(Rendered(front_end, own))
+            await asyncio.sleep(0)  # Token ids are rendered without any wait.
+    else:
+        serving, chat = (
+            state.openai_serving_chat,
+            body.model_dump(include=_CHAT_FIELDS, exclude_unset=True),
+        )
+        request = validated(ChatCompletionRequest.model_validate, chat | shared)
+        _, (own,) = _accepted(await serving.render_chat_request(request))
+        rendered = [Rendered(front_end, own, serving._effective_chat_template_kwargs(request))]
+    passed_on = {"lora_request": serving._maybe_get_adapters(request), "priority": body.priority}
+    for each in rendered:
+        each.passed_on = passed_on
+    return rendered
 
-    async def render(self, number: int) -> Rendered:
-        serving, request = self._serving, self._requests[number]
-        render = serving.render_chat_request if self._is_chat else serving.render_completion_request
-        if hasattr(rendered := await render(request), "error"):
-            raise Declined(rendered)
-        if self._is_chat:
-            return Rendered(rendered[1][0], serving._effective_chat_template_kwargs(request))
-        return Rendered(rendered[0])
 
-    def passed_on(self) -> dict[str, Any]:
-        """What each of their requests to the engine is given."""
-        first = self._requests[0]
-        return {
-            "lora_request": self._serving._maybe_get_adapters(first),
-            "priority": first.priority,
-        }
+def _accepted(rendered: Any) -> Any:
+    if hasattr(rendered, "error"):
+        raise Declined(rendered)
+    return rendered
 
 
 def validated(validate: Any, given: Any) -> Any:

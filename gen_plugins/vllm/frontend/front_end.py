@@ -5,10 +5,12 @@ from itertools import cycle
 from typing import Any
 
 from gen_plugins.beam.bounds import rounding_of
+from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.trie.fit import as_eos_ids
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.patterns import Grammars
+from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.catalogs.resolver import Model, Resolver
 from gen_plugins.vllm.catalogs.store import TrieStore
 from gen_plugins.vllm.compat import (
@@ -16,10 +18,9 @@ from gen_plugins.vllm.compat import (
     has_xgrammar_unsupported_json_features,
 )
 from gen_plugins.vllm.compat.config import why_no_search, why_not_in_worker
-from gen_plugins.vllm.frontend.line import Line
+from gen_plugins.vllm.frontend.line import FairLine
 from gen_plugins.vllm.frontend.reasoning import Reasoning
-from gen_plugins.vllm.frontend.served_search import Engine
-from gen_plugins.vllm.settings import Settings
+from gen_plugins.vllm.settings import Settings, check_widths
 from gen_plugins.vllm.text.detokenizers import backend_of, detokenizer_for
 
 
@@ -35,18 +36,14 @@ class FrontEnd:
             [token for ids in given if ids not in (None, []) for token in as_eos_ids(ids)]
         )
         self.reasoning = Reasoning(config, tokenizer)
-        model = Model(
-            tokenizer,
-            backend_of(tokenizer),
-            detokenizer_for(tokenizer),
-            self.eos_token_ids,
-            config.model_config.get_vocab_size(),
-        )
+        self.vocab_size = config.model_config.get_vocab_size()
+        self.rounding = rounding_of(config.model_config.dtype)
+        # Whether the workers can read this process's temporary files.
+        self.one_machine = _is_one_machine(config.parallel_config)
+        texts = tokenizer, backend_of(tokenizer), detokenizer_for(tokenizer)
+        model = Model(*texts, self.eos_token_ids, self.vocab_size)
         self.resolver = Resolver(
-            store,
-            model,
-            one_machine=(one_machine := _is_one_machine(config.parallel_config)),
-            grammars=_grammars(config),
+            store, model, one_machine=self.one_machine, grammars=_grammars(config)
         )
         store.start(model.check, settings.reload_interval)
 
@@ -54,26 +51,43 @@ class FrontEnd:
         if reason and settings.beams == "worker":
             raise InputError(f'beams="worker" cannot be combined with {reason}')
         # A worker may still find that it cannot run searches. Each is then sent again, as steps.
-        why_steps = (
-            'beams is "steps"'
-            if settings.beams == "steps"
-            else reason and f"the engine has {reason}"
-        )
-        self.engine = Engine(
-            self.eos_token_ids,
-            model.vocab_size,
-            rounding_of(config.model_config.dtype),
-            why_steps,
-            settings.beams == "worker",
-            settings.search_tokens,
-            config.scheduler_config.max_num_queued_reqs,
-            one_machine,
-        )
-        self.line = Line(settings.search_tokens)
+        self.why_steps = reason and f"the engine has {reason}"
+        if settings.beams == "steps":
+            self.why_steps = 'beams is "steps"'
         parallel = config.parallel_config
         is_local = parallel.local_engines_only
         ranks = parallel.data_parallel_size_local if is_local else parallel.data_parallel_size
         self.ranks: Iterator[int] | None = cycle(range(ranks)) if ranks > 1 else None
+
+        # A request that ends in one step takes one seat, and a thought takes two. So the engine
+        # has at most one full step running and one waiting. Half of its queue stays for others.
+        seats, queue = (
+            2 * ranks * config.scheduler_config.max_num_seqs,
+            config.scheduler_config.max_num_queued_reqs,
+        )
+        self.line = FairLine(max(min(seats, (queue or 2 * seats) // 2), 1), settings.search_tokens)
+
+    def room_for(self, constraint: Constraint) -> int:
+        """What an unset `max_tokens` means: the longest item, or for a pattern the context."""
+        return (
+            self.config.model_config.max_model_len
+            if constraint.matcher
+            else constraint.trie.max_length + 1
+        )
+
+    def check_searchable(self, options: SearchOptions) -> None:
+        check_widths(options)
+        if self.why_no_search:
+            raise InputError(
+                f"beam search cannot be constrained on an engine with {self.why_no_search}"
+            )
+
+    def check_steps(self, what: str, reason: str) -> None:
+        """Raise if nothing may run as steps. `reason` is why the worker cannot run `what`."""
+        if self.settings.beams == "worker":
+            raise InputError(
+                f'this {what} cannot run in the worker, as beams="worker" asks: {reason}'
+            )
 
 
 FRONT_END = wire.AddedAttribute[FrontEnd]("front_end")  # On an `InputProcessor`.

@@ -1,9 +1,18 @@
-"""The server's handlers of completions, chat and responses. Only they apply the default trie."""
+"""Wraps the server's routes that generate. Only these and `LLM`'s methods apply the default trie.
 
-import asyncio
+A completion, a chat or a response passes here twice. `handle` comes first, and finds the request's
+constraint. vLLM then renders the prompts and lets its parsers change the request. For each prompt
+it asks for sampling parameters, to which `make_params` attaches the constraint, or for a beam
+search, which `online_beams.py` takes over. `HANDLED` carries what `handle` found to those two.
+"""
+
 import copy
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 from gen_plugins.beam.options import SearchOptions
@@ -11,115 +20,173 @@ from gen_plugins.errors import InputError
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
 from gen_plugins.patterns.schemas import as_text
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.boosts import ServedBoost
+from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest, check_options
+from gen_plugins.vllm.catalogs.resolver import run_aside
 from gen_plugins.vllm.compat import StructuredOutputsParams
 from gen_plugins.vllm.frontend import arguments, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
-from gen_plugins.vllm.frontend.beams import check_searchable, refuse_other_constraints
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
+from gen_plugins.vllm.frontend.line import Caller
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
-from gen_plugins.vllm.frontend.served_search import boost_among, search_arguments
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ID_LISTS = ("trie_include", "trie_exclude")
 
+Handler = Callable[..., Awaitable[Any]]
+
+
+@dataclass
+class Handled:
+    """What `handle` has found out about one HTTP request."""
+
+    request: Any
+    # None if it has no trie, or if its schema is settled only after vLLM's parsers have run.
+    constraint: Constraint | None = None
+    chat_template_kwargs: dict[str, Any] | None = None  # None unless it is a chat.
+    unset_limit: int | None = None  # What `max_tokens` is raised to, if the request has set none.
+    sent_x_trie: bool = False  # Its own schema names a trie, so the final one must too.
+    # For constrained beams: their options, apart from the limit, their boost, and who they are for.
+    beams: tuple[SearchOptions, ServedBoost, Caller] | None = None
+    items: dict[int, wire.Items] = field(default_factory=dict)  # Of finished choices, by index.
+    _prompts: "count[int]" = field(default_factory=count)
+
+    def for_next_prompt(self) -> wire.Constrained:
+        """vLLM goes through the prompts in order, and numbers their choices in that order."""
+        first = next(self._prompts) * (getattr(self.request, "n", None) or 1)
+
+        def on_answer(index: int, items: wire.Items) -> None:
+            self.items[first + index] = items
+
+        return wire.Constrained(
+            self.constraint, self.chat_template_kwargs, self.unset_limit, on_answer
+        )
+
+
+# It is not kept on the request, since vLLM copies those, and a copy would lose the default trie.
+HANDLED: ContextVar[Handled | None] = ContextVar("handled", default=None)
+
 
 async def handle(
-    original: Callable[..., Awaitable[Any]],
+    original: Handler,
     serving: Any,
     request: Any,
     raw_request: Any = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Resolves the constraint first, so that a bad one gets its 400 before any stream begins."""
-    previous = wire.HANDLED.set(None)
+    """Finds the constraint first, so that a bad one gets its 400 before any stream begins."""
+    previous, handled = HANDLED.set(None), None
     try:
         if front_end := front_end_of(serving.engine_client):
             with refusals():
-                constrained = await _resolve(front_end, serving, request, raw_request)
-            wire.HANDLED.set((constrained, request))
-        return await original(serving, request, raw_request, *args, **kwargs)
+                HANDLED.set(handled := await _resolve(front_end, serving, request, raw_request))
+        response = await original(serving, request, raw_request, *args, **kwargs)
     except Refusal as refusal:
         return serving.create_error_response(str(refusal))
     finally:
-        wire.HANDLED.reset(previous)
+        HANDLED.reset(previous)
+    if handled is None or _is_response(request):
+        return response
+    if isinstance(response, AsyncGenerator):
+        return _stream_with_items(response, handled.items)
+    # A prompt may get fewer beams than `n`, so only the order of the indices holds here.
+    for choice, index in zip(getattr(response, "choices", ()), sorted(handled.items), strict=False):
+        choice.trie_items = handled.items[index]
+    return response
 
 
-async def _resolve(
-    front_end: FrontEnd, serving: Any, request: Any, raw_request: Any
-) -> wire.Constrained | wire.Deferred:
-    arguments.adopt_unknown_fields(request)
-    single, body = arguments.single(request), await _body(raw_request)
-    is_response, is_chat = "max_output_tokens" in type(single).model_fields, _is_chat(single)
-    structured = single.extract_structured_outputs()
-    takes_default = not is_response and not (is_chat and single.tools)
-    extra = arguments.as_sent(single.vllm_xargs, body)
-    asked = arguments.trie_request(single, extra, structured, takes_default=takes_default)
+async def _stream_with_items(
+    events: AsyncGenerator[Any, None], items: dict[int, wire.Items]
+) -> AsyncGenerator[Any, None]:
+    """Adds `trie_items` to each choice's last chunk. They are noted before that is written."""
+    async with aclosing(events):
+        async for event in events:
+            if items and isinstance(event, str) and event.startswith("data: {"):
+                chunk = json.loads(event.removeprefix("data: "))
+                for choice in chunk.get("choices", ()):
+                    if choice.get("finish_reason") and choice["index"] in items:
+                        choice["trie_items"] = items.pop(choice["index"])
+                        event = f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
+            yield event
+
+
+async def _resolve(front_end: FrontEnd, serving: Any, request: Any, raw_request: Any) -> Handled:
+    body = await _body(raw_request)
+    arguments.adopt_ignored_fields(request, body)
+    single, is_chat = arguments.single(request), _is_chat(request)
     chat = serving._effective_chat_template_kwargs(single) if is_chat else None
-    wants_beams = not is_response and single.use_beam_search
+    structured, extra = (
+        single.extract_structured_outputs(),
+        arguments.as_sent(single.vllm_xargs, body),
+    )
+    may_call_a_tool = is_chat and single.tools and single.tool_choice != "none"
+    asked = arguments.trie_request(single, extra, structured, takes_default=not may_call_a_tool)
+    wants_beams = not _is_response(request) and single.use_beam_search
     in_tools = _schemas_of_tools(single)
     if wants_beams and (in_tools or asked.marks):
         raise InputError(NOT_FOR_BEAMS)
+
+    # vLLM's tool parser will join the tools' schemas into one, which admission then enforces.
     if in_tools and asked.marks is None:
-        for schema in in_tools:  # Only to refuse a bad one now.
-            name = asked.name if f'"{asked.name}"' in (text := as_text(schema)) else None
-            own = replace(asked, name=name) if name == asked.name else TrieRequest()
-            await front_end.resolver.resolve_async(replace(own, schema=Schema(text)))
+        await _check_tool_schemas(front_end, in_tools, asked)
         check_options(single)
         tools.make_strict(request.tools, request.tool_choice)
-        return wire.Deferred(chat)
+        return Handled(request, None, chat)
+
     constraint = await front_end.resolver.resolve_async(asked)
+    handled = Handled(request, None, chat)
     if constraint is not None:
         check_options(single)
+        arguments.refuse_top_level_rules(request.model_extra)
+        # A completion's limit is 16 once it is parsed, so only the body shows that it is unset.
+        given = vars(single) if is_chat or not body else body
+        if all(given.get(name) is None for name in _LIMITS) and not (
+            is_chat and constraint.matcher
+        ):
+            enough = front_end.room_for(constraint)
+            handled.unset_limit = min(enough, serving.override_max_tokens or enough)
+    # A parser may still change a schema, so here it has only been checked.
     if constraint is None or asked.schema is not None:
         if wants_beams:
-            refuse_other_constraints(structured)
-        return wire.Deferred(chat, constraint is not None and constraint.snapshot is not None)
+            arguments.refuse_other_constraints_on_beams(structured)
+        handled.sent_x_trie = bool(constraint and constraint.snapshot)
+        return handled
+
+    handled.constraint = constraint
     if wants_beams:
-        check_searchable(front_end, SearchOptions(num_beams=single.n or 1))
+        penalty = single.length_penalty if "length_penalty" in single.model_fields_set else None
+        settings = front_end, constraint, single.n or 1, penalty, extra
+        options, boost = await run_aside(arguments.beam_settings, *settings, inline=not extra)
+        handled.beams = options, boost, Caller(single.priority)
     else:
         arguments.refuse_search_options(front_end, extra)
     if is_chat and structured is None:
+        # vLLM's chat parsers must see that the answer is constrained. If one of them wraps it,
+        # this placeholder is gone by the time of `make_params`.
         request.structured_outputs = StructuredOutputsParams(choice=wire.PLACEHOLDER_CHOICE)
-        if is_response and request.text is not None:
+        if _is_response(request) and request.text is not None:
             request.text.format = None  # Plain text, which vLLM would count as a second constraint.
-    # A parsed completion cannot tell an absent limit from 16.
-    given = vars(single) if is_chat or body is None else body
-    limit = None
-    if not constraint.matcher and all(given.get(name) is None for name in _LIMITS):
-        enough = constraint.trie.max_length + 1
-        limit = min(enough, serving.override_max_tokens or enough)
-    given, boost = search_arguments(extra), None
-    if wants_beams and "boost" in given:
-        boost = await asyncio.to_thread(boost_among, given, constraint, front_end.engine)
-    return wire.Constrained(constraint, chat, limit, given, boost)
+    return handled
 
 
-def _schemas_of_tools(request: Any) -> list[dict[str, Any]]:
-    if not _is_chat(request):
-        return []
-    return tools.schemas_with_tries(request.tools, request.tool_choice)
-
-
-def _is_chat(request: Any) -> bool:
-    """Whether it is a chat. That goes by its class, since a client may add fields of any name."""
-    return not type(request).model_fields.keys().isdisjoint(("messages", "max_output_tokens"))
-
-
-async def _body(raw_request: Any) -> Any:
-    """The request's JSON, which the server has already parsed and kept."""
-    try:
-        return None if raw_request is None else await raw_request.json()
-    except (RuntimeError, ValueError):  # Another route has made the request.
-        return None
+async def _check_tool_schemas(
+    front_end: FrontEnd, schemas: list[dict[str, Any]], asked: TrieRequest
+) -> None:
+    """Resolve each tool's schema alone, only so that a bad one is refused before any stream."""
+    for text in map(as_text, schemas):
+        # The request's filter is for the trie that it names, which this tool may not use.
+        own = asked if asked.name is None or f'"{asked.name}"' in text else TrieRequest()
+        await front_end.resolver.resolve_async(replace(own, schema=Schema(text)))
 
 
 def make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
-    if (handled := wire.HANDLED.get()) is None:
+    """Wraps `to_sampling_params`. By now vLLM's parsers have changed `request`."""
+    if (handled := HANDLED.get()) is None:
         return original(request, *args, **kwargs)
-    (constrained, given), extra = handled, request.vllm_xargs
-    if extra and isinstance(constrained, wire.Constrained):  # vLLM would go over each of our ids.
+    constraint, extra = handled.constraint, request.vllm_xargs
+    if extra and constraint:  # The constraint has these lists, and vLLM would go over every id.
         request.vllm_xargs = {key: value for key, value in extra.items() if key not in _ID_LISTS}
     try:
         params = original(request, *args, **kwargs)
@@ -127,27 +194,19 @@ def make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs
         request.vllm_xargs = extra
     with refusals():
         schema = Schema.of(getattr(params, "structured_outputs", None))
-        tools.check_enforced(_schemas_of_tools(arguments.single(given)), schema)
-        if isinstance(constrained, wire.Deferred):
-            if constrained.must_name_a_trie and not (schema and schema.names_a_trie):
-                raise InputError(
-                    "vLLM has dropped the schema that has x-trie, as it does for a tool call"
-                )
-            if schema is not None:
-                wire.attach(params := copy.copy(params), constrained)
-            return params
-    constraint = constrained.constraint
+        tools.check_enforced(_schemas_of_tools(arguments.single(handled.request)), schema)
+        if handled.sent_x_trie and not (schema and schema.names_a_trie):
+            raise InputError(
+                "vLLM has dropped the schema that has x-trie, as it does for a tool call"
+            )
+    if constraint is None:
+        if schema is not None:  # Admission will resolve it.
+            wire.attach(params := copy.copy(params), handled.for_next_prompt())
+        return params
     if constraint.snapshot is None and constraint.matcher is None and _is_wrapped(request):
-        return params  # A choice, which vLLM's own grammar now holds.
+        return params  # It is a plain `choice` list, which vLLM's own grammar now enforces.
     refuse_wrapped_answer(request)
-    return constrained_copy(params, constrained)
-
-
-def _is_wrapped(request: Any) -> bool:
-    """Whether a chat parser has made a grammar of the choice, for a tool call or a header."""
-    return (
-        _is_chat(request) and getattr(request.extract_structured_outputs(), "choice", None) is None
-    )
+    return constrained_copy(params, handled.for_next_prompt())
 
 
 def refuse_wrapped_answer(request: Any) -> None:
@@ -158,3 +217,84 @@ def refuse_wrapped_answer(request: Any) -> None:
                 "format that wraps its answer, as gpt-oss's does. Set tool_choice to none, or "
                 "send a completion whose prompt ends where the answer begins"
             )
+
+
+# Routes that have parameters of their own. Each gets the name of its trie, which admission reads.
+
+
+async def handle_tokens(
+    original: Handler,
+    serving: Any,
+    request: Any,
+    raw_request: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Wraps `/inference/v1/generate`, whose body holds vLLM's `SamplingParams` themselves."""
+    if front_end := front_end_of(serving.engine_client):
+        body, params = await _body(raw_request), request.sampling_params
+        with refusals():
+            for fields in body, body.get("sampling_params") or {}:
+                arguments.refuse_outside_extra_args(fields)
+            asked = arguments.of_params(params, takes_default=True)
+            params.extra_args = await _with_name(front_end, asked, params, params.extra_args)
+    return await original(serving, request, raw_request, *args, **kwargs)
+
+
+async def handle_speech(
+    original: Handler, serving: Any, audio_data: bytes, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps transcriptions and translations."""
+    if front_end := front_end_of(serving.engine_client):
+        with refusals():
+            asked = arguments.trie_request(request, request.vllm_xargs, None, takes_default=True)
+            if request.use_beam_search and await front_end.resolver.resolve_async(asked):
+                raise InputError("beams cannot be constrained on this route. Sample instead")
+            request.vllm_xargs = await _with_name(front_end, asked, request, request.vllm_xargs)
+    return await original(serving, audio_data, request, *args, **kwargs)
+
+
+async def _with_name(front_end: FrontEnd, asked: TrieRequest, options: Any, extra: Any) -> Any:
+    if (constraint := await front_end.resolver.resolve_async(asked)) is None:
+        return extra
+    check_options(options)
+    is_named = constraint.snapshot is not None and asked.schema is None
+    return (extra or {}) | {"trie": constraint.name} if is_named else extra
+
+
+async def handle_rendering(
+    original: Handler, serving: Any, request: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps the routes that make bodies for `/inference/v1/generate`, which must lose nothing."""
+    with refusals():
+        arguments.adopt_ignored_fields(request, {})
+    return await original(serving, request, *args, **kwargs)
+
+
+def _schemas_of_tools(request: Any) -> list[dict[str, Any]]:
+    return tools.schemas_with_tries(request.tools, request.tool_choice) if _is_chat(request) else []
+
+
+def _is_response(request: Any) -> bool:
+    """Whether it is for `/v1/responses`. Its class decides, as a client may add any field."""
+    return "max_output_tokens" in type(request).model_fields
+
+
+def _is_chat(request: Any) -> bool:
+    return "messages" in type(request).model_fields or _is_response(request)
+
+
+def _is_wrapped(request: Any) -> bool:
+    """Whether a chat parser has replaced the choice by a grammar, for a tool call or a header."""
+    return (
+        _is_chat(request) and getattr(request.extract_structured_outputs(), "choice", None) is None
+    )
+
+
+async def _body(raw_request: Any) -> dict[str, Any]:
+    """The request's JSON, which the server has already parsed. Empty if it came another way."""
+    try:
+        body = None if raw_request is None else await raw_request.json()
+    except (RuntimeError, ValueError):
+        return {}
+    return body if isinstance(body, dict) else {}

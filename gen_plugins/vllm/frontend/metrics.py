@@ -1,5 +1,8 @@
 """What appears on vLLM's /metrics page."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from prometheus_client import Counter, Gauge, Histogram
 
 from gen_plugins.vllm import log
@@ -37,7 +40,9 @@ RUNNING = Gauge(
 )
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 LINE_SECONDS = Histogram(
-    "gen_plugins_trie_search_line_seconds", "How long a search waited in line.", buckets=_SECONDS
+    "gen_plugins_trie_search_line_seconds",
+    "How long a search waited for its first turn.",
+    buckets=_SECONDS,
 )
 SECONDS = Histogram(
     "gen_plugins_trie_search_seconds",
@@ -54,6 +59,22 @@ PASSES = Histogram(
     "Passes of the model for a search, after its prompt.",
     buckets=(1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128),
 )
+
+
+def count_work(nodes: int, passes: int) -> None:
+    NODES.observe(nodes)
+    PASSES.observe(passes)
+
+
+@contextmanager
+def running() -> Iterator[None]:
+    """For the block, a search counts as running and not as waiting."""
+    WAITING.dec()
+    try:
+        with RUNNING.track_inprogress():
+            yield
+    finally:
+        WAITING.inc()
 
 
 class StoreObserver(Observer):

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
+from gen_plugins.beam.per_prompt import one_for_each
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.vllm.compat import LLM, prompt_to_seq
+from gen_plugins.vllm.frontend.front_end import FrontEnd
 
 # What a chat may hold besides `messages`. All but the last are arguments of `LLM.chat`.
 _CHAT_KEYS = (
@@ -20,11 +22,42 @@ _CHAT_KEYS = (
 )
 
 
-class Rendered(NamedTuple):
-    """A prompt as vLLM's renderer gives it."""
+class Rendered:
+    """A prompt as vLLM's renderer has `given` it. `chat_template_kwargs` is None but for a chat."""
 
-    prompt: Any
-    chat_template_kwargs: dict[str, Any] | None = None  # None unless it is a chat.
+    def __init__(
+        self, front_end: FrontEnd, given: Any, chat_template_kwargs: dict[str, Any] | None = None
+    ) -> None:
+        if given["type"] == "embeds":
+            raise InputError("a beam search or a score cannot take prompt embeddings")
+        self.front_end, self.given, self.chat_template_kwargs = (
+            front_end,
+            given,
+            chat_template_kwargs,
+        )
+        self.passed_on: dict[
+            str, Any
+        ] = {}  # To each of its requests: the LoRA, priority and so on.
+        decoder = given.get("decoder_prompt", given)
+        self.text, self.token_ids = decoder.get("prompt"), list(decoder["prompt_token_ids"])
+        forced = front_end.generation_config.get("forced_bos_token_id")
+        if given["type"] == "enc_dec" and len(self.token_ids) == 1 and forced is not None:
+            self.token_ids.append(forced)
+        self.room = front_end.config.model_config.max_model_len - len(self.token_ids)
+
+    def check_room(self, what: str, tokens: int, limit: str = "") -> None:
+        """Refuse to leave long items out unasked. `limit` names the option that would ask."""
+        if tokens > self.room:
+            raise InputError(
+                f"{what} may need {tokens:,} tokens, and the prompt leaves room for "
+                f"{max(self.room, 0):,} within max_model_len{limit and f'. Lower {limit}'}"
+            )
+
+    def identity(self) -> tuple[list[int], list[bytes]]:
+        """The tokens and the media that set this prompt's draws apart from another's."""
+        source = self.given.get("encoder_prompt", self.given)
+        media = [repr(hashes).encode()] if (hashes := source.get("mm_hashes")) else []
+        return source.get("prompt_token_ids", []), media
 
 
 def listed(prompts: Any) -> Sequence[Any]:
@@ -32,27 +65,32 @@ def listed(prompts: Any) -> Sequence[Any]:
     return [prompts] if _is_conversation(prompts) else prompt_to_seq(prompts)
 
 
-def render(llm: Any, prompts: Sequence[Any]) -> list[Rendered]:
+def render(
+    llm: Any, front_end: FrontEnd, prompts: Sequence[Any], loras: Any, priorities: Any = 0
+) -> list[Rendered]:
     """Render each prompt as `LLM.generate` does or, if it is a chat, as `LLM.chat` does."""
-    rendered = []
-    for prompt, chat in zip(prompts, list(map(_as_chat, prompts)), strict=True):
+    chats, rendered = list(map(_as_chat, prompts)), []
+    loras = one_for_each("LoRA requests", loras, len(prompts))
+    priorities = one_for_each("priorities", priorities, len(prompts))
+    for prompt, chat, lora, priority in zip(prompts, chats, loras, priorities, strict=True):
         if chat is None:
-            rendered.append(Rendered(*llm._preprocess_cmpl([prompt])))
+            rendered.append(Rendered(front_end, *llm._preprocess_cmpl([prompt])))
         else:
             (own,) = llm._preprocess_chat([chat["messages"]], **_options(chat))
-            rendered.append(_of_chat(chat, own))
+            rendered.append(_of_chat(front_end, chat, own))
+        rendered[-1].passed_on = {"lora_request": lora, "priority": priority}
     return rendered
 
 
-async def render_async(engine: Any, prompt: Any) -> Rendered:
+async def render_async(engine: Any, front_end: FrontEnd, prompt: Any) -> Rendered:
     """`render`, for one prompt and an `AsyncLLM`, which has no such methods of its own."""
     llm = SimpleNamespace(
         renderer=_Awaited(engine.renderer), model_config=engine.model_config, chat_template=None
     )
     if (chat := _as_chat(prompt)) is None:
-        return Rendered(*await LLM._preprocess_cmpl(llm, [prompt]))
+        return Rendered(front_end, *await LLM._preprocess_cmpl(llm, [prompt]))
     _, (own,) = await LLM._preprocess_chat(llm, [chat["messages"]], **_options(chat))
-    return _of_chat(chat, own)
+    return _of_chat(front_end, chat, own)
 
 
 class _Awaited:
@@ -72,10 +110,10 @@ def _options(chat: Mapping[str, Any]) -> dict[str, Any]:
     return {key: chat[key] for key in _CHAT_KEYS[:-1] if key in chat}
 
 
-def _of_chat(chat: Mapping[str, Any], prompt: Any) -> Rendered:
+def _of_chat(front_end: FrontEnd, chat: Mapping[str, Any], prompt: Any) -> Rendered:
     if chat.get("cache_salt") is not None:
         prompt.get("decoder_prompt", prompt)["cache_salt"] = chat["cache_salt"]
-    return Rendered(prompt, chat.get("chat_template_kwargs") or {})
+    return Rendered(front_end, prompt, chat.get("chat_template_kwargs") or {})
 
 
 def _is_conversation(value: Any) -> bool:

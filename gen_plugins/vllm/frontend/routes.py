@@ -1,39 +1,44 @@
 """The routes that search, score and list the tries. All are under /v1, which `--api-key` guards."""
 
+import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
+from itertools import starmap
 from typing import Any
 
 import msgspec
 import numpy as np
 from fastapi import APIRouter, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from gen_plugins.beam.hits import Hit
-from gen_plugins.beam.search import NOT_A_NUMBER
 from gen_plugins.errors import InputError
 from gen_plugins.trie.facts import schema_of
-from gen_plugins.trie.trie import item_count
+from gen_plugins.trie.trie import item_count, view_of
 from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.catalogs.resolver import run_aside
 from gen_plugins.vllm.compat import with_cancellation
-from gen_plugins.vllm.frontend import batches, online
+from gen_plugins.vllm.frontend import bodies
 from gen_plugins.vllm.frontend.beam_text import text_after
-from gen_plugins.vllm.frontend.bodies import Body, Declined, Prompts, ScoreRequest, SearchRequest
+from gen_plugins.vllm.frontend.bodies import Body, Declined, ScoreRequest, SearchRequest
+from gen_plugins.vllm.frontend.drivers import AsyncDriver
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.job import Interrupted, Job
 from gen_plugins.vllm.frontend.large_json import PIECE_BYTES
-from gen_plugins.vllm.frontend.online_beams import refuse_if_nothing_fits
+from gen_plugins.vllm.frontend.line import Caller
+from gen_plugins.vllm.frontend.prompts import Rendered
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
-from gen_plugins.vllm.frontend.scores import Scores
+from gen_plugins.vllm.frontend.scores import ScoreBatch
+from gen_plugins.vllm.frontend.searches import SearchBatch
 from gen_plugins.vllm.settings import DEFAULT
 
 router = APIRouter()
 
 MAX_SCORES, MAX_ALL_THOUGHTS = 2_000_000, 16_384  # For all prompts of one request.
 _LOWEST = -sys.float_info.max  # JSON has no -inf.
-_FEW_HITS = 1024  # A reply with more is written in a thread, so that other requests go on.
+_SHORT_BODY_BYTES = 4096  # A longer body is checked in a thread, so that other requests go on.
 
 
 def _error(message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> JSONResponse:
@@ -94,28 +99,32 @@ async def _respond(
 
 
 async def _search(body: SearchRequest, raw_request: Request, front_end: FrontEnd) -> Response:
-    front_end.store.get(body.trie)  # Here "none" is no name, but an error.
-    state, given = raw_request.app.state, vars(body)
-    prompts, inline = Prompts(body, state), online.is_quick(given)
-    makers = await run_aside(batches.searches, front_end, given, len(prompts), inline=inline)
-    if (thoughts := len(prompts) * ((body.think or {}).get("n") or 1)) > MAX_ALL_THOUGHTS:
-        raise InputError(f"this would be {thoughts:,} thoughts; the limit is {MAX_ALL_THOUGHTS:,}")
-    jobs = []
-    for number, make in enumerate(makers):
-        jobs.append(await run_aside(make, await prompts.render(number), inline=inline))
-        refuse_if_nothing_fits(jobs[-1])
-    await online.run(state.engine_client, jobs, prompts.passed_on())
+    state, count, written = raw_request.app.state, bodies.count_prompts(body), 0
+    is_short = len(await raw_request.body()) <= _SHORT_BODY_BYTES
+    batch = await run_aside(SearchBatch, front_end, vars(body), count, inline=is_short)
+    if (think := batch.request.think) and (total := count * think.n) > MAX_ALL_THOUGHTS:
+        raise InputError(f"this would be {total:,} thoughts; the limit is {MAX_ALL_THOUGHTS:,}")
 
-    results = ({"hits": [_shown(hit, job, body) for hit in job.hits()]} for job in jobs)
-    inline = len(jobs) * body.num_beams <= _FEW_HITS
-    return await run_aside(_reply, body, jobs, jobs[0].constraint, results, inline=inline)
+    def job(number: int, prompt: Rendered) -> Job[bytes]:
+        nonlocal written
+        (search := batch.search(number, prompt)).refuse_if_empty()
+        yield from search.run()
+        written += search.written
+        return _kept({"hits": [_shown(hit, prompt, body) for hit in search.hits()]})
+
+    prompts = await bodies.render(body, state, front_end)
+    driver = AsyncDriver(state.engine_client, Caller(body.priority), is_quick=batch.is_quick)
+    results = await driver.run(
+        list(starmap(job, enumerate(prompts))), batch.window, batch.tokens_each
+    )
+    return _reply(body, batch.served, results, prompts, written)
 
 
-def _shown(hit: Hit, job: Job, body: SearchRequest) -> dict[str, Any]:
-    tokenizer, thought = job.front_end.tokenizer, hit.thought_ids or []
+def _shown(hit: Hit, prompt: Rendered, body: SearchRequest) -> dict[str, Any]:
+    tokenizer, thought = prompt.front_end.tokenizer, hit.thought_ids or []
     shown = {
         "items": hit.items,
-        "text": text_after(tokenizer, job.prompt_ids + thought, hit.token_ids, skip=False),
+        "text": text_after(tokenizer, prompt.token_ids + thought, hit.token_ids, skip=False),
         "token_ids": hit.token_ids,
         "logprob": max(hit.logprob, _LOWEST),
         "score": max(hit.score, _LOWEST),
@@ -124,43 +133,61 @@ def _shown(hit: Hit, job: Job, body: SearchRequest) -> dict[str, Any]:
     if body.logprobs:
         shown["token_logprobs"] = [max(each, _LOWEST) for each in hit.token_logprobs or ()]
     if body.think is not None:
-        text = text_after(tokenizer, job.prompt_ids, thought, skip=False)
+        text = text_after(tokenizer, prompt.token_ids, thought, skip=False)
         shown |= {"thought_ids": thought, "thought": text}
     return shown
 
 
 async def _score(body: ScoreRequest, raw_request: Request, front_end: FrontEnd) -> Response:
     state, given = raw_request.app.state, vars(body)
-    if body.choices is None:
-        front_end.store.get(name := DEFAULT if body.trie is None else body.trie)
-        given = given | {"trie": name}
-    prompts, jobs, count = Prompts(body, state), [], 0
-    makers = await run_aside(batches.scores, front_end, given, len(prompts), inline=False)
-    for number, make in enumerate(makers):
-        jobs.append(make(await prompts.render(number)))
-        if (count := count + len(jobs[-1].candidates.places)) > MAX_SCORES:
-            raise InputError(f"one request may have {MAX_SCORES:,} scores. Send fewer prompts")
-    await online.run(state.engine_client, jobs, prompts.passed_on())
+    if body.choices is None and body.trie is None:
+        given = given | {"trie": DEFAULT}
+    batch = await run_aside(ScoreBatch, front_end, given, bodies.count_prompts(body))
+    if sum(batch.counts) > MAX_SCORES:
+        raise InputError(f"one request may have {MAX_SCORES:,} scores. Send fewer prompts")
 
-    results, constraint = map(_scores_of, jobs), jobs[0].candidates.constraint
-    return await run_aside(_reply, body, jobs, constraint, results, inline=count <= _FEW_HITS)
+    def job(number: int, prompt: Rendered) -> Job[bytes]:
+        result = {"scores": (yield from batch.job(number, prompt)).clip(min=_LOWEST).tolist()}
+        if batch.served and batch.lists[number][1] is None:
+            items = view_of(batch.served.trie).contents.items
+            result["items"] = list(dict.fromkeys(items.id_list(np.arange(len(items)))))
+        return _kept(result)
+
+    prompts = await bodies.render(body, state, front_end)
+    driver = AsyncDriver(state.engine_client, Caller(body.priority), is_quick=False)
+    results = await driver.run(
+        list(starmap(job, enumerate(prompts))), len(prompts), max(1, *batch.counts)
+    )
+    return _reply(body, batch.served, results, prompts, batch.written)
 
 
-def _scores_of(job: Scores) -> dict[str, Any]:
-    if np.isnan(scores := job.scores()).any():
-        raise Interrupted("error", NOT_A_NUMBER)
-    return {"scores": scores.clip(min=_LOWEST).tolist()}
+def _kept(result: dict[str, Any]) -> bytes:
+    """A prompt's result, as it waits for the others. A batch can have a gigabyte of JSON."""
+    return zlib.compress(msgspec.json.encode(result), 1)
 
 
 def _reply(
-    body: Body, jobs: Sequence[Job], constraint: Constraint, results: Iterator[dict[str, Any]]
+    body: Body,
+    served: Constraint | None,
+    results: list[bytes],
+    prompts: list[Rendered],
+    written: int,
 ) -> Response:
-    recipe = constraint.recipe
-    served = {"trie": recipe.name, "version": recipe.version} if recipe.version else {}
-    read, written = sum(len(job.prompt_ids) for job in jobs), sum(job.written for job in jobs)
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    # Each result is written by itself, so that no call holds the GIL for long.
-    each = (msgspec.Raw(msgspec.json.encode(result)) for result in results)
-    found = next(results) if body.prompts is None else {"results": list(each)}
-    data = msgspec.json.encode(served | found | {"usage": usage})
-    return Response(data, media_type=JSONResponse.media_type)
+    read = sum(len(prompt.token_ids) for prompt in prompts)
+    rest: dict[str, Any] = {"trie": served.name, "version": served.recipe.version} if served else {}
+    rest["usage"] = {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+    }
+    end = b"," + msgspec.json.encode(rest)[1:]  # These fields, and the brace that closes the reply.
+    if body.prompts is None:
+        return Response(zlib.decompress(results[0])[:-1] + end, media_type=JSONResponse.media_type)
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for number, result in enumerate(results):
+            yield (b"," if number else b'{"results":[') + zlib.decompress(result)
+            await asyncio.sleep(0)
+        yield b"]" + end
+
+    return StreamingResponse(pieces(), media_type=JSONResponse.media_type)

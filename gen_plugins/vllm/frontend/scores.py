@@ -1,59 +1,130 @@
-"""One prompt's score as vLLM's requests and outputs."""
+"""A score on a served model: in the worker if it can be, and else as steps."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gen_plugins.errors import InputError
-from gen_plugins.rows.arrays import Array
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.per_prompt import items_of_each, named_lists
+from gen_plugins.beam.query import Query
+from gen_plugins.beam.search import NOT_A_NUMBER
+from gen_plugins.errors import InputError, InputTypeError
+from gen_plugins.rows.arrays import Array, Ragged
+from gen_plugins.rows.packed import unpack
+from gen_plugins.trie.trie import item_count, view_of
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.catalogs.recipes import Constraint
+from gen_plugins.vllm.catalogs.requests import TrieRequest
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.front_end import FrontEnd
-from gen_plugins.vllm.frontend.job import TreeJob
-from gen_plugins.vllm.frontend.served_score import Candidates, ServedScore
-from gen_plugins.vllm.frontend.steps import Answer
+from gen_plugins.vllm.frontend.job import Ask, Interrupted, Job, in_worker
+from gen_plugins.vllm.frontend.prompts import Rendered
+from gen_plugins.vllm.frontend.steps import score_as_steps
+
+MAX_CANDIDATES = 100_000  # For one prompt.
 
 
-class Scores(ServedScore, TreeJob):  # type: ignore[override]  # Its state is in properties.
-    """The job of scoring candidates after a prompt. When it is done, `scores()` has the values."""
+class _Candidates(NamedTuple):
+    """What is to be scored after a prompt. Adjacent prompts with the same list share one."""
 
-    def __init__(self, front_end: FrontEnd, candidates: Candidates, prompt: Any) -> None:
-        TreeJob.__init__(self, front_end, prompt)
-        ServedScore.__init__(self, front_end.engine, candidates)
-        if candidates.longest > self.room:
-            raise InputError(
-                f"the longest candidate has {candidates.longest:,} tokens, and the prompt leaves "
-                f"room for {max(self.room, 0):,} within max_model_len"
-            )
-        metrics.REQUESTS.labels(candidates.constraint.name, "score").inc()
+    constraint: Constraint
+    parts: list[wire.Score]  # The distinct sequences, cut so that each part fits a turn in line.
+    places: Ragged  # For each candidate, where its sequences are among those of all parts.
 
-    @property
-    def repeats_prompt(self) -> bool:
-        return len(self.candidates.parts) > 1 or self.steps is not None
 
-    @property
-    def written(self) -> int:
-        return sum(part.nodes for part in self.candidates.parts)
+class ScoreBatch:
+    """The scores of one call. Making it checks the arguments, and `job` gives a prompt's job.
 
-    def message(self) -> wire.Score:
-        (constraint, options, *_, longest), (ends, nodes) = self.candidates, self.part
-        return wire.Score(
-            constraint.recipe,
-            self.engine.eos_token_ids,
-            options,
-            may_retry=self.may_retry,
-            ends=ends.astype(np.int32).tobytes(),
-            nodes=nodes,
-            depth=longest - 1,
+    Args:
+        given: The arguments of `gen_plugins.vllm.score`, by name.
+    """
+
+    def __init__(self, front_end: FrontEnd, given: Mapping[str, Any], prompts: int) -> None:
+        if reason := front_end.why_no_search:
+            raise InputError(f"items cannot be scored on an engine with {reason}")
+        self._front_end, self.served = front_end, None
+        self._options = SearchOptions(
+            num_beams=1, score_eos=given["score_eos"], renormalize=given["renormalize"]
         )
+        if given["choices"] is None:
+            self.served = front_end.resolver.named(given["trie"])
+            self.lists = items_of_each(given["items"], prompts)
+        elif given["items"] is None and given["trie"] is None:
+            self.lists = named_lists("choices", given["choices"], prompts)
+        else:
+            raise InputError("choices are texts of their own, so they take no trie and no items")
+        self.counts = [self._count(*own) for own in self.lists]
+        first_with = {id(own): number for number, (_, own) in enumerate(self.lists)}
+        self._sharing = [first_with[id(own)] for _, own in self.lists]
+        self._candidates = lru_cache(2)(self._prepare)
+        self.written = 0  # The `completion_tokens` of its usage.
 
-    def take_arrays(self, arrays: list[Array]) -> None:
-        self.take_part(*arrays)
+    def _count(self, name: str, listed: Any) -> int:
+        if self.served is None and not isinstance(listed, list | tuple):
+            raise InputTypeError(f"{name} must be a list of strings, not {listed!r:.60}")
+        count = item_count(self.served.trie) if self.served and listed is None else len(listed)
+        if count > MAX_CANDIDATES:
+            raise InputError(
+                f"{name}: a prompt may have {MAX_CANDIDATES:,} candidates, not {count:,}"
+            )
+        return count
 
-    def take_answers(self, answers: Sequence[Answer]) -> None:
-        steps = self.steps
-        assert steps is not None
-        steps.take(answers)
-        if steps.done:
-            self.take_part(steps.logprobs())
+    def _prepare(self, number: int) -> _Candidates:
+        front_end, constraint, (name, ids) = self._front_end, self.served, self.lists[number]
+        if constraint is None:
+            constraint, ids = front_end.resolver.resolve(TrieRequest(choice=ids)), None
+            if constraint is None:
+                raise InputError(f"{name} cannot be scored: the tokenizer alters one of the texts")
+        elif ids is not None:
+            view_of(constraint.trie).check_known(ids, name)
+        query, eos = Query(constraint.trie, self._options), front_end.eos_token_ids
+        of_each, walk = query.scored_ends(ids), query.walk(eos)
+        # In the order of their numbers, nodes of one depth that share a prefix are neighbours.
+        ends, places = np.unique(of_each.values, return_inverse=True)
+        paths = walk.paths(ends if walk.eos else walk.parents(ends))  # The nodes that must run.
+        depth, turn = int(paths.lengths.max(initial=0)), front_end.settings.search_tokens
+        fits = len(paths.values) <= turn or len(np.unique(paths.values)) <= turn
+        turns = paths.starts[1:] // max(turn - depth + 1, 1)
+        parts = []
+        for rows in np.split(
+            np.arange(len(ends)), [] if fits else np.flatnonzero(np.diff(turns)) + 1
+        ):
+            nodes, packed = (
+                len(np.unique(paths.take(rows).values)),
+                ends[rows].astype(np.int32).tobytes(),
+            )
+            parts.append(
+                wire.Score(
+                    constraint.recipe, eos, self._options, ends=packed, nodes=nodes, depth=depth
+                )
+            )
+        return _Candidates(constraint, parts, Ragged(places, of_each.starts))
+
+    def job(self, number: int, prompt: Rendered) -> Job[Array]:
+        """float64 [candidates]: log-probabilities, each summed over its id's sequences."""
+        constraint, parts, places = self._candidates(self._sharing[number])
+        metrics.REQUESTS.labels(constraint.name, "score").inc()
+        if not len(places):
+            return np.empty(0)
+        prompt.check_room("the longest candidate", parts[0].depth + 1)
+        front_end, logprobs, why_steps = self._front_end, [], self._front_end.why_steps
+        if parts[0].depth > (most := front_end.settings.search_tokens):
+            why_steps = why_steps or f"one item has more tokens than search_tokens, {most}"
+        for part in parts:
+            self.written += part.nodes
+            if not why_steps:
+                result = yield from in_worker(Ask(prompt, [], part, tokens=part.nodes))
+                if not (why_steps := result.declined):
+                    logprobs += unpack(result.arrays)
+                    continue
+            front_end.check_steps("score", why_steps)
+            ends = np.frombuffer(part.ends, np.int32).astype(np.int64)
+            logprobs.append(
+                (yield from score_as_steps(prompt, Query(constraint.trie, self._options), ends))
+            )
+        joined = np.concatenate(logprobs, dtype=np.float64)
+        if np.isnan(joined).any():
+            raise Interrupted("error", NOT_A_NUMBER)
+        return np.logaddexp.reduceat(joined[places.values], places.starts[:-1])

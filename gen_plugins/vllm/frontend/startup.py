@@ -14,7 +14,7 @@ from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import frontend as table
 from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.log import logger
-from gen_plugins.vllm.settings import KEY, Settings
+from gen_plugins.vllm.settings import KEY, NONE, Settings
 
 if TYPE_CHECKING:
     from gen_plugins.vllm.frontend.front_end import FrontEnd
@@ -51,6 +51,33 @@ def start_input_processor(
 
         FRONT_END.set(processor, front_end)
     original(processor, *args, **kwargs)
+
+
+def refuse_without_tries(
+    original: Callable[..., Any],
+    processor: Any,
+    request_id: str,
+    prompt: Any,
+    params: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """On an engine that was given no tries, a request that needs one would run unconstrained."""
+    extra, structured = (
+        getattr(params, "extra_args", None),
+        getattr(params, "structured_outputs", None),
+    )
+    if (extra or structured) and wire.settings_of(processor.vllm_config) is None:
+        from gen_plugins.vllm.catalogs.requests import ARGUMENTS, Schema
+        from gen_plugins.vllm.compat import VLLMValidationError
+
+        names_one = any((extra or {}).get(key) not in (None, NONE) for key in ARGUMENTS)
+        if names_one or ((schema := Schema.of(structured)) and schema.names_a_trie):
+            raise VLLMValidationError(
+                "this request needs a trie, and the engine has none. "
+                "Start it with --guided-decoding-trie-path"
+            )
+    return original(processor, request_id, prompt, params, *args, **kwargs)
 
 
 def _start(settings: Settings, get_config: Callable[[], Any]) -> "FrontEnd":

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from gen_plugins.errors import InputError
+from gen_plugins.patterns.schemas import names_a_trie
 from gen_plugins.vllm.catalogs.requests import Schema
 
 
@@ -34,7 +35,7 @@ def check_enforced(parameters: list[dict[str, Any]], final: Schema | None) -> No
     """`final` is what vLLM has made of the tools, in which they share their definitions."""
     shared = {name: each for own in parameters for name, each in _definitions(own).items()}
     wanted = _count(shared) + sum(_count(own) - _count(_definitions(own)) for own in parameters)
-    if wanted > (0 if final is None else final.text.count('"x-trie"')):
+    if wanted > (0 if final is None else names_a_trie(final.text)):
         raise InputError(
             "a tool has x-trie, but vLLM would not constrain its call. Set tool_choice to required "
             "or to that tool, and do not turn its strict off"
@@ -46,7 +47,7 @@ def _definitions(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _count(schema: Any) -> int:
-    return json.dumps(schema, default=str).count('"x-trie"')
+    return names_a_trie(json.dumps(schema, default=str))
 
 
 def _function(tool: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gen_plugins.kernels.device import send
-from gen_plugins.kernels.shortlist import Candidates, shortlist
+from gen_plugins.kernels.shortlist import shortlist
 from gen_plugins.kernels.totals import log_totals
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import LogprobsTensors
@@ -60,9 +60,10 @@ def sample(
         asked = {firsts[place]: step for place, step in asked.items()}
     rows = send(np.array(list(asked)), logits.device)
     steps = asked.values()
-    candidates = [Candidates(np.frombuffer(s.tokens, np.int32), s.sure, s.keep) for s in steps]
+    candidates = [np.frombuffer(step.tokens, np.int32) for step in steps]
+    sure, keep = [step.sure for step in steps], max(step.keep for step in steps)
     totals = _totals(logits, list(asked), [step.catalog for step in steps])
-    places, logprobs = shortlist(logits, totals, candidates, rows)
+    places, logprobs = shortlist(logits, totals, candidates, sure, keep, rows)
     output = original(sampler, logits, input_batch, *args, **kwargs)
     tables = output.logprobs_tensors
     if tables is None:

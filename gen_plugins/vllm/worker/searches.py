@@ -29,8 +29,8 @@ from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.settings import Settings
 from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker import ranks
-from gen_plugins.vllm.worker.device_tries import RECIPES, DeviceTries
-from gen_plugins.vllm.worker.rules import Rules, RulesAside
+from gen_plugins.vllm.worker.device_tries import DeviceTries
+from gen_plugins.vllm.worker.rules import PendingRules, Ruled
 from gen_plugins.vllm.worker.runner import Prompt, WorkerRunner
 from gen_plugins.vllm.worker.sampler import MESSAGES
 from gen_plugins.vllm.worker.tree_model import TreeModel
@@ -38,6 +38,7 @@ from gen_plugins.vllm.worker.tree_model import TreeModel
 # The default shares of the device's memory: for the nodes' slots, and for logits and ranking.
 _NODE_SHARE, _WORKING_SHARE, _MOST_WORKING_BYTES = 0.02, 0.01, 512 << 20
 _RULES_SECONDS = 0.025  # How long a step waits for the rules of all of its searches.
+_BUSY, _DECLINED = 1, 2  # What a rank says of a search that it cannot run. The highest holds.
 
 
 class _Ready(NamedTuple):
@@ -105,7 +106,7 @@ class Searches:
         size = min(budget.share_of_device(device, _WORKING_SHARE), _MOST_WORKING_BYTES)
         self._working, self._has_slots = budget.Reserve(size, device), False
         self._uploads = UploadCache(device, size // 4)  # It comes out of the working memory.
-        self._rules = RulesAside()
+        self._rules = PendingRules()
         self.take_memory()
 
     def take_memory(self) -> None:
@@ -143,22 +144,23 @@ class Searches:
 
     def run(self, ready: Sequence[tuple[Prompt, wire.Search]]) -> dict[str, wire.SearchResult]:
         """The result of each, by request id. It raises nothing, as that would stop the engine."""
-        rules = [
-            self._rules.start(RECIPES, each.recipe, each.bonuses, each.options.max_new_tokens)
-            for _, each in ready
-        ]
+        rules = [self._rules.start(search) for _, search in ready]
         wait(rules, _RULES_SECONDS if all(each.may_retry for _, each in ready) else None)
         prepared = [self._prepare(*each, own) for each, own in zip(ready, rules, strict=True)]
         results: dict[str, wire.SearchResult] = {}
         # Any searches can share their passes. Scores can if they have the same options.
         groups: dict[object, list[_Ready]] = {}
         # A search runs only if every rank is ready for it.
-        states = ranks.highest([2 if isinstance(job, str) else job is None for job in prepared])
-        for (prompt, _), job, state in zip(ready, prepared, states, strict=True):
-            if isinstance(job, str) or state == 2:
+        states = ranks.highest(
+            [_DECLINED if isinstance(job, str) else _BUSY * (job is None) for job in prepared]
+        )
+        for (prompt, search), job, state in zip(ready, prepared, states, strict=True):
+            if state != _BUSY:
+                self._rules.forget(search)
+            if isinstance(job, str) or state == _DECLINED:
                 reason = job if isinstance(job, str) else "another rank cannot run it"
                 results[prompt.request_id] = wire.SearchResult(declined=reason)
-            elif job is None or state:
+            elif job is None or state == _BUSY:
                 results[prompt.request_id] = wire.SearchResult(busy=True)
             else:
                 groups.setdefault(job.score and job.query.options, []).append(job)
@@ -169,7 +171,7 @@ class Searches:
         return results
 
     def _prepare(
-        self, prompt: Prompt, search: wire.Search, rules: Future[Rules]
+        self, prompt: Prompt, search: wire.Search, rules: Future[Ruled]
     ) -> _Ready | str | None:
         """The job, or why it must fall back to steps. None while its rules are being worked out."""
         if not self._has_slots:

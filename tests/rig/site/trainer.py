@@ -15,6 +15,15 @@ class Extension:
 
 async def middleware(request, call_next):
     """`/search_async` calls it with its body as the arguments, and cancels it after `seconds`."""
+    if request.url.path == "/routes":  # Also those that the app leaves out of its OpenAPI page.
+        routes = request.app.routes
+        return JSONResponse(
+            [
+                (own.path, sorted(getattr(own, "methods", None) or ["POST"]))
+                for own in routes
+                if not hasattr(own, "routes")
+            ]
+        )
     if request.url.path != "/search_async":
         return await call_next(request)
     arguments = await request.json()

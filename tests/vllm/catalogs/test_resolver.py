@@ -18,7 +18,6 @@ from gen_plugins.vllm.catalogs.recipes import RecipeBook
 from gen_plugins.vllm.catalogs.requests import Stops, TrieRequest, meant_argument
 from gen_plugins.vllm.catalogs.resolver import Model, Resolver
 from gen_plugins.vllm.catalogs.store import TrieStore
-from gen_plugins.vllm.frontend.line import Line
 from tests import oracles
 from tests.oracles import catalogs, refused
 
@@ -75,11 +74,12 @@ def test_a_list_is_built_once_and_small_work_goes_past_it(monkeypatch, tmp_path)
         release.set()
         await resolve(TrieRequest(choice=MANY[:200]))
         release.clear()
-        lists = [MANY] * 8 + [MANY[1:], MANY[2:]]  # Enough to keep every building thread busy.
+        lists = [MANY, MANY[1:], *[MANY] * 7, MANY[2:]]  # Every building thread is kept busy.
         slow = [asyncio.create_task(resolve(TrieRequest(choice=each))) for each in lists]
         while len(built) < 3:
             await asyncio.sleep(0.01)
-        slow.pop(0).cancel()
+        slow.pop(0).cancel()  # Others wait for the same build.
+        slow.pop().cancel()  # Nobody else wants this list, so it is never built.
         cached, new = TrieRequest(choice=MANY[:200]), TrieRequest(choice=["yes", "no"])
         for request in cached, new, TrieRequest("a", exclude=range(1, 5000), stops=Stops(("x",))):
             await asyncio.wait_for(resolve(request), 20)
@@ -88,8 +88,8 @@ def test_a_list_is_built_once_and_small_work_goes_past_it(monkeypatch, tmp_path)
         return await asyncio.gather(*slow)
 
     monkeypatch.setattr(choices.ChoiceBuilder, "build", held)
-    assert len(set(asyncio.run(scenario())[:7])) == 1
-    assert sorted(built) == [2, 200, 2998, 2999, 3000]
+    assert len(set(asyncio.run(scenario())[1:])) == 1
+    assert sorted(built) == [2, 200, 2999, 3000]
 
 
 @given(catalogs(), st.data())
@@ -121,7 +121,7 @@ def test_a_large_list_is_one_file_that_lives_with_its_requests(tmp_path, shared,
     third = resolve(asked)
     assert len(RecipeBook().get(third.recipe)) == len(first.trie)
     del first, second, third
-    assert not [path for path in shared() if path.suffix == ".outline"]
+    assert not [path for path in shared() if path.suffix == ".blob"]
 
 
 def test_another_machine_gets_the_outline_and_reads_its_own_copy(tmp_path, shared):
@@ -170,23 +170,3 @@ def test_what_looks_like_an_argument_of_ours():
     meant = ["trie_include", "trie_exclude", "trie", "trie_exclude", "trie", "trie_include"]
     assert list(map(meant_argument, keys)) == meant
     assert not any(map(meant_argument, ["tries", "retries", "tried", "TRIED", 3]))
-
-
-def test_the_line_bounds_the_cost_inside_and_serves_in_order():
-    async def scenario():
-        line, inside, seen = Line(10), [], []
-
-        async def visit(name, cost):
-            async with line.turn(cost):
-                inside.append(cost)
-                seen.append((name, sum(inside)))
-                await asyncio.sleep(0.01)
-                inside.remove(cost)
-
-        visits = [asyncio.create_task(visit(*each)) for each in enumerate([6, 10, 9, 1, 0])]
-        await asyncio.sleep(0)
-        visits.pop(2).cancel()
-        await asyncio.gather(*visits)
-        return seen
-
-    assert asyncio.run(scenario()) == [(0, 6), (4, 6), (1, 10), (3, 1)]

@@ -35,6 +35,8 @@ def assert_patterns_hold(server, world, prompt="Trip:"):
     for choice in complete(server, prompt, **body, **schema):
         assert choice.finish_reason == "stop"
         assert_is_trip(choice.text, short)
+        trip = json.loads(choice.text)
+        assert choice.trie_items == [[city] for city in (trip["to"], *trip["via"])]
     body["vllm_xargs"] |= {"trie_min_items": 3}
     for choice in complete(server, prompt, max_tokens=30, **body):
         assert (choice.finish_reason, sorted(choice.text.split(", "))) == ("stop", sorted(short))

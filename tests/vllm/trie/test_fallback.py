@@ -56,8 +56,8 @@ def test_steps_give_the_hits_of_transformers_and_stay_on_one_rank(server, world)
         assert [choice.text for choice in found] == world.texts("million", num_beams=6)
         added.append([now - then for now, then in zip(counts(), before, strict=True)])
     # Each is first offered to a worker, on either rank.
-    assert [sum(own) for own in added] == [26, 26]
-    assert sorted(own.index(max(own)) for own in added if max(own) >= 25) == [0, 1]
+    assert [sum(own) for own in added] == [20, 20]
+    assert sorted(own.index(max(own)) for own in added if max(own) >= 19) == [0, 1]
     assert metric(server, "gen_plugins_trie_stepped_searches_total") == 2
     assert server.log.count("A search came back without a result") == 1
 
@@ -69,19 +69,19 @@ def test_business_rules_hold_in_steps(server, world, rules):
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/trie/search"])
 def test_a_client_that_disconnects_aborts_its_beams(server, path):
-    body = {"use_beam_search": True, "n": 1024, "vllm_xargs": {"trie": "wide"}}
+    body = {"use_beam_search": True, "n": 1024, "vllm_xargs": {"trie": "million"}}
     if "search" in path:
-        body = {"num_beams": 1024, "trie": "wide"}
+        body = {"num_beams": 1024, "trie": "million"}
     before = wait_until_idle(server)
     with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
         headers = {"Content-Type": "application/json"}
         connection.request("POST", path, json.dumps(body | {"prompt": PROMPT}), headers)
         deadline = time.monotonic() + 60
-        while metric(server, "vllm:num_requests_waiting") < 512:  # The step of 1,024 has begun.
+        while metric(server, "vllm:num_requests_waiting") < 32:  # The step of 256 has begun.
             assert time.monotonic() < deadline
             time.sleep(0.02)
     at_disconnect = metric(server, "vllm:request_success_total", finished_reason="length")
     time.sleep(1)
     steps = wait_until_idle(server)
-    # Only the two batches of 64 that were already scheduled may finish, and one more in a race.
-    assert before < at_disconnect <= steps <= at_disconnect + 3 * 64 < before + 1024
+    # Only those that the line had let into the engine may finish.
+    assert before < at_disconnect <= steps <= at_disconnect + 4 * 64 < before + 1024

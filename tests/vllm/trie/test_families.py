@@ -211,7 +211,7 @@ def test_beams_in_a_batch_with_drafts(tmp_path, monkeypatch):
     with engine_for(tmp_path, "auto", speculative_config=NGRAMS, **CACHED) as engine:
         front_end, checker = front_end_of(engine.llm.llm_engine), engine.runner.rejection_sampler
         for why_steps, kind, length in (None, wire.Search, 33), ("a test", wire.BeamStep, 32):
-            monkeypatch.setattr(front_end, "engine", front_end.engine._replace(why_steps=why_steps))
+            monkeypatch.setattr(front_end, "why_steps", why_steps)
             prompts = [PROMPTS[-1][:length], PROMPTS[-1][-length:]]
             engine.search("few", prompts)  # Their first blocks are now cached.
             with patch.object(checker, "_verify", wraps=checker._verify) as verify:

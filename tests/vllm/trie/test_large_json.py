@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gen_plugins.beam.request import Request
 from gen_plugins.vllm.catalogs.requests import requests_of_each
 from gen_plugins.vllm.frontend import bodies, large_json
 from tests.oracles import refused
@@ -32,8 +33,7 @@ def test_no_call_parses_much_of_a_long_list(ids, for_each_prompt):
     exclude = [list(ids), None] if for_each_prompt else list(ids)
     with patch.object(large_json, "from_json", wraps=large_json.from_json) as parse:
         body = bodies.SearchRequest.read(json.dumps({"exclude": exclude}).encode())
-    rules = {"include": None, "exclude": body.exclude, "where": None, "strict": False}
-    first, second = requests_of_each("shop", rules, 2)
+    first, second = requests_of_each(Request.of(vars(body)), 2)
     assert first.exclude.tolist(np.arange(len(ids))) == list(ids)
     assert second.exclude is (None if for_each_prompt else first.exclude)
     assert max(len(call.args[0]) for call in parse.call_args_list) < 5 * large_json.PIECE_BYTES / 2

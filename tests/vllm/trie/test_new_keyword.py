@@ -54,6 +54,9 @@ def test_every_wrapper_passes_an_unknown_keyword_on(world, tmp_path):
             ("/v1/chat/completions", {"messages": chat, "logprobs": True}),
             ("/v1/chat/completions/batch", {"messages": [chat]}),
             ("/v1/responses", response | {"include": ["message.output_text.logprobs"]}),
+            ("/v1/chat/completions/render", {"messages": chat}),
+            ("/v1/completions/render", {"prompt": "Hi"}),
+            ("/v1/responses/render", {"input": "Hi"}),
             ("/inference/v1/generate", tokens | {"output_mode": "text"}),
         ):
             assert call(server, path, body)[0] == 200, path
@@ -61,6 +64,7 @@ def test_every_wrapper_passes_an_unknown_keyword_on(world, tmp_path):
     # These serve other CPUs than the rig's, or only a GPU.
     absent = "CPUSampler", "GPUModelRunner.capture_model", "LoRAKernelMeta"
     absent += "MLAAttention", "RejectionSampler"  # Their wrappers also wrap what is reached here.
+    absent += ("SpeechToText",)  # The rig has no model for speech.
     reachable = {
         str(each) for each in targets if each.exists() and not each.path.startswith(absent)
     }

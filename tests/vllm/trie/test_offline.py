@@ -2,6 +2,8 @@
 
 import gc
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -20,15 +22,13 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from benchmarks.waits import as_on_cuda, noting_waits
 from gen_plugins import Trie
-from gen_plugins.beam.options import SearchOptions
 from gen_plugins.kernels import device
 from gen_plugins.kernels.attention import torch_twin
 from gen_plugins.trie import bonuses
 from gen_plugins.vllm import score, search, wire
-from gen_plugins.vllm.catalogs.requests import TrieRequest
 from gen_plugins.vllm.catalogs.snapshots import Snapshot
-from gen_plugins.vllm.frontend.beams import Beams
 from gen_plugins.vllm.frontend.front_end import front_end_of
+from gen_plugins.vllm.frontend.job import advance
 from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker import layers, self_check
 from gen_plugins.vllm.worker import searches as worker_searches
@@ -40,7 +40,7 @@ from tests.hf.models import Subject
 from tests.oracles import assert_hits, prefixes, refused
 from tests.rig import llm_options
 from tests.runtime.scenarios import SCENARIOS, Engine
-from tests.vllm.trie.world import CITIES, PROMPT
+from tests.vllm.trie.world import CITIES, PROMPT, prompt_search
 
 pytestmark = pytest.mark.engine
 
@@ -73,7 +73,7 @@ def route(request, llm, monkeypatch):
     """Runs a test on both routes of a beam search, and checks that it took the one meant."""
     front_end, seen = front_end_of(llm.llm_engine), set()
     if request.param == "steps":
-        monkeypatch.setattr(front_end, "engine", front_end.engine._replace(why_steps="a test"))
+        monkeypatch.setattr(front_end, "why_steps", "a test")
     send = wire.send
     monkeypatch.setattr(
         wire, "send", lambda params, ours: seen.add(type(ours)) or send(params, ours)
@@ -115,7 +115,7 @@ def test_the_served_tries_are_on_the_device_before_any_request(llm):
     largest = max(
         device.upload_trie(RECIPES.get(each), torch.device("cpu")).nbytes for each in served
     )
-    assert len(served) == 4 and processor._tries._room.size == largest
+    assert len(served) == 5 and processor._tries._room.size == largest
 
 
 def test_the_rig_schedules_asynchronously_as_a_gpu_does(llm):
@@ -206,6 +206,56 @@ def test_search_equals_transformers(llm, world, route, name, options):
     assert_as_transformers(world, found, name, prompts, num_beams=3, **options)
 
 
+@pytest.mark.parametrize(
+    "rules", [{}, {"exclude": ["paris"]}, {"include": ["york", "paris", "tx"]}]
+)
+@pytest.mark.parametrize("options", [{}, {"exact": True}])
+def test_marks_end_an_item_and_an_id_is_listed_once(llm, world, route, rules, options):
+    """Exclusions lie over the served trie, and a short `include` makes a new one."""
+    (hits,) = search(llm, "aliases", "a", num_beams=3, **rules, **options)
+    trie = world.tries["aliases"].filter(**rules)
+    assert_as_transformers(world, [hits], trie, "a", num_beams=3, **options)
+    assert len({item for hit in hits for item in hit.items}) == len(hits) == 3
+    by_eos = world.scores("aliases", "a", items=["tx"], score_eos=True)
+    assert (
+        score(llm, "aliases", "a", items=["tx"])
+        == world.scores("aliases", "a", items=["tx"])
+        != by_eos
+    )
+
+
+def test_beams_end_with_eos_and_never_with_a_mark_and_take_no_unset_penalty(llm, world):
+    def beams(name, penalty=1.0, **extra):
+        params = BeamSearchParams(beam_width=6, max_tokens=30, length_penalty=penalty)
+        params.extra_args = {"trie": name, **extra}
+        return [s.tokens[1:] for s in llm.beam_search([{"prompt": "a"}], params)[0].sequences]
+
+    def expected(name, **options):
+        hits = world.expected(name, "a", num_beams=6, **options)
+        return [[*hit.token_ids, world.tokenizer.eos_token_id] for hit in hits]
+
+    assert beams("wide") == expected("wide")
+    assert beams("default") == (plain := expected("default"))
+    assert beams("default", 2.0) == expected("default", length_penalty=2.0) != plain
+    assert beams("default", length_penalty=1.0) == expected("default", length_penalty=1.0) != plain
+
+
+def test_a_prompt_that_leaves_no_room_for_the_longest_item_needs_a_limit_of_its_own(llm):
+    prompt = "x" * 122  # It leaves 6 tokens.
+    for options in {}, {"exact": True}, {"max_new_tokens": 7}:
+        with refused("the longest item may need .* leaves room for 6 .* Lower max_new_tokens"):
+            search(llm, "default", prompt, **options)
+    assert len(search(llm, "default", prompt, max_new_tokens=6)[0]) == 4
+
+
+def test_a_pattern_gets_the_rest_of_the_context_and_a_span_may_open_in_the_prompt(llm):
+    listed = {"trie_include": CITIES[:3], "trie_min_items": 3}
+    spans = {"trie_include": ["Nice"], "trie_start": "[", "trie_end": "]"}
+    params = [SamplingParams(extra_args=listed), SamplingParams(max_tokens=5, extra_args=spans)]
+    whole, span = answers(llm, ["a", "Go to ["], params)
+    assert (sorted(whole.text.split(", ")), span.text) == (sorted(CITIES[:3]), "Nice]")
+
+
 def test_filters_and_a_seed_for_each_prompt(llm, world, route):
     options = {"num_beams": 2, "do_sample": True, "renormalize": "catalog"}
     ids = {"include": range(0, 20_000, 2), "exclude": range(0, 20_000, 6)}
@@ -293,27 +343,27 @@ def test_score_adds_up_an_id_s_sequences_and_takes_texts(llm, world, monkeypatch
 def test_a_large_score_keeps_within_search_tokens_and_the_worker_s_memory(llm, world, monkeypatch):
     front_end, calls = front_end_of(llm.llm_engine), passes_of(monkeypatch)
     items = list(range(24_000, 0, -400))
-    expected = world.scores("wide", "a", items=items)
+    expected = world.scores("wide", "a", items=items, score_eos=True)
     nodes = len(
         prefixes([tokens for _, tokens in world.tries["wide"].filter(include=items).items()])
     )
-    assert score(llm, "wide", "a", items=items) == expected
+    assert score(llm, "wide", "a", items=items, score_eos=True) == expected
     assert sum(map(sum, calls)) == nodes - 1
     searches = SEARCHES.get(runner_of(llm))
     for owner, name, value in (
-        (front_end, "engine", front_end.engine._replace(search_tokens=20)),
+        (front_end, "settings", replace(front_end.settings, search_tokens=20)),
         (searches, "slots", 20),
     ):
         calls.clear()
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
-            assert score(llm, "wide", "a", items=items) == expected
+            assert score(llm, "wide", "a", items=items, score_eos=True) == expected
         assert max(map(sum, calls)) <= 20 and nodes <= sum(map(sum, calls)) < nodes + len(calls)
 
 
 def test_a_bad_score_is_refused(llm):
     for trie, options, cause in (
-        ("million", {}, "may have 100,000 candidates, and this would be 1,000,000"),
+        ("million", {}, "may have 100,000 candidates, not 1,000,000"),
         ("default", {"items": [["Lyon"], ["Oslo"]]}, r"items\[1\]: the trie has no item 'Oslo'"),
         ("default", {"choices": ["a"]}, "take no trie and no items"),
         (None, {"items": ["Lyon"]}, "trie must be the name of a trie"),
@@ -369,14 +419,14 @@ def test_searches_run_in_waves_that_fit_and_one_that_does_not_takes_steps(llm, w
     monkeypatch.setattr(SEARCHES.get(runner_of(llm)), "slots", 9)
     for width, expected in (2, [[2, 2]] * 2 + [[2]] * 2), (7, []):
         calls.clear()
-        found = search(llm, "wide", ["a", "b", "c"], num_beams=width)
-        assert_as_transformers(world, found, "wide", "abc", num_beams=width)
+        found = search(llm, "wide", ["a", "b", "c"], num_beams=width, score_eos=True)
+        assert_as_transformers(world, found, "wide", "abc", num_beams=width, score_eos=True)
         assert calls == expected
 
 
 def test_a_worker_without_the_trie_leaves_the_search_to_steps(llm, world, monkeypatch):
     calls = passes_of(monkeypatch)
-    monkeypatch.setattr(worker_searches, "RECIPES", None)
+    monkeypatch.setattr(RECIPES, "get", None)
     assert_as_transformers(world, search(llm, "wide", "a", num_beams=2), "wide", "a", num_beams=2)
     assert not calls
 
@@ -405,10 +455,16 @@ def run_together(llm, requests):
     return llm._render_and_run_requests(iter(prompts), list(params), RequestOutput, use_tqdm=False)
 
 
-def beams_for(llm, name, text, **options):
-    front_end, (prompt,) = front_end_of(llm.llm_engine), llm._preprocess_cmpl([text])
-    constrained = wire.Constrained(front_end.resolver.resolve(TrieRequest(name)))
-    return Beams(front_end, constrained, prompt, SearchOptions(**options))
+def started(llm, name, text, **options):
+    """A search's job, and its first request, to run among others."""
+    (prompt,) = llm._preprocess_cmpl([text])
+    job = prompt_search(front_end_of(llm.llm_engine), name, prompt, **options).run()
+    (ask,) = next(job)
+    return job, (ask.engine_prompt(), ask.params())
+
+
+def hits_after(job, output):
+    return advance(job, [output])[1].hits()
 
 
 def test_searches_amid_preempted_traffic_change_nothing_and_are_not_changed(llm, world):
@@ -426,28 +482,25 @@ def test_searches_amid_preempted_traffic_change_nothing_and_are_not_changed(llm,
         {"do_sample": True, "seed": 1},
     ]
     searches = [
-        beams_for(llm, "million", p, num_beams=5, **o)
-        for p, o in zip(prompts, options, strict=True)
+        started(llm, "million", p, num_beams=5, **o) for p, o in zip(prompts, options, strict=True)
     ]
     before = preemptions()
-    outputs = run_together(llm, [*others, *(beams.requests()[0] for beams in searches)])
+    outputs = run_together(llm, [*others, *(request for _, request in searches)])
     assert preemptions() > before
     assert [output.outputs[0].token_ids for output in outputs[:4]] == alone
-    for beams, output, prompt, own in zip(searches, outputs[4:], prompts, options, strict=True):
-        beams.advance([output])
-        hits = beams.hits()
+    for (job, _), output, prompt, own in zip(searches, outputs[4:], prompts, options, strict=True):
+        hits = hits_after(job, output)
         assert_as_transformers(world, [hits], "million", [prompt], num_beams=5, **own)
 
 
 def test_searches_with_options_of_their_own_share_a_pass(llm, world, monkeypatch):
     calls = passes_of(monkeypatch)
     options = [{"renormalize": True}, {"renormalize": "catalog"}, {"do_sample": True, "seed": 1}]
-    searches = [beams_for(llm, "wide", "a", num_beams=2 + n, **o) for n, o in enumerate(options)]
-    outputs = run_together(llm, [beams.requests()[0] for beams in searches])
-    assert calls == [[2, 3, 3], [2, 3, 4]]
-    for n, (beams, output) in enumerate(zip(searches, outputs, strict=True)):
-        beams.advance([output])
-        hits = beams.hits()
+    searches = [started(llm, "wide", "a", num_beams=2 + n, **o) for n, o in enumerate(options)]
+    outputs = run_together(llm, [request for _, request in searches])
+    assert calls == [[2, 3, 3]]
+    for n, ((job, _), output) in enumerate(zip(searches, outputs, strict=True)):
+        hits = hits_after(job, output)
         assert_as_transformers(world, [hits], "wide", "a", num_beams=2 + n, **options[n])
 
 
@@ -461,12 +514,13 @@ def test_a_search_that_fails_ends_alone(llm, world, monkeypatch, fault, message)
             out[span.first_row] = torch.nan
 
     monkeypatch.setattr(SEARCHES.get(runner_of(llm)).model, "attend", attend)
-    good, bad = searches = [beams_for(llm, "wide", text, num_beams=2) for text in ("a", "cursed")]
-    outputs = run_together(llm, [beams.requests()[0] for beams in searches])
+    (good, _), (bad, _) = searches = [
+        started(llm, "wide", text, num_beams=2) for text in ("a", "cursed")
+    ]
+    outputs = run_together(llm, [request for _, request in searches])
     with refused(message, RuntimeError):
-        bad.advance(outputs[1:])
-    good.advance(outputs[:1])
-    assert_as_transformers(world, [good.hits()], "wide", "a", num_beams=2)
+        hits_after(bad, outputs[1])
+    assert_as_transformers(world, [hits_after(good, outputs[0])], "wide", "a", num_beams=2)
 
 
 @pytest.mark.parametrize("narrow", [False, "catalog"])
@@ -503,27 +557,25 @@ def test_priority_and_cache_salt_reach_every_step(llm, monkeypatch, route):
     params = BeamSearchParams(beam_width=2, max_tokens=3)
     params.extra_args = {"trie": "wide"}
     llm.beam_search([{"prompt": PROMPT, "cache_salt": "ours"}], params, priority=[5])
-    assert seen == [(5, "ours")] * (1 if route == "worker" else 5)
+    assert seen == [(5, "ours")] * (1 if route == "worker" else 3)
 
 
 def test_every_step_of_an_encoder_decoder_prompt_keeps_the_encoder_s_input(llm, monkeypatch):
     front, encoder = front_end_of(llm.llm_engine), {"type": "token", "prompt_token_ids": [7, 8, 9]}
     decoder = {"type": "token", "prompt_token_ids": [2, 0], "cache_salt": "ours"}
     prompt = {"type": "enc_dec", "encoder_prompt": encoder, "decoder_prompt": decoder}
-    monkeypatch.setattr(front, "engine", front.engine._replace(why_steps="a test"))
-    beams = Beams(
-        front,
-        wire.Constrained(front.resolver.resolve(TrieRequest("long"))),
-        prompt,
-        SearchOptions(num_beams=2),
-    )
+    monkeypatch.setattr(front, "why_steps", "a test")
+    job, outputs = prompt_search(front, "long", prompt, num_beams=2).run(), None
+    table = SimpleNamespace(token_ids=[wire.ANSWERED, 0], logprobs=[0.0, -1.0])
     for length in range(3):
-        ((step, _),) = beams.requests()
+        (step,) = (ask.engine_prompt() for ask in job.send(outputs))
         assert step["encoder_prompt"] == encoder
         assert step["decoder_prompt"] == decoder | {
             "prompt_token_ids": [2, 0, *[ord("x") - 33] * length]
         }
-        beams.steps.take([([0], [-1.0])])
+        outputs = [
+            SimpleNamespace(outputs=[SimpleNamespace(finish_reason="length", logprobs=table)])
+        ]
 
 
 def test_bad_input_is_refused_and_the_engine_goes_on(llm):
@@ -580,7 +632,7 @@ def test_max_nodes_counts_against_the_worker_s_memory_and_warns_when_it_is_spent
         (hits,) = search(llm, "million", "a", num_beams=2, exact=True, max_nodes=20)
     assert sum(map(sum, calls)) == 20 and not any(hit.proven for hit in hits)
     front_end = front_end_of(llm.llm_engine)
-    monkeypatch.setattr(front_end, "engine", front_end.engine._replace(refuses_steps=True))
+    monkeypatch.setattr(front_end, "settings", replace(front_end.settings, beams="worker"))
     monkeypatch.setattr(SEARCHES.get(runner_of(llm)), "slots", 19)
     with refused("may run 20 tokens, and search_memory holds 19"):
         search(llm, "million", "a", num_beams=2, exact=True, max_nodes=20)
@@ -594,7 +646,7 @@ def test_the_widest_search_runs_in_the_worker_or_names_the_setting_to_raise(
     np.testing.assert_allclose([h.score for h in hits], [h.score for h in expected], atol=1e-3)
     monkeypatch.setattr(SEARCHES.get(runner_of(llm)), "slots", 8000)
     with refused("must run in the worker, but .* search_memory holds 8,000"):
-        search(llm, "wide", "a", num_beams=8192)
+        search(llm, "wide", "a", num_beams=8192, score_eos=True)
 
 
 def test_search_options_among_the_extra_arguments_are_honoured_or_refused(llm, world):

@@ -19,6 +19,7 @@ def server(world):
         "--guided-decoding-trie-routes",
         env={"RIG_FAULTS": str(world.folder)},
         tensor_parallel_size=2,
+        max_num_queued_reqs=8,
         distributed_executor_backend="mp",
         additional_config={"gen_plugins": {"beams": "worker"}},
     ) as started:
@@ -62,3 +63,14 @@ def test_a_search_that_fails_on_one_rank_ends_alone(server, world):
     status, reply = cursed.result()
     assert status == 500 and "one of the tensor-parallel ranks" in reply["error"]["message"]
     check_search(server, world)
+
+
+def test_a_batch_may_be_larger_than_the_queue_and_only_other_requests_fill_that(server):
+    status, reply = call(server, "/v1/trie/search", {"prompts": ["a"] * 10, "trie": "wide"})
+    assert (status, [len(own["hits"]) for own in reply["results"]]) == (200, [10] * 10)
+    free = {"n": 8, "max_tokens": 400, "ignore_eos": True, "vllm_xargs": {"trie": "none"}}
+    create = server.client.completions.create
+    with create(model=server.model, prompt="a", stream=True, extra_body=free) as stream:
+        next(stream)
+        status, reply = call(server, "/v1/trie/search", {"prompt": PROMPT})
+    assert status == 503 and "currently busy" in reply["error"]["message"]

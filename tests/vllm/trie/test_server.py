@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPConnection
@@ -11,6 +12,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
+from vllm import __version__
 
 from gen_plugins import Trie
 from tests.rig import serve
@@ -23,6 +25,7 @@ from tests.vllm.trie.patterns import (
     without_spaces,
 )
 from tests.vllm.trie.world import (
+    ALIASES,
     CHEAP,
     CITIES,
     PROMPT,
@@ -50,7 +53,10 @@ def server(world):
     config.write_text(json.dumps(settings))
     flags = "--config", config, "--api-key", "none", "--guided-decoding-trie-routes"
     flags += "--middleware", "trainer.middleware", "--worker-extension-cls", "trainer.Extension"
-    env = {"RIG_FAULTS": str(world.folder)}
+    flags += "--enable-scale-out", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
+    env = {"RIG_FAULTS": str(world.folder), "VLLM_ENABLE_COHERE_API": "1"}
+    if not __version__.startswith(("0.34.", "0.35.")):
+        env["VLLM_USE_RUST_FRONTEND"] = "auto"  # It must come to the Python front end.
     with serve(world.model, *flags, env=env, max_num_seqs=64, max_num_queued_reqs=512) as started:
         yield started
 
@@ -78,8 +84,6 @@ def test_the_default_trie_constrains_completions_and_chat(server):
 def test_the_default_steps_aside(server):
     (free,) = complete(server, max_tokens=3, temperature=0, vllm_xargs={"trie": "none"})
     assert free.text.startswith("<c")
-    reply = chat(server, tools=TOOLS, tool_choice="none", max_tokens=3, temperature=0)
-    assert reply.choices[0].message.content.startswith("<c")
     (digits,) = complete(server, structured_outputs={"regex": "[0-9]{3}"})
     assert len(digits.text) == 3 and digits.text.isdigit()
     plain = complete(server, max_tokens=2, vllm_xargs={"trie": "none"}, **BEAMS)
@@ -176,7 +180,7 @@ def test_the_search_route_gives_items_text_and_scores(server, world):
         server, "/v1/trie/search", {"messages": CHAT, "exclude": ["Nice"], "num_beams": 3}
     )
     expected = world.expected(world.tries["default"].filter(exclude=["Nice"]), CHAT, num_beams=3)
-    assert (status, reply["version"]) == (200, listing["data"][0]["version"])
+    assert (status, reply["version"]) == (200, listing["data"][1]["version"])
     assert [(h["items"], h["text"]) for h in reply["hits"]] == [
         (h.items, h.items[0]) for h in expected
     ]
@@ -225,7 +229,10 @@ def test_the_score_route_takes_ids_and_texts(server, world):
     rows = [result["scores"] for result in reply["results"]]
     assert rows == world.scores("million", "ab", items=lists)
     assert (reply["trie"], reply["usage"]["prompt_tokens"], requests) == ("million", 2, 2)
-    assert [post(prompt=PROMPT)[0]["scores"]] == world.scores("default", [PROMPT])
+    assert not any("items" in result for result in reply["results"])
+    reply, _ = post(prompt=PROMPT, trie="aliases")
+    assert reply["items"][:5] == ["york", "paris", "tx", "rake", "~~~~~~0"]
+    assert [reply["scores"]] == world.scores("aliases", [PROMPT], items=reply["items"])
     reply, _ = post(messages=CHAT, choices=FIVE, score_eos=False)
     five, rendered = Trie.from_strings(FIVE, world.tokenizer), "user: Where to?\nassistant:"
     assert [reply["scores"]] == world.scores(five, [rendered + "<think></think>"], score_eos=False)
@@ -289,7 +296,7 @@ def test_a_client_that_leaves_or_a_cancelled_call_aborts_every_thought(server):
 
 
 def test_where_holds_for_sampling_and_for_beams(server, world):
-    assert call(server, "/v1/tries")[1]["data"][0]["attributes"] == {"size": "integer"}
+    assert call(server, "/v1/tries")[1]["data"][1]["attributes"] == {"size": "integer"}
     xargs = {"trie_where": '{"size": {"$lte": 5}}', "trie_exclude": ["Nice"]}
     for body in {"temperature": 2.0, "seed": 0, "n": 32}, {"use_beam_search": True, "n": 6}:
         assert {c.text for c in complete(server, vllm_xargs=xargs, **body)} == {
@@ -387,6 +394,7 @@ def test_a_large_enum_becomes_a_trie_unless_that_would_refuse_the_request(server
     ("body", "message"),
     [
         ({"structured_outputs": {"json": CITY | {"x-trie": "towns"}}}, "unknown trie"),
+        ({"structured_outputs": {"json": {"type": "string", "x_trie": "default"}}}, "x-trie"),
         ({"structured_outputs": {"json": CITY | {"type": "number"}}}, "must stand beside"),
         ({"structured_outputs": {"json": CITY}, "use_beam_search": True}, "Sample instead"),
         ({"structured_outputs": {"json": CITY}, "vllm_xargs": {"trie": "wide"}}, "no x-trie"),
@@ -441,6 +449,7 @@ def test_the_api_key_guards_our_routes(server):
         ({"prompt": PROMPT, "think": THINK | {"until": "ab"}}, "until must be one token"),
         ({"prompts": ["a"] * 65, "think": THINK | {"n": 256}}, "the limit is 16,384"),
         ({"prompt": PROMPT, "include": []}, "leaves no item"),
+        ({"prompt": "x" * 507, "exact": True}, "leaves room for 5 within max_model_len"),
         ({"prompt": "x" * 600}, "512"),
         ({"prompt": ""}, "empty"),
         ({"prompt": [10**6]}, "vocabulary"),
@@ -457,7 +466,7 @@ def test_a_bad_search_gets_a_400(server, body, message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ({"vllm_xargs": {"trie": "shoes"}}, "Known tries: default, long, million, wide"),
+        ({"vllm_xargs": {"trie": "shoes"}}, "Known tries: aliases, default, long, million, wide"),
         ({"vllm_xargs": {"trie": "/data/a.trie"}}, "never a path"),
         ({"vllm_xargs": {"trie": 3}}, "must be the name"),
         ({"vllm_xargs": {"trie_exclude": "Lyon"}}, "must be a list"),
@@ -465,6 +474,7 @@ def test_a_bad_search_gets_a_400(server, body, message):
         ({"vllm_xargs": {"trie_include": [True]}}, "an int or a string, not True"),
         ({"vllm_xargs": {"trie-include": ["Lyon"]}}, "did you mean trie_include?"),
         ({"trie_include": ["Lyon"]}, 'send "vllm_xargs": {"trie_include"'),
+        ({"exclude": ["Lyon"]}, 'send "vllm_xargs": {"trie_exclude"'),
         ({"extra_body": {"vllm_xargs": {"trie": "long"}}}, "extra_body is no field"),
         ({"guided_choice": ["a"], "structured_outputs": {"regex": "a"}}, "cannot be combined"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_choice and guided_regex"),
@@ -505,6 +515,7 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(server, mode, body, messa
         ({"response_format": {"type": "json_object"}, **BEAMS}, "not to JSON"),
         ({"use_beam_search": True, "n": 8193}, "from 1 to 8,192"),
         ({"max_tokens": 2, **BEAMS}, "no item of the trie fits"),
+        ({"prompt": "x" * 495, **BEAMS}, "leaves room for 17 within max_model_len"),
         ({"logprobs": 21}, "greater than max allowed: 20"),
     ],
 )
@@ -513,16 +524,107 @@ def test_what_cannot_be_exact_is_refused(server, body, message):
         complete(server, **body)
 
 
-def test_other_routes_get_no_default_but_honour_a_name_and_refuse_the_marker(server):
-    def respond(**xargs):
-        body = {"input": "Hi", "max_output_tokens": 50 if xargs else 2, "vllm_xargs": xargs}
-        return call(server, "/v1/responses", body | {"temperature": 0})
+# A body for each route that writes an answer.
+ASKED = {"max_tokens": 30, "temperature": 0}
+GENERATING = {
+    "/v1/completions": {"prompt": PROMPT, **ASKED},
+    "/v1/chat/completions": {"messages": CHAT, **ASKED},
+    "/v1/chat/completions/batch": {"messages": [CHAT], **ASKED},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 30, "temperature": 0},
+    "/v1/messages": {"messages": CHAT, **ASKED},
+    "/cohere/v2/chat": {"messages": CHAT, **ASKED},
+    "/invocations": {"prompt": PROMPT, **ASKED},
+    "/inference/v1/generate": {"token_ids": [5], "sampling_params": ASKED},
+}
+# These write no answer: they score given labels, convert, or manage the server.
+NOT_GENERATING = r"""(?x) .*/(de)?render | /(de)?tokenize | /v1/messages/count_tokens
+    | /generative_scoring | /v1/decisions | /v1/systemone | /v1/responses/.*/cancel | /ping
+    | /(is_scaling|scale)_elastic_ep | .*/abort_requests | /v1/trie/(search|score)"""
 
-    assert "x" * 18 in json.dumps(respond(trie="long")[1]["output"])
-    assert "<c" in json.dumps(respond()[1]["output"])
-    assert respond(gen_plugins="beam")[0] == 400
+
+def test_every_route_of_the_app_is_known_to_generate_or_not(server):
+    """One that a later vLLM adds fails here, until the next test shows that it keeps to a trie."""
+    posts = {path for path, methods in call(server, "/routes")[1] if "POST" in methods}
+    generating = {path for path in posts if not re.fullmatch(NOT_GENERATING, path)}
+    assert GENERATING.keys() - {"/cohere/v2/chat"} <= generating <= GENERATING.keys()
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_every_generating_route_enforces_or_refuses_each_constraint(server, world, path):
+    if path not in dict(call(server, "/routes")[1]):
+        pytest.skip("vLLM serves it only where Cohere's SDK is installed")
+    body = GENERATING[path] | {"model": server.model}
+
+    def answer(ours=None, **fields):
+        if ours and "sampling_params" in body:
+            fields["sampling_params"] = ASKED | {"extra_args": ours}
+        elif ours:
+            fields["vllm_xargs"] = ours
+        status, reply = call(server, path, body | fields)
+        if status != 200:
+            return status
+        if "sampling_params" in body:
+            return world.tokenizer.decode(reply["choices"][0]["token_ids"][:-1])
+        return re.search(r'"(?:text|content)": "(.*?)"', json.dumps(reply))[1]
+
+    assert answer() in CITIES
+    assert answer({"trie": "aliases", "trie_include": ["rake"]}) == "R"
+    assert answer({"trie": "shoes"}) == 400
+    assert answer({"gen_plugins": "beam"}) in (400, *CITIES)  # Our marker never gets through.
+    assert answer(trie="long") == answer(trie_exclude=["Lyon"]) == 400
+    assert answer(extra_body={"vllm_xargs": {"trie": "long"}}) == 400
+    refuses = "sampling_params" in body
+    for field in {"guided_choice": ["y"]}, {"structured_outputs": {"choice": ["y"]}}:
+        assert answer(**field) == (400 if refuses else "y")
+
+
+def test_tools_that_cannot_be_called_leave_the_default_on(server):
+    assert chat(server, tools=TOOLS, tool_choice="none").choices[0].message.content in CITIES
+    free = chat(server, tools=TOOLS, max_tokens=2, temperature=0)
+    assert free.choices[0].message.content.startswith("<c")
     body = {"input": "Hi", "stream": True, "vllm_xargs": {"trie": "shoes"}}
     assert call(server, "/v1/responses", body)[0] == 400
+    assert call(server, "/v1/completions/render", {"prompt": "a", "trie": "long"})[0] == 400
+
+
+def test_each_choice_carries_the_ids_of_its_items(server, world):
+    def ids(text):
+        return [[ALIASES[text]]]
+
+    only = {"trie": "aliases", "trie_include": sorted(set(ALIASES.values()))}
+    sampled = {"vllm_xargs": only, "n": 3, "temperature": 2.0, "seed": 0}
+    for body in sampled, sampled | {"use_beam_search": True, "n": 6}:
+        choices = complete(server, ["a", "b"], **body)
+        assert len(choices) == 2 * min(body["n"], 4)
+        assert [c.trie_items for c in choices] == [ids(c.text) for c in choices]
+        assert all(c.trie_items == ids(c.message.content) for c in chat(server, **body).choices)
+    create = server.client.completions.create
+    for stream, text_of in (
+        (
+            create(model=server.model, prompt=["a", "b"], stream=True, extra_body=sampled),
+            lambda c: c.text,
+        ),
+        (chat(server, stream=True, **sampled), lambda c: c.delta.content or ""),
+    ):
+        texts = defaultdict(str)
+        for (choice,) in (chunk.choices for chunk in stream):
+            texts[choice.index] += text_of(choice)
+            expected = ids(texts[choice.index]) if choice.finish_reason else None
+            assert getattr(choice, "trie_items", None) == expected
+    (listed,) = complete(server, vllm_xargs={"trie_min_items": 3, "trie_include": CITIES[:3]})
+    assert listed.finish_reason == "stop" and listed.trie_items == [
+        [city] for city in listed.text.split(", ")
+    ]
+    assert complete(server, vllm_xargs={"trie": "long"}, max_tokens=3)[0].trie_items == []
+    assert not hasattr(complete(server, structured_outputs={"choice": FIVE})[0], "trie_items")
+
+
+def test_a_length_penalty_counts_only_where_the_request_sets_it(server, world):
+    expected = [world.texts("default", num_beams=6, length_penalty=own) for own in (0.0, 1.0)]
+    found = [
+        complete(server, use_beam_search=True, n=6, **own) for own in ({}, {"length_penalty": 1.0})
+    ]
+    assert [[c.text for c in own] for own in found] == expected and expected[0] != expected[1]
 
 
 @pytest.mark.parametrize(("path", "field"), [("completions", "prompt"), ("responses", "input")])
@@ -696,7 +798,7 @@ def test_histograms_count_each_search_s_time_nodes_and_passes(server):
     assert counts == [2 * 3 * 40, 2 * 3, 2, 2] and 0 < seconds < 2 * (time.monotonic() - start)
 
 
-def test_the_gauges_show_the_line_and_a_full_one_turns_searches_away(server):
+def test_a_small_search_passes_a_batch_that_the_gauges_show_and_that_ends_with_its_client(server):
     def gauges():
         return [metric(server, f"gen_plugins_trie_searches_{n}") for n in ("waiting", "running")]
 
@@ -715,7 +817,7 @@ def test_the_gauges_show_the_line_and_a_full_one_turns_searches_away(server):
         )
         wait_for(lambda waiting, running: waiting > 512 and running == 1)
         for path, more in ("trie/search", {}), ("trie/score", {}), ("completions", BEAMS):
-            status, reply = call(server, f"/v1/{path}", {"prompt": PROMPT} | more)
-            assert status == 503 and "currently busy" in reply["error"]["message"]
+            assert call(server, f"/v1/{path}", {"prompt": PROMPT} | more)[0] == 200
+        assert gauges()[0] > 300
     wait_for(lambda *both: not any(both))
     assert call(server, "/v1/trie/search", {"prompt": PROMPT})[0] == 200

@@ -13,16 +13,16 @@ from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from gen_plugins import Trie
-from gen_plugins.beam.options import SearchOptions
 from gen_plugins.internals import Calls, Reads
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.requests import TrieRequest
 from gen_plugins.vllm.compat import ledger
 from gen_plugins.vllm.compat.config import why_no_search, why_not_in_worker
 from gen_plugins.vllm.frontend import mask_route, startup
-from gen_plugins.vllm.frontend.beams import Beams
 from tests.oracles import refused
 from tests.rig import ServerExited, llm_options, serve
+from tests.rig.server import as_flags
+from tests.vllm.trie.world import prompt_search
 
 pytestmark = pytest.mark.engine
 
@@ -108,10 +108,15 @@ def test_a_bad_trie_or_setting_names_the_cause(world, tmp_path):
         configure(world, beams="fast")
 
 
-def test_a_front_end_or_release_that_cannot_enforce_a_trie_stops_the_start(world, monkeypatch):
-    with monkeypatch.context() as patch, refused("Rust front end"):
-        patch.setenv("VLLM_USE_RUST_FRONTEND", "1")
-        configure(world, tries=world.paths)
+def test_only_a_server_with_the_rust_front_end_is_refused(world, monkeypatch):
+    flags = "--model", world.model, *as_flags(llm_options()), *world.flags()[:2]
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    assert wire.configured(configure(world))  # An offline LLM has no front end to replace.
+    with pytest.raises(SystemExit, match="Rust front end"):
+        parsed(*map(str, flags)).create_engine_config()
+
+
+def test_a_release_that_cannot_enforce_a_trie_stops_the_start(world, monkeypatch):
     gone = Calls("vllm.v1.engine.input_processor", "InputProcessor.renamed")
     moved = Reads("vllm.v1.structured_output", "Manager", "_bitmask")
     monkeypatch.setitem(ledger.LEDGER, "trie", (*ledger.LEDGER["trie"], gone, moved))
@@ -155,23 +160,21 @@ def test_auto_masks_on_the_device_only_for_a_whole_served_trie(world, monkeypatc
 @pytest.mark.parametrize(
     ("engine", "settings", "message"),
     [
-        ({"max_num_queued_reqs": 64}, {"beams": "steps"}, "max-num-queued-reqs is 64"),
         (
             {"return_sampling_mask": True, "logprobs_mode": "processed_logprobs"},
             {},
             "sampling-mask",
         ),
-        ({}, {"beams": "worker", "search_tokens": 100}, "512 tokens, and search_tokens is 100"),
+        ({}, {"beams": "worker", "search_tokens": 100}, "384 tokens, and search_tokens is 100"),
     ],
 )
 def test_what_would_fail_midway_is_refused_before_the_first_request(
     world, engine, settings, message
 ):
     front_end = started(world, engine, tries=world.paths, **settings)
-    constrained = wire.Constrained(front_end.resolver.resolve(TrieRequest("million")))
     prompt = {"type": "token", "prompt_token_ids": [5]}
     with refused(message):
-        Beams(front_end, constrained, prompt, SearchOptions(num_beams=128))
+        prompt_search(front_end, "million", prompt, num_beams=128)
 
 
 @pytest.mark.parametrize(
@@ -184,10 +187,9 @@ def test_what_would_fail_midway_is_refused_before_the_first_request(
 )
 def test_a_search_that_is_too_wide_names_its_limit(world, settings, width, message):
     front_end = started(world, tries=world.paths, **settings)
-    constrained = wire.Constrained(front_end.resolver.resolve(TrieRequest("million")))
     prompt = {"type": "token", "prompt_token_ids": [5]}
     with refused(message):
-        Beams(front_end, constrained, prompt, SearchOptions(num_beams=width))
+        prompt_search(front_end, "million", prompt, num_beams=width)
 
 
 def test_a_setting_that_vllm_has_renamed_is_never_taken_to_be_off(world):
@@ -235,7 +237,8 @@ def test_a_trie_stops_the_start_where_the_config_s_hook_does_not_fit(world):
         from vllm import LLM
         from vllm.engine.arg_utils import EngineArgs
         from gen_plugins.vllm.compat import ledger
-        from tests.rig import llm_options
+        from tests.rig.server import as_flags
+from tests.rig import llm_options
         (target,) = (each for each in ledger.AT_LOAD if each.path.endswith("create_engine_config"))
         vars(target)["names"] = "renamed"
         settings = {"gen_plugins": {"tries": {"default": sys.argv[2]}}}

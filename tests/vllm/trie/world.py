@@ -20,6 +20,8 @@ from tests.rig import tiny_llama
 CODES = 8500  # Added tokens, enough for a node with 8,192 children.
 PROMPT = "Shopper 7 wants:"
 CITIES = ["Paris", "Parisot", "Lyon", "Lille", "Nice", "Saint-Remy-en-Provence"]
+ALIASES = {"Y": "york", "Yo": "york", "NY": "york", "P": "paris", "P,T": "tx", "R": "rake"}
+FILLER = [f"~~~~~~{n}" for n in range(2000)]  # So that the ids above are few among the rest.
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}"
@@ -27,13 +29,13 @@ TEMPLATE = (
 )
 
 
-def byte_tokenizer():
+def byte_tokenizer(codes=CODES):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = TokenizersBackend(tokenizer_object=backend, eos_token="<eos>")
-    tokenizer.add_tokens(["<think>", "</think>", *(f"<c{n}>" for n in range(CODES))])
+    tokenizer.add_tokens(["<think>", "</think>", *(f"<c{n}>" for n in range(codes))])
     tokenizer.chat_template = TEMPLATE
     return tokenizer
 
@@ -56,6 +58,9 @@ class World:
                 attributes={"price": rng.random(1_000_000)},
             ),
             "wide": Trie.from_sequences(first + wide, tokenizer=self.tokenizer),
+            "aliases": Trie.from_strings(
+                [*ALIASES, *FILLER], self.tokenizer, item_ids=[*ALIASES.values(), *FILLER]
+            ),
             "long": Trie.from_strings(["x" * 18], self.tokenizer),
         }
         self.paths = {name: str(self.folder / f"{name}.trie") for name in self.tries}
@@ -92,6 +97,16 @@ class World:
             f"{name}={path}" for name, path in (self.paths | more).items() if name != "default"
         ]
         return ["--guided-decoding-trie-path", self.paths["default"], *named]
+
+
+def prompt_search(front_end, name, prompt, **options):
+    """The search of a rendered prompt, for a test that runs its requests by hand."""
+    from gen_plugins.vllm.frontend.prompts import Rendered
+    from gen_plugins.vllm.frontend.searches import SearchBatch
+
+    return SearchBatch(front_end, {"trie": name, **options}, 1).search(
+        0, Rendered(front_end, prompt)
+    )
 
 
 def call(server, path, body=None, key="none", timeout=300):
