@@ -13,9 +13,8 @@ from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.kernels.device import send
-from gen_plugins.rows.arrays import Array
+from gen_plugins.rows.arrays import Array, distinct
 from gen_plugins.runtime.runner import Head, Runner, in_order, micro_batches
-from gen_plugins.trie.fit import check_model
 
 StepFunction = Callable[[Tensor, Any], Any]
 
@@ -75,6 +74,11 @@ class _Parents(NamedTuple):
     def take(self, places: Array) -> "_Parents":
         return _Parents(self.keys[places], self.prefixes[places], self.rows[places], self.state)
 
+    def among(self, keys: Array) -> "_Parents":
+        """Those that have one of these sorted keys."""
+        is_listed = keys.take(keys.searchsorted(self.keys), mode="clip") == self.keys
+        return self.take(np.flatnonzero(is_listed))
+
     @staticmethod
     def join(parts: list["_Parents"]) -> "_Parents":
         """One table for the nodes of several calls. Rows are copied only to join or to free."""
@@ -92,8 +96,6 @@ class StepRunner(Runner):
     def __init__(self, step: StepFunction, state: State, search: BeamSearch, most_rows: int):
         self._step, self._given, self._search, self.most_rows = step, state, search, most_rows
         self.device, self.dtype = state.tensors[0].device, torch.float32
-        for query in search.queries:
-            check_model(query.trie, query.eos(search.eos_token_ids), None)
         # One prompt for each catalog, however many filters of it there are.
         each = {walk.unfiltered: prompt for prompt, walk in enumerate(search.walks)}.values()
         self._walks = [search.walks[prompt] for prompt in each]
@@ -111,9 +113,9 @@ class StepRunner(Runner):
         return self._run(roots, {-1: given})
 
     def run_nodes(self, nodes: NodeBatch, head: Head) -> Iterator[Tensor]:
-        needed, tables = np.append(self._search.open_parents(), nodes.parent_keys()), {}
+        needed, tables = distinct(self._search.open_parents(), nodes.parent_keys()), {}
         for depth, calls in self._parents.items():
-            kept = [own.take(np.flatnonzero(np.isin(own.keys, needed))) for own in calls]
+            kept = [own.among(needed) for own in calls]
             if kept := [own for own in kept if len(own.keys)]:
                 tables[depth] = _Parents.join(kept)
         self._parents = {depth: [table] for depth, table in tables.items()}

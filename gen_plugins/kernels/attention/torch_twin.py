@@ -17,6 +17,8 @@ from gen_plugins.rows.arrays import Array, spans
 
 # The tiles of one batch have at most about this many scores, keys and ancestors' keys together.
 CHUNK_ON_CPU, CHUNK_ON_DEVICE = 1 << 21, 1 << 25
+# With fewer multiplications than this, torch's product of matrices is a slow plain loop on a CPU.
+_LEAST_FOR_BLAS = 400
 
 
 class _Tiles(NamedTuple):
@@ -46,7 +48,7 @@ def attend(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> None:
     for nodes, new in (layer.node_keys, layer.new_keys), (layer.node_values, layer.new_values):
         if new is not None:
             slots = tree.paths[:count, -1].long()
-            nodes.index_copy_(1, slots, new[:count].transpose(0, 1).to(nodes.dtype))
+            nodes[:, slots] = new[:count].transpose(0, 1).to(nodes.dtype)
     sizes = queries.shape[1], layer.keys.shape[1] * layer.keys.shape[3]
     kind = *sizes, layer.table is None, layer.dropped, layer.window, layer.chunk
     if kind not in tree.derived:
@@ -125,6 +127,11 @@ def _of_prompts(blocks: Tensor, scale: Tensor | None, layer: Layer, tiles: _Tile
     return found if scale is None else found.float() * scale.view(-1, 1, 1)
 
 
+def _ancestors(slots: Tensor, tiles: _Tiles) -> Tensor:
+    """The keys or the values on each row's path: [key heads, tiles, rows, depth, head size]."""
+    return slots.index_select(1, tiles.slots).unflatten(1, (*tiles.shape, -1))
+
+
 def _mix(queries: Tensor, layer: Layer, tiles: _Tiles) -> Tensor:
     """Attend to the prompts and the paths. queries: [tiles, key heads, rows, group, head size]."""
     _, key_heads, rows, group, _ = queries.shape
@@ -132,13 +139,11 @@ def _mix(queries: Tensor, layer: Layer, tiles: _Tiles) -> Tensor:
     values = _of_prompts(layer.values, layer.value_scale, layer, tiles).to(queries.dtype)
     length, has_paths = keys.shape[2], len(tiles.slots) > 0
 
-    def ancestors(slots: Tensor) -> Tensor:
-        """[key heads, tiles, rows, depth, head size]"""
-        return slots.index_select(1, tiles.slots).unflatten(1, (*tiles.shape, -1)).to(queries.dtype)
-
     scores = (queries.flatten(2, 3) @ keys.mT).unflatten(2, (rows, group))
     if has_paths:
-        on_paths = queries.transpose(0, 1) @ ancestors(layer.node_keys).mT
+        own, above = queries.transpose(0, 1), _ancestors(layer.node_keys, tiles).to(queries.dtype)
+        is_tiny = group * above.shape[3] * above.shape[4] < _LEAST_FOR_BLAS
+        on_paths = (own[..., None, :] * above[:, :, :, None]).sum(5) if is_tiny else own @ above.mT
         scores = torch.cat([scores, on_paths.transpose(0, 1)], 4)
     if layer.softcap:
         scores = (scores / layer.softcap).tanh() * layer.softcap
@@ -156,6 +161,10 @@ def _mix(queries: Tensor, layer: Layer, tiles: _Tiles) -> Tensor:
         weights = torch.nn.functional.dropout(weights, layer.dropout)
     mixed = (weights[..., :length].flatten(2, 3) @ values).unflatten(2, (rows, group))
     if has_paths:
-        on_paths = weights[..., length:end].transpose(0, 1) @ ancestors(layer.node_values)
-        mixed += on_paths.transpose(0, 1)
+        own, above = weights[..., length:end], _ancestors(layer.node_values, tiles).to(mixed.dtype)
+        if is_tiny:
+            for weight, value in zip(own.unbind(4), above.transpose(0, 1).unbind(3), strict=True):
+                mixed.addcmul_(weight[..., None], value[:, :, :, None])
+        else:
+            mixed += (own.transpose(0, 1) @ above).transpose(0, 1)
     return mixed
