@@ -86,7 +86,7 @@ def measured(model, trie, prompt, **options):
     embedding = model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, given: sizes.append(given[0].numel())):
         start = time.process_time()
-        (hits,) = search(model, trie, prompt[None], score_eos=False, length_penalty=0, **options)
+        (hits,) = search(model, trie, prompt[None], **options)
         seconds = time.process_time() - start
     return hits, Counter(nodes=sum(sizes) - len(prompt), passes=len(sizes), seconds=seconds)
 

@@ -19,7 +19,15 @@ from pathlib import Path
 from benchmarks.timing import Table, Target, grid, show
 
 SECTIONS = {
-    "Search and scores": ("long_prompts", "search", "own_cost", "families", "exact", "scores"),
+    "Search and scores": (
+        "short_prompts",
+        "long_prompts",
+        "search",
+        "own_cost",
+        "families",
+        "exact",
+        "scores",
+    ),
     "In vLLM": ("vllm_search", "jobs", "stalls"),
     "Masks, rules and patterns": ("masks", "vllm_trie", "rules", "patterns"),
     "Building and updating": ("trie", "catalogs", "updates"),
@@ -27,6 +35,7 @@ SECTIONS = {
 }
 # The targets that open the page, by the start of their names.
 HEADLINES = (
+    "Short prompts, Llama, 10 beams, against",
     "Long prompt, against",
     "Titles, against",
     "Gated delta, against",
