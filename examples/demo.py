@@ -23,17 +23,18 @@ trie = Trie.from_strings(countries, tokenizer, prefix=" ", suffix=".")
 
 turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": OPENING}]
 inputs = tokenizer.apply_chat_template(turns, continue_final_message=True, return_tensors="pt")
-model.generate(**inputs, max_new_tokens=1)  # So that neither side pays for the first call.
+ways = {"Unconstrained": {"length_penalty": 0}, "Trie": {"custom_generate": TrieBeamSearch(trie)}}
+for options in ways.values():  # So that neither side is timed on its first call.
+    model.generate(**inputs, num_beams=2, max_new_tokens=2, **options)
 
 table, columns = Table(title=f"{OPENING} ...", show_footer=True), []
-for title, options in ("Unconstrained", {}), ("Trie", {"custom_generate": TrieBeamSearch(trie)}):
+for title, options in ways.items():
     start = time.perf_counter()
     output = model.generate(
         **inputs,
         num_beams=BEAMS,
         num_return_sequences=BEAMS,
         max_new_tokens=trie.max_length + 1,
-        length_penalty=0,
         **options,
     )
     seconds = time.perf_counter() - start

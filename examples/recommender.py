@@ -22,11 +22,10 @@ from gen_plugins import Trie
 from gen_plugins.hf import search
 
 LEVELS, CODES, HISTORY, WIDTH = 4, 256, 20, 128
-START = LEVELS * CODES  # The tokens below this are the codes, a level after another.
-FIRST_ITEM = (
-    START + 1
-)  # From here on, each item has a token that the model reads, and never writes.
-BATCH_TOKENS, LEARNING_RATE, WEIGHT_DECAY, DROPOUT, NAMED_SHARE = 3072, 4e-3, 0.1, 0.2, 0.7
+# The tokens below these two are the codes, level by level. A history starts with one of the two.
+IN_ORDER, SHUFFLED = LEVELS * CODES, LEVELS * CODES + 1
+FIRST_ITEM = SHUFFLED + 1  # From here on, each item has a token that the model only reads.
+BATCH_TOKENS, DROPOUT, NAMED_SHARE, SHUFFLED_SHARE = 4096, 0.25, 0.6, 0.6
 
 
 def read(folder):
@@ -43,8 +42,8 @@ def new_model(items):
         intermediate_size=2 * WIDTH,
         num_hidden_layers=2,
         num_attention_heads=4,
-        bos_token_id=START,
-        pad_token_id=START,
+        bos_token_id=IN_ORDER,
+        pad_token_id=IN_ORDER,
         eos_token_id=None,
     )
     model = LlamaForCausalLM(config)
@@ -53,7 +52,7 @@ def new_model(items):
     return model.eval()
 
 
-def spelled(histories, ids, is_named=True):
+def spelled(histories, ids, is_named=True, start=IN_ORDER):
     """The tokens of histories of one length. An item's own token takes the place of its last code.
 
     That lets a small model remember what follows each item, and the codes let it generalize.
@@ -61,7 +60,7 @@ def spelled(histories, ids, is_named=True):
     histories = np.array(histories)
     tokens = ids[histories]
     tokens[..., -1] = np.where(is_named, FIRST_ITEM + histories, tokens[..., -1])
-    return np.insert(tokens.reshape(len(tokens), -1), 0, START, axis=1)
+    return np.insert(tokens.reshape(len(tokens), -1), 0, start, axis=1)
 
 
 def batches(histories, rng):
@@ -74,6 +73,34 @@ def batches(histories, rng):
     return [found[n] for n in rng.permutation(len(found))]
 
 
+def augmented(batch, ids, rng):
+    """The tokens and the targets of a batch. Shuffled histories show more pairs of items."""
+    is_shuffled, places = rng.random(len(batch)) < SHUFFLED_SHARE, np.arange(batch.shape[1])
+    noisy = (places + rng.normal(0, 2, batch.shape)) * rng.choice([-1, 1], (len(batch), 1))
+    batch = np.take_along_axis(batch, np.where(is_shuffled[:, None], noisy, places).argsort(), 1)
+    tokens = spelled(batch, ids, rng.random(batch.shape) < NAMED_SHARE, IN_ORDER + is_shuffled)
+    return torch.from_numpy(tokens[:, :-1]), torch.from_numpy(ids[batch[:, 1:]]).flatten(1)
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, made orthogonal. torch's own computes in bfloat16, which is slow on most CPUs."""
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            update = weight.grad.lerp(momentum.lerp_(weight.grad, 0.05), 0.95)
+            is_tall, update = weight.shape[0] > weight.shape[1], update / (update.norm() + 1e-7)
+            update = update.T if is_tall else update
+            for _ in range(5):  # Newton-Schulz steps, which bring each singular value near 1.
+                square = update @ update.T
+                update = 3.4445 * update + (2.0315 * square @ square - 4.775 * square) @ update
+            weight.mul_(1 - 0.1 * group["lr"]).sub_(
+                update.T if is_tall else update, alpha=group["lr"]
+            )
+
+
 def train(model, users, ids, epochs):
     rng, embed = np.random.default_rng(0), model.get_input_embeddings()
     # A long history is cut into windows from its end. Each item but the first is a target once.
@@ -82,24 +109,28 @@ def train(model, users, ids, epochs):
         for seen in users
         for end in range(len(seen) - 2, 1, -HISTORY)
     ]
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
+    matrices = [own for own in model.model.layers.parameters() if own.ndim == 2]
+    others = [own for own in model.parameters() if all(own is not each for each in matrices)]
+    optimizers = [
+        Muon(matrices, {"lr": 0.015}),
+        torch.optim.AdamW(others, 3e-3, weight_decay=0.1, fused=True),
+    ]
     steps = epochs * len(batches(windows, rng))
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, LEARNING_RATE, steps, pct_start=0.05, anneal_strategy="linear"
-    )
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(own, lambda step: min((step + 1) / 50, 1 - step / steps))
+        for own in optimizers
+    ]
     for epoch in range(1, epochs + 1):
         losses = []
         for batch in batches(windows, rng):
-            tokens = spelled(batch, ids, rng.random(batch.shape) < NAMED_SHARE)[:, :-1]
-            inputs = torch.nn.functional.dropout(embed(torch.from_numpy(tokens)), DROPOUT)
-            targets = torch.from_numpy(ids[batch[:, 1:]]).flatten(1)
+            tokens, targets = augmented(batch, ids, rng)
+            inputs = torch.nn.functional.dropout(embed(tokens), DROPOUT)
             logits = model(inputs_embeds=inputs, logits_to_keep=targets.shape[1]).logits
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
+            model.zero_grad()
+            (loss * targets.numel() / BATCH_TOKENS).backward()
+            for each in *optimizers, *schedules:
+                each.step()
             losses.append(loss.item())
         print(f"epoch {epoch}: loss {np.mean(losses):.3f}, {time.process_time():.0f} s of CPU")
 
@@ -132,7 +163,7 @@ def unconstrained(model, catalog, histories, prompts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=22)
     parser.add_argument("--weights", type=Path, help="load them from here, or train and save them")
     parser.add_argument("--validate", action="store_true", help="rank for the validation item")
     parser.add_argument("--users", type=int, help="rank for only so many")

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.examples import ROOT, blocks, promised, run_commands, run_example
@@ -24,13 +25,36 @@ def test_the_demo_keeps_every_beam_valid():
     assert len(set(answer["countries"]) & set(countries)) == 2
 
 
-def test_the_recommender_recommends_only_real_products():
-    rows = re.findall(
-        r"(\d+) +with(out)? trie +(\d+)% +(\d+)%", run_example("recommender.py", "150")
-    )
-    valid = {(int(width), not out): int(share) for width, out, share, _ in rows}
-    assert [valid[width, True] for width in (8, 32, 128)] == [100] * 3
-    assert valid[128, False] < 100
+def test_the_recommender_learns_a_made_up_shop(tmp_path):
+    rng = np.random.default_rng(0)
+    codes = np.unique(rng.integers(0, [6, 6, 3, 256], (60, 4)), axis=0).tolist()
+    starts = rng.integers(0, len(codes), 300)  # Each item is followed by the seventh after it.
+    users = [
+        ((start + 7 * np.arange(rng.integers(5, 8))) % len(codes)).tolist() for start in starts
+    ]
+    for name, rows in ("inter", users), ("index_rqvae", codes):
+        (tmp_path / f"{name}.json").write_text(json.dumps(dict(enumerate(rows))))
+    output = run_example("recommender.py", tmp_path, "--epochs", "20", "--users", "40")
+    recall = dict(re.findall(r"^(unconstrained|\d+ beams|exact) +(\S+)", output, re.MULTILINE))
+    assert len(recall) == 4 and min(float(recall[name]) for name in ("10 beams", "exact")) > 0.9
+
+
+def test_calibrated_labels_are_right_on_plain_messages(tmp_path):
+    rows = [
+        "text,category",
+        "My card has still not arrived,card_arrival",
+        '"Hello, what is your exchange rate for euros?",exchange_rate',
+        "I forgot my passcode,passcode_forgotten",
+    ]
+    for name in "train.csv", "test.csv":
+        (tmp_path / name).write_text("\n".join(rows))
+    output = run_example("classify.py", tmp_path)
+    assert "Calibrated: 100.0% of 3 right" in output and "same label for 3 of 3" in output
+
+
+def test_a_model_of_one_s_own_learns_and_its_cache_changes_nothing():
+    plain, cached = map(float, re.findall(r"recall@5 is (\S+)", run_example("own_model.py")))
+    assert plain == cached > 0.9
 
 
 def test_grpo_samples_items_agrees_with_its_sampler_and_learns():
@@ -61,6 +85,8 @@ def test_grpo_s_rollouts_from_vllm_follow_the_trainer_s_weights():
         "docs/patterns.md",
         "docs/transformers.md",
         "docs/scores.md",
+        "docs/exact.md",
+        "docs/pytorch.md",
         "docs/thinking.md",
     ],
 )

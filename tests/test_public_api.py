@@ -13,7 +13,7 @@ import pytest
 import typer
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["", ".text", ".kernels", ".hf", ".vllm"]
+MODULES = ["", ".text", ".kernels", ".hf", ".pytorch", ".vllm"]
 
 
 def signature(function):
