@@ -50,7 +50,7 @@ def steps(trie, width, logits):
         ranker, rows = state.ranker(step := state.step()), state.live.size
         ranker.add_logits(logits[:rows], np.zeros(rows, np.float32), None)
         state.advance(step, *ranker.finish())
-    return lambda: state.found(0).hits(trie)
+    return state.hits
 
 
 def own_cost(trie):

@@ -7,9 +7,7 @@ import numpy as np
 from benchmarks.timing import Table, Target, duration, race, show
 from benchmarks.workloads import EOS, semantic_ids
 from gen_plugins import Trie
-from gen_plugins.beam.boosts import boosted
-from gen_plugins.beam.options import SearchOptions
-from gen_plugins.beam.query import Query
+from gen_plugins.beam.request import Request
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.trie.filters import masked
 from gen_plugins.trie.trie import contents_of
@@ -75,8 +73,8 @@ def searches(table, trie, width):
     logits = -np.random.default_rng(1).exponential(4, (width, 2048)).astype(np.float32)
 
     def search(where=None, boost=None, cap=None):
-        options = SearchOptions(num_beams=width, max_per_prefix=cap)
-        found = BeamSearch(boosted([Query(trie.filter(where=where), options)], boost), (EOS,))
+        request = Request.of({"num_beams": width, "max_per_prefix": cap, "boost": boost})
+        found = BeamSearch(request.queries([trie.filter(where=where)]), (EOS,))
         while not found.done:
             ranker, rows = found.ranker(step := found.step()), found.live.size
             ranker.add_logits(logits[:rows], np.zeros(rows, np.float32), None)

@@ -1,7 +1,7 @@
 """The settings of a search, checked once."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -71,12 +71,6 @@ class SearchOptions:
     beam_widths: tuple[int, ...] | None = None
     exact: bool = False
     max_nodes: int | None = None
-
-    @staticmethod
-    def among(arguments: Mapping[str, Any]) -> "SearchOptions":
-        """Pick the options out of a function's arguments, all but `seed`, which may be a list."""
-        names = SearchOptions.__dataclass_fields__.keys() & arguments.keys() - {"seed"}
-        return SearchOptions(**{name: arguments[name] for name in names})
 
     def __post_init__(self) -> None:
         check_count("num_beams", self.num_beams, high=MAX_BEAMS)

@@ -6,24 +6,11 @@ same in every engine and on every device, and does not depend on the other promp
 
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from gen_plugins.beam.options import SearchOptions
-from gen_plugins.errors import InputError
-
-
-def with_seeds(options: SearchOptions, seed: Any, prompts: int) -> list[SearchOptions]:
-    """The options of each prompt. `seed` is None, one seed, or one for each prompt."""
-    seed = seed.tolist() if hasattr(seed, "tolist") else seed
-    if not isinstance(seed, list | tuple | range):
-        return [replace(options, seed=seed)] * prompts
-    if len(seed) != prompts:
-        raise InputError(f"there are {len(seed)} seeds for {prompts} prompts")
-    return [replace(options, seed=each) for each in seed]
 
 
 def mixed_with_prompt(

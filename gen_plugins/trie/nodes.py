@@ -118,10 +118,6 @@ class Nodes:
             return overridden
         return distinct(np.flatnonzero(self.reach == CLOSED), overridden)
 
-    def child_ranges(self, nodes: Array) -> tuple[Array, Array]:
-        """The first child of each node and the end of its children, before any filter."""
-        return self.offsets.take(nodes, mode="clip"), self.offsets.take(nodes + 1, mode="clip")
-
     def stored_reach(self, nodes: Array) -> Array:
         """The reach of `nodes` before any override."""
         return np.where(nodes < len(self.reach), self.reach.take(nodes, mode="clip"), 0)
