@@ -73,6 +73,9 @@ class AttributeTypes:
                 values = values or self._numbers(name, filled, delimiter)
         if values is None and is_joined:
             filled, values = words, [_split(word, separator) for word in words]
+        if values is None and was in ("boolean", "integer", "number"):
+            odd = min(filled, key=lambda cell: bool(_booleans([cell]) or _AMOUNT.fullmatch(cell)))
+            raise InputError(f"the attribute {name!r} holds {was}s, and {odd!r:.60} is text")
         if values is None:
             return column
         known = dict(zip(filled, values, strict=True))

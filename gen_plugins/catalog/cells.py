@@ -136,9 +136,9 @@ class TokenCells:
                     "as the others' are. For a header, pass --header; for padding, --padding"
                 )
             elif isinstance(cell, str) and "><" in cell and _NEXT_ITEM.search(cell):
-                account.suspect(
-                    f"{cell!r:.60} is read as one item. If it holds several, give each a row; if "
-                    "the file is one JSON list, pass --format json"
+                raise InputError(
+                    f"{place(row)}: {cell!r:.60} holds several items. Give each a row, or if the "
+                    "file is one JSON list, pass --format json"
                 )
             rows.append(tokens)
         return rows

@@ -67,9 +67,8 @@ class Converter:
                 raise InputError(f"{place(0)}: {sample[0]!r:.60} is text, which has no --padding")
             is_open = head[0].may_hold_header and self.options.header is None
             if is_open and sample[0] == "0" and {*map(shape_of, sample[1:])} == {"text"}:
-                self._account.suspect(
-                    "its first item is '0'. If that is pandas' name for the column, pass --header, "
-                    "and if not, --no-header"
+                raise InputError(
+                    f"{place(0)}: is '0' pandas' name for the column? Say with --header or --no-header"
                 )
         if head and self.options.aliases and self.kind != "text":
             raise InputError(f"--aliases gives more names to items of text, not to {self.kind}")

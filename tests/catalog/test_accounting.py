@@ -159,7 +159,6 @@ TARIFF = "code,title\n,Live animals\n0101,Horses\n,Fish\n0301,Carp"
         ("a.csv", "Shop\n\nname\nnail", {}, ["nail"], "1 of the rows, above the header: 'Shop'"),
         ("a.csv", "name\nnail", {}, ["nail"], None),
         ("a.csv", "name,n\nnail,1\n\n,2\nname,n", {"column": "name", "skip_empty": True}, ["nail"], None),
-        ("a.csv", "name\n\\N\n\\R", {}, ["\\N", "\\R"], "is read as an item.*--skip-empty"),
         ("a.txt", "#1 Hits\nnail", {"comment": "#"}, ["nail"], "as comments: '#1 Hits'"),
         ("a.json", '{"from": "x", "rows": ["a"], "z": []}', {}, ["a"], "2 of the keys, beside 'rows': 'from', 'z'"),
         ("a.json", '{"rows": ["a"], "rows": ["b"]}', {}, ["b"], "1 of the keys, beside 'rows': 'rows'"),

@@ -180,8 +180,9 @@ def test_keys_that_are_numbers_too(read):
         Trie.from_sequences(CODES * 3)
     )
     few = '{"1": ["n01", "otter", 5], "2": ["n02", "seal", 6]}'
-    with pytest.warns(UserWarning, match="its keys are read as columns.*--no-transpose"):
-        assert read("a.json", few, column="2") == texts(["n02", "seal", "6"])
+    with refused("are its keys columns or rows.*--no-transpose"):
+        read("a.json", few, column="2")
+    assert read("a.json", few, column="2", transpose=True) == texts(["n02", "seal", "6"])
     assert read("a.json", few, column="2", transpose=False) == texts(ANIMALS[:2], [1, 2])
 
 
@@ -189,7 +190,7 @@ def test_pandas_numbered_columns(read):
     frame, expected = pd.DataFrame(CODES), items_of(Trie.from_sequences(CODES))
     for columns in ["0", "1", "2"], ["1", "2", "3"]:
         assert read("a.csv", frame.to_csv(index=False), header=True, column=columns) == expected
-        with pytest.warns(UserWarning, match="its keys are read as rows. Pass --transpose"):
+        with refused("are its keys columns or rows"):
             read("a.json", frame.to_json(), column=columns)
         assert read("a.json", frame.to_json(), column=columns, transpose=True) == expected
         by_row = frame.to_json(orient="index")
@@ -202,8 +203,8 @@ def test_a_wrapper_is_told_from_rows(read):
     assert read("a.json", '{"1984": 0, "Dune": 1}') == texts(["1984", "Dune"], [0, 1])
     assert read("a.json", '{"a": [{"value": "x"}]}', column="value") == texts(["x"])
     mixed = '{"Paris": "Q90", "NYC": ["Q60", "Q61"]}'
-    with pytest.warns(UserWarning, match="left out 1 of the keys, beside 'NYC': 'Paris'"):
-        assert read("a.json", mixed) == texts(["Q60", "Q61"])
+    with refused("does 'NYC' hold the catalog"):
+        read("a.json", mixed)
     assert read("a.json", mixed, column="NYC") == texts(["Q60", "Q61"])
     assert read("a.json", mixed, column="key") == texts(
         ["Paris", "NYC", "NYC"], ["Q90", "Q60", "Q61"]
@@ -229,8 +230,9 @@ def test_hive_s_null_among_strings(tmp_path):
 @pytest.mark.parametrize("index", [False, True])
 def test_pandas_header_of_one_column(read, name, index):
     content, options = pd.Series(ANIMALS).to_csv(index=index), {"column": 2} if index else {}
-    with pytest.warns(UserWarning, match="its first item is '0'.*--header"):
-        assert read(name, content, **options) == texts(["0", *ANIMALS])
+    with refused("is '0' pandas' name for the column.*--header"):
+        read(name, content, **options)
+    assert read(name, content, header=False, **options) == texts(["0", *ANIMALS])
     assert read(name, content, header=True, **options) == texts(ANIMALS)
     assert read(name, "0\n1\n2\n") == texts(["0", "1", "2"])
 
@@ -357,6 +359,8 @@ def test_a_table_inside_an_object_may_be_over_the_limit(read, short_limit, orien
         ("a.txt", "[1 2 ... 8 9]", {"tokenizer": None}, "is not a list of whole numbers"),
         ("a.txt", "tensor([1.5194e+05, 3.0e+00])", {"kind": "ids"}, "is not a list of whole"),
         ("a.txt", "[[1, 2], [3, 4]]", {"kind": "ids"}, "is not a list of .*pass --format json"),
+        ("a.csv", "name\n\\N\nnail", {}, "line 2: the item is empty"),
+        ("a.txt", "<s_0_1><s_1_2>, <s_0_2><s_1_2>", {}, "line 1: .* holds several items"),
         ("a.txt", "nail", {"padding": -1}, "is text, which has no --padding"),
         ("a.txt", "[1, 2]", {"padding": "<pad>"}, "an integer or nan"),
         ("a.txt", "nail", {"comment": " "}, "--comment is the text"),

@@ -118,6 +118,8 @@ def test_attributes_are_read_as_at_first_and_kept_where_an_update_lacks_them():
     rows = [{"id": 1, "code": [5], "recalled": None}, {"id": 2, "code": [6], "tags": ["c"]}]
     trie = onto("new.json", json.dumps(rows))
     assert (ids(trie, {"recalled": True, "tags": "c"}), ids(trie, {"tags": "7"})) == ([2], [1])
+    with refused("'price' holds numbers, and 'about 5' is text"):
+        onto("new.csv", "id,code,price\n1,5 6,4\n2,7 8,about 5\n")
     with refused("'added' holds dates, and 'soon' is none"):
         onto("new.csv", "id,code,added\n1,5 6,soon\n")
 

@@ -42,6 +42,8 @@ def read(path: Path, options: Options, _: Account) -> Iterator[Batch]:
 
 
 class ArrowColumns:
+    """Takes the chosen columns from record batches, or from those that are `derived`."""
+
     def __init__(
         self, path: Path, stored: list[str], options: Options, derived: Mapping[str, Derived]
     ) -> None:
@@ -54,7 +56,7 @@ class ArrowColumns:
         self._derived = {
             name: column
             for name, column in derived.items()
-            if name not in names and (options.columns or is_asked(name))
+            if name not in names and (is_asked(name) or (options.columns and name != "index"))
         }
         self._path, self._sources, self.rows = path, [*stored, *self._derived], 0
         self._choice = choose(path, [*names, *self._derived], options)

@@ -43,14 +43,10 @@ def read_table(path: Path, options: Options, account: Account, usual: str) -> It
         path, body, layout.delimiter, options, account, layout.top, one_column=layout.one_column
     )
     for kept in in_batches(_data_rows(path, rows, layout, account)):
-        columns = {at: [cells[at] for _, cells in kept] for at in choice.used}
-        for at, cells in columns.items():
-            if choice.keys is None:  # A prompt keeps the space or the line break at its end.
-                columns[at] = cells = list(map(str.strip, cells))
-            if choice.items != [at] or options.skip_empty or layout.delimiter == "\x01":
-                columns[at] = with_nulls(cells)
-            elif "\\N" in cells:
-                account.suspect("\\N is read as an item. If it is a null, pass --skip-empty")
+        tidy = (
+            str.strip if choice.keys is None else str
+        )  # A prompt keeps its last space or newline.
+        columns = {at: with_nulls([tidy(cells[at]) for _, cells in kept]) for at in choice.used}
         batch = choice.batch(columns.__getitem__, places(path, "line", [n for n, _ in kept]))
         batch.ids_are_untyped, batch.delimiter, batch.done = True, layout.delimiter, text.done
         batch.may_hold_header = layout.header is None

@@ -16,11 +16,13 @@ from gen_plugins.errors import InputError
 # What a wrapper usually calls its rows, and its notes on them.
 _ROWS = re.compile("items|data|rows|records|results|entries|catalog|products|labels|titles")
 _NOTE = re.compile(r".*version|(item)?count|total|date|name|description|meta(data)?|info|schema")
-_EITHER_WAY = "its keys are read as {}. Pass --transpose if they are columns, else --no-transpose"
+_EITHER_WAY = "{}: are its keys columns or rows? Say with --transpose or --no-transpose"
 
 
 @dataclass
 class JsonObject:
+    """The object that a JSON file consists of."""
+
     path: Path
     pairs: list[tuple[str, Any]]  # The first keys and their values.
     options: Options
@@ -71,12 +73,15 @@ class JsonObject:
         is_chosen = {"key", "value"} & set(options.columns) and not isinstance(first, dict)
         if is_chosen or plain_shape(key) != "text":
             return False
+        # In {"Paris": "Q90", "NYC": ["Q60", "Q61"]}, the one list is not the catalog.
+        is_odd = not are_notes and isinstance(first, str) and not _ROWS.fullmatch(plain(key))
+        is_unclear = (are_notes and type(first) is not int) if len(lists) > 1 else is_odd
+        if others and is_unclear and not options.wanted:
+            raise InputError(
+                f"{self.path}: does {key!r:.40} hold the catalog, or is it one row of it? Name "
+                "the key that holds the items with --column, or say --column key or value"
+            )
         if len(lists) > 1:
-            if others and are_notes and not options.wanted and type(first) is not int:
-                raise InputError(
-                    f"{self.path}: does {key!r:.40} hold the catalog, or is it one row of it? Name "
-                    "the key that holds the items with --column, or say --column key or value"
-                )
             return False
         # A list of tokens or numbers is one item, unless the names around it say otherwise.
         is_text = isinstance(first, str) and plain_shape(first) not in ("tokens", "digits")
@@ -96,7 +101,7 @@ class JsonObject:
             return True
         # `--column 2` may mean the key "2", or the second value of every key.
         if asked and len(first) > len(lists) and not looks_transposed(len(lists), len(first)):
-            self.account.suspect(_EITHER_WAY.format("columns"))
+            raise InputError(_EITHER_WAY.format(self.path))
         return bool(asked) and len(first) > len(lists)
 
     def _are_pandas_columns(self, parts: dict[str, Any]) -> bool:
@@ -107,7 +112,7 @@ class JsonObject:
         if self.options.transpose:
             return True
         if not names and self.options.wanted and first and all(map(str.isdigit, first)):
-            self.account.suspect(_EITHER_WAY.format("rows"))
+            raise InputError(_EITHER_WAY.format(self.path))
         return bool(names) and all(
             named(list(parts), name) and not named(list(first), name) for name in names
         )
