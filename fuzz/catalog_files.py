@@ -25,6 +25,7 @@ ODD_VALUES = [
     [[]], [None], [1, "a"], ["a", 1], [[1], [2]], [-1], [1.5], [True], ["1", "x"], {}, {"id": 1},
     "NULL", "\\N", "[np.int64(3), np.float32(2.5)]", "{3,-1}", "[ 3. nan]", "1e99", 'a\\"b', "#a",
     [1.0], float("inf"), [1, None], "<s_0_1>|<s_0_2>", "['<s_0_1>', None]", "[]", "0", "[[1]]", "²",
+    "3/5/2024", "31/2/24", "2024-03-05", "5 Mar 2024 10:00 +9999", "May 5, 2024 1e999",
 ]  # fmt: skip
 ODD_BYTES = [b'"', b",", b";", b"\t", b"\n", b"\r", b"\0", b"\xff", b"[" * 3000, b"{", b"-", b"9"]
 ODD_OPTIONS = {
@@ -47,6 +48,8 @@ ODD_OPTIONS = {
     "header": [True, False],
     "delimiter": [";", " ", "\t", "1", "é", "::", ", ", "\\"],
     "list_separator": ["|", ",", " "],
+    "aliases": ["id", 1, "item"],
+    "date_format": ["%d/%m/%Y", "%Y%Y", "%Y%", ""],
     "mid_text": [True],
     "id_type": ["int", "text"],
     "encoding": ["cp1252", "utf-16", "ascii", "utf-7", "idna", "unicode_escape"],
@@ -60,7 +63,7 @@ ODD_OPTIONS = {
     "kind": ["text", "tokens", "ids"],
     "template": [TEMPLATE, ["<s_0_{code}>", "<s_1_{code}>"], "{code:03d}", "{", "\ud800{code}"],
     "offsets": [[5], [0, 10, 20], [-3], [2**31 - 1]],
-    "prefix": [" ", "<s_0_0>", "\ud800", "<\ud800>"],
+    "prefix": [" ", ["", " "], "<s_0_0>", "\ud800", "<\ud800>"],
     "suffix_ids": [[1], [2**31 - 1]],
     "tokenizer": [None],
 }

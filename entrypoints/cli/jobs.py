@@ -1,5 +1,6 @@
 """From a line's fields to what one prompt is searched with."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,15 +45,20 @@ class Checkpoint(NamedTuple):
 
     def tokenizer(self) -> Any:
         """None if the checkpoint has none, as is usual for a model trained on IDs alone."""
-        self.load("AutoConfig")
+        folder = None
+        with suppress(MissingFileError):  # `load` has the better message.
+            folder = files.locate(self.name, self.revision)
         try:  # For some models, AutoTokenizer would make up a tokenizer with no words.
-            files.choose(files.locate(self.name, self.revision))
+            if folder is not None:
+                files.choose(folder)
         except MissingFileError:
             return None
         return self.load("AutoTokenizer")
 
     def eos_token_ids(self) -> list[int]:
-        ids = getattr(self.load("AutoConfig"), "eos_token_id", None)
+        ids = None
+        with suppress(InputError):  # vLLM runs models whose configuration transformers cannot read.
+            ids = getattr(self.load("AutoConfig"), "eos_token_id", None)
         return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
@@ -73,12 +79,7 @@ class Jobs:
 
     def of(self, given: dict[str, Any]) -> Job:
         """The job of a line. Its filters narrow `--where`, and its boost replaces `--boost`."""
-        prompt, messages = given.get("prompt"), given.get("messages")
-        if self._chat and isinstance(prompt, str):
-            messages = [{"role": "user", "content": prompt}]
-        if self.tokenizer is None and not isinstance(prompt, list):
-            raise InputError(f"{self.model.name} has no tokenizer, so a prompt must be token ids")
-        token_ids = self._encode(prompt) if messages is None else self._encode_chat(messages)
+        token_ids = self._encode(given.get("prompt"), given.get("messages"))
         trie = self._matching.filter(**{key: given[key] for key in FILTERS if key in given})
         filters = {key: given.get(key) for key in ("include", "exclude", "where")}
         if own := filters["where"]:
@@ -87,24 +88,17 @@ class Jobs:
             filters["where"] = self._where
         return Job(token_ids, given.get("boost", self._boost), trie, filters)
 
-    def _encode(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            try:
-                return self.tokenizer(prompt.encode().decode()).input_ids
-            except UnicodeError:
-                raise InputError("the prompt is not valid Unicode") from None
-        if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
+    def _encode(self, prompt: Any, messages: Any) -> list[int]:
+        if isinstance(prompt, list) and all(type(token) is int for token in prompt):
+            return prompt
+        if messages is None and not isinstance(prompt, str):
             raise InputTypeError(f"prompt must be text or token ids, not {prompt!r:.60}")
-        return prompt
+        if self.tokenizer is None:
+            raise InputError(f"{self.model.name} has no tokenizer, so a prompt must be token ids")
+        if self._chat and messages is None:
+            messages = [{"role": "user", "content": prompt}]
+        if messages is not None and not self.tokenizer.chat_template:
+            raise InputError(f"{self.model.name} has no chat template, for --chat or messages")
+        from gen_plugins.hf.inputs.texts import encoded
 
-    def _encode_chat(self, messages: Any) -> list[int]:
-        if not self.tokenizer.chat_template:
-            raise InputError(
-                f"{self.model.name} has no chat template; leave out --chat and messages"
-            )
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False
-            )
-        except Exception as error:  # A template can raise anything.
-            raise InputError(f"the chat template refuses the messages: {error!s:.200}") from None
+        return encoded([prompt if messages is None else {"messages": messages}], self.tokenizer)[0]

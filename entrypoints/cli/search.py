@@ -122,7 +122,7 @@ def _print_hits(hits: list[dict[str, Any]]) -> None:
             rank,
             f"{hit['score']:.3f}",
             ", ".join(map(str, hit["items"])),
-            hit["text"],
+            hit["text"] or "",
             "yes" if hit["proven"] else "no",
         )
         for rank, hit in enumerate(hits, 1)

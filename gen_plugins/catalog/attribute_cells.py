@@ -63,13 +63,14 @@ class AttributeTypes:
         values: list[Any] | None = None
         if not filled and was not in (None, "string"):
             values = []
-        elif filled and (was in (None, "null", "date") or self.options.date_format):
+        elif filled and was in (None, "null", "date"):
             values = self._dates(name, column, filled, was)
             if values is filled and filled == words:
                 return column
         if values is None and delimiter and filled and was != "string":
             values = lists_in(filled) or (None if was == "strings" else _booleans(filled))
-            if was != "strings" and (self.options.decimal or not is_joined):  # Or "1,2" is a list.
+            # With --list-separator , the cell "1,2" is a list, unless --decimal is given too.
+            if was != "strings" and (self.options.decimal or not is_joined):
                 values = values or self._numbers(name, filled, delimiter)
         if values is None and is_joined:
             filled, values = words, [_split(word, separator) for word in words]
@@ -86,12 +87,11 @@ class AttributeTypes:
         return result if has_nulls else replace(result, nulls=None)
 
     def _dates(self, name: str, column: Attribute, cells: list[str], was: Any) -> list[str] | None:
+        """The cells in ISO 8601, or None if the column is not one of dates."""
         format = self.options.date_format
         if format == "" or not (format or was == "date" or looks_like_a_date(cells[0])):
             return None
         fitting = {cell for cell in cells if by_format(cell, format)} if format else ()
-        if was not in (None, "null", "date") and not fitting:
-            return None
         is_iso = column.words and np.count_nonzero(~np.isnan(column.words.instants)) == len(cells)
         if is_iso and not fitting:
             self.has_dates = True
@@ -109,6 +109,7 @@ class AttributeTypes:
         return None
 
     def _numbers(self, name: str, cells: list[str], delimiter: str) -> list[Any] | None:
+        """Read the column with each decimal mark, and take the reading that fits all its cells."""
         marks = self.options.decimal or ".,"
         readings = {mark: _read_all(cells, _number_reader(mark)) for mark in marks}
         point, comma = readings.get("."), readings.get(",")

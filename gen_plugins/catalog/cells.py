@@ -108,7 +108,7 @@ class TokenCells:
     ) -> None:
         self._padding, self._is_token = padding, is_token
         rows = [row for cell in sample if not is_null(cell) and (row := self._split(cell))]
-        # Almost any word is some token. Among codes, though, NULL is a null and a word is a stray.
+        # Almost any word is a token of some tokenizer, so the usual row decides what a word means.
         shares = [len(TOKEN.findall(" ".join(row))) / len(row) for row in rows]
         self._share = median_high(shares or [0])  # How much of a usual row is in angle brackets.
         self._has_nulls = self._share or 2 * sum(len(row) > 1 for row in rows) >= len(rows)

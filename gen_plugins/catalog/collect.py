@@ -82,7 +82,7 @@ class _Rows:
         self._attributes: dict[str, list[Attribute]] = {}
         self._absent: dict[str, list[int]] = {}
         self._delimiter: str | None = None
-        self._dropped: list[int] = []  # The numbers of these rows are given to no other.
+        self._dropped: list[int] = []  # Rows that were left out. Later rows keep their numbers.
 
     def filled(self, stream: Iterator[Batch]) -> Iterator[Batch]:
         """Number the rows, and pass on those that have an item and, if there are ids, an id."""
@@ -143,9 +143,8 @@ class _Rows:
         for name, cells in batch.attributes.items():
             if batch.delimiter or isinstance(cells, Ragged):
                 cells = [cell or None for cell in as_list(cells)]
-            elif batch.is_json and (
-                rows := [n for n, c in enumerate(as_list(cells)) if c is ABSENT]
-            ):
+            elif batch.is_json and ABSENT in as_list(cells):
+                rows = (row for row, cell in enumerate(as_list(cells)) if cell is ABSENT)
                 self._absent.setdefault(name, []).extend(self.count + row for row in rows)
                 cells = [None if cell is ABSENT else cell for cell in as_list(cells)]
             self._attributes.setdefault(name, []).append(as_attribute(name, cells, batch.place))
@@ -170,7 +169,7 @@ class _Rows:
         return batch.take(np.delete(np.arange(len(batch.items)), rows))
 
     def take(self, path: Path, encoder: Encoder | None, types: AttributeTypes) -> Catalog:
-        """Join the batches. Each part is let go as soon as it has been copied."""
+        """Join the batches. Each part is freed as soon as it has been copied."""
         is_numbered, attributes = not self._ids.parts, {}
         if is_numbered and (self._dropped or self._options.id_type == "text"):
             self._ids.add(np.delete(np.arange(self.count + len(self._dropped)), self._dropped), str)

@@ -64,7 +64,8 @@ def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: s
         number = _number(wanted) or 0
         return (by_name and named(names, wanted)) or [number - 1] * (1 <= number <= len(names))
 
-    # Under pandas' header 0,1,2, columns 1, 2 and 3 must not be two names and a place.
+    # A number is first tried as a name. Under pandas' header 0,1,2, that would make columns 2 and 3
+    # the same one, so in such a case all numbers are positions.
     numbered = {wanted for wanted in options.columns if _number(wanted) is not None}
     are_places = len({at for wanted in numbered for at in find(wanted)}) < len(numbered)
 

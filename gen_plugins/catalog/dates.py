@@ -29,8 +29,11 @@ def looks_like_a_date(text: str) -> bool:
 
 
 def by_format(cell: str, format: str) -> str | None:
+    """The cell in ISO 8601, or None if it does not fit a pattern of `strptime`."""
     with suppress(ValueError, re.error):
-        return _iso(datetime.strptime(cell, format))
+        moment = datetime.strptime(cell, format)
+        # strptime would take the price 123456 for 6 May 1234.
+        return None if cell.isdigit() and moment.strftime(format) != cell else _iso(moment)
     return None
 
 

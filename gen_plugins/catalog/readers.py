@@ -81,7 +81,7 @@ def _format_of(
 
 
 def _refuse_containers(path: Path, start: bytes, *, is_zip: bool = False) -> None:
-    framed = re.match(rb"\x80[\x02-\x05]", start) and start[8:9] != b"{"  # Or it is safetensors.
+    framed = re.match(rb"\x80[\x02-\x05]", start) and start[8:9] != b"{"  # "{" is safetensors.
     if framed or path.suffix.lower() in (".pkl", ".pickle"):
         raise InputError(f"{path} is a pickle, {PICKLE_ADVICE}")
     if not is_zip and start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):

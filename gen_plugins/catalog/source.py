@@ -117,7 +117,7 @@ class Text:
     def blocks(self) -> Iterator[list[str]]:
         """Whole lines without their ends, many at a time."""
         chunks, line = self.chunks(), 1
-        text = next(chunks, "")  # One chunk behind, so that an unended last line is no block alone.
+        text = next(chunks, "")  # Stay one chunk behind, to keep the last line in the last block.
         for chunk in chunks:
             block, found, rest = text.rpartition("\n")
             if found:

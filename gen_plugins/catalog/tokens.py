@@ -42,7 +42,7 @@ class Converter:
         return self._encoder
 
     def settle(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Take batches until they hold a sample that is not null, and hand them back."""
+        """Decide the kind from the first items that are not null. Returns the batches it took."""
         head: list[Batch] = []
         sample: list[Any] = []
         votes, padding = 0, self.options.padding
@@ -68,7 +68,8 @@ class Converter:
             is_open = head[0].may_hold_header and self.options.header is None
             if is_open and sample[0] == "0" and {*map(shape_of, sample[1:])} == {"text"}:
                 raise InputError(
-                    f"{place(0)}: is '0' pandas' name for the column? Say with --header or --no-header"
+                    f"{place(0)}: is '0' pandas' name for the column? "
+                    "Say with --header or --no-header"
                 )
         if head and self.options.aliases and self.kind != "text":
             raise InputError(f"--aliases gives more names to items of text, not to {self.kind}")
@@ -115,7 +116,7 @@ class Converter:
         return Ragged.interleave(spellings), texts, unknown
 
     def spellings_of(self, cell: Any) -> list[list[int]]:
-        """The sequences that one cell would give. None, if it is no item of this kind."""
+        """The sequences that one cell would give: none if it is no item of this kind."""
         with suppress(GenPluginsError):
             items = [cell] if self.kind == "text" else self.parse([cell], str)
             if not empty_rows(items):

@@ -72,7 +72,7 @@ class Ragged:
         return Ragged(self.values[spans(self.starts[rows], lengths)], starts_of(lengths))
 
     def keep(self, mask: Array) -> "Ragged":
-        """The rows where `mask` [rows] is set. It needs a byte a value, and `take` sixteen."""
+        """The rows where `mask` [rows] is set. It needs far less memory than `take`."""
         lengths = self.lengths
         return Ragged(self.values[np.repeat(mask, lengths)], starts_of(lengths[mask]))
 

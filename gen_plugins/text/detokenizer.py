@@ -74,7 +74,7 @@ class Detokenizer:
         """
         path = files.choose(found := files.locate(name_or_path, revision))
         with files.blame(path):
-            # Rank files and Tekken list each token's bytes, which no class changes.
+            # Rank files and Tekken list each token's bytes, so they need no AutoTokenizer.
             if found.is_dir() and (
                 path == found or path.name == files.JSON or files.is_sentence_piece(path)
             ):

@@ -47,8 +47,8 @@ def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
     rows = len(sequences)
     keys, spare = np.arange(rows, dtype=np.uint64), np.empty(rows, np.uint64)
     bounds, next_bounds = np.empty(rows + 1, np.int32), np.empty(rows + 1, np.int32)
-    # Fresh memory is half of a build's time, so each level is written where it will stay. There
-    # is room for a node a token, and what is never touched costs nothing.
+    # Page faults are half of a build's time, so each level is written straight into the final
+    # arrays. They have room for one node per token, and pages that are never touched cost nothing.
     room = min(len(sequences.values), MAX_NODES + rows) + 2
     tokens, offsets, ends = (np.empty(room, kind) for kind in (np.int32, np.int32, np.uint8))
     bounds[:2], tokens[0], offsets[0] = (0, rows), 0, 1
@@ -82,7 +82,7 @@ def _build_nodes(sequences: Ragged, item_nodes: Array, by_node: Array) -> Nodes:
         if first + count > MAX_NODES:
             raise InputError(f"the catalog needs more than the limit of {MAX_NODES:,} trie nodes")
     if fields:
-        keys &= (1 << fields[-1].shift) - 1  # Leaves the rows.
+        keys &= (1 << fields[-1].shift) - 1  # Only the row numbers remain.
     end_level(keys, bounds[: count + 1], first, item_nodes, by_node[rows - bounds[count] :])
     del keys, spare, bounds, next_bounds
     tokens, offsets = tokens[: first + count], offsets[: first + 1]

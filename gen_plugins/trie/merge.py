@@ -57,8 +57,9 @@ def merge(
 
     new_ids = new_items.ids_of(np.arange(len(new_items)))
     if (fitted := new_ids.like(items.ids_of(_NONE) if items.ids is None else items.ids)) is None:
+        # The old form cannot hold the new ids, so all of them are converted and indexed again.
         ids = Ids.join([items.ids_of(np.delete(np.arange(len(items)), dropped)), new_ids])
-        return merged, index_items(item_nodes, by_node, ids, attributes)  # Every key may change.
+        return merged, index_items(item_nodes, by_node, ids, attributes)
     return merged, Items(item_nodes, by_node, *_ids(items, new_items, fitted, of_items), attributes)
 
 
@@ -149,7 +150,7 @@ def _attributes(old: Items, new: Items, splice: Splice) -> dict[str, Attribute]:
         except InputTypeError:
             if len(splice.removed) < len(old):
                 raise
-            columns[name] = sides[1]  # No old value stays, so nothing is mixed.
+            columns[name] = sides[1]  # Every old item is replaced, so the type may change.
         else:
             columns[name] = _column(sides[0].widened(kind), sides[1].widened(kind), splice)
     return columns

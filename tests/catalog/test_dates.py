@@ -70,6 +70,7 @@ def test_the_format_settles_a_column(tmp_path, cells, format, first):
         (["13/5/2024", "5/13/2024"], None, "'13/5/2024' and '5/13/2024'"),
         (["3/5/2024", "5/13/2024"], "%d/%m/%Y", "does not fit --date-format: see '5/13/2024'"),
         (["3/5/2024", "soon"], "%d/%m/%Y", "'soon' is none"),
+        (["123456", "2024"], "%Y%m%d", "no --attribute has dates"),
         (["a", "b"], "%d/%m/%Y", "no --attribute has dates"),
         (["3/5/2024"], "DD/MM/YYYY", "such as %d/%m/%Y"),
     ],

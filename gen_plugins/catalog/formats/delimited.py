@@ -61,7 +61,8 @@ def with_nulls(cells: list[str]) -> list[str]:
 def _data_rows(path: Path, rows: Records, layout: Layout, account: Account) -> Records:
     """Leave out the header, titles and empty rows, and hold the rest to the table's width."""
     width, named = layout.width, len(layout.names)
-    header = layout.header if named > 1 else None  # Alone, it could be an item.
+    # A repeated header is skipped, except in a single column, where it could be an item.
+    header = layout.header if named > 1 else None
     fewest = named if header is None else 2  # Some programs leave out a row's last empty cells.
     for row in rows:
         line, cells = row

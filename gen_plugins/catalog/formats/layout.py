@@ -94,7 +94,7 @@ def _filled_rows(
     one_column: bool = False,
 ) -> list[Record]:
     rows: list[Record] = []
-    with suppress(InputError):  # The sample may end inside quotes. A real fault is met again.
+    with suppress(InputError):  # The sample may end inside quotes. Reading reports real faults.
         found = records(path, lines, delimiter, options, Account(), top, one_column=one_column)
         rows.extend(row for row in found if _filled_width(row[1]))
     return rows
