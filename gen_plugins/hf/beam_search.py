@@ -17,7 +17,6 @@ from gen_plugins.errors import InputError
 from gen_plugins.hf.inputs.adapters import adapters_taken_over, using_adapters
 from gen_plugins.hf.inputs.generate import GenerateCall
 from gen_plugins.hf.inputs.generation_fields import processors_to_call, refuse_unsupported
-from gen_plugins.hf.inputs.model_inputs import as_bytes
 from gen_plugins.hf.inputs.prompts import PromptBatch, is_padded_on, with_padding_on
 from gen_plugins.hf.inputs.texts import as_tokenizer
 from gen_plugins.hf.model import (
@@ -25,12 +24,13 @@ from gen_plugins.hf.model import (
     check_searchable,
     check_tries,
     in_eval_mode,
-    tries_of,
+    uncompiled,
 )
 from gen_plugins.hf.plan import choose_plan, remembered, self_check
 from gen_plugins.hf.runners.tree import why_inputs_miss_the_tree
 from gen_plugins.hf.runners.whole_rows import WholeRows
-from gen_plugins.hf.search import run_searches, seeds_of, with_seeds
+from gen_plugins.hf.search import run_searches
+from gen_plugins.runtime.calls import as_bytes, seeds_of, tries_of, with_seeds
 from gen_plugins.runtime.search import run_search
 from gen_plugins.trie.bonuses import Boost
 from gen_plugins.trie.trie import Trie
@@ -102,7 +102,7 @@ class TrieBeamSearch:
                 raise InputError("TrieBeamSearch must be given to generate, as custom_generate")
             queries = self._queries(prompts, inputs_tensor, stopping_criteria.max_length, call)
             steps = _whole_rows(prompts, queries, logits_processor)
-            with in_eval_mode(model), using_adapters(prompts.adapters):
+            with in_eval_mode(model), uncompiled(model), using_adapters(prompts.adapters):
                 if call.keywords.get("encoder_outputs") is None:
                     prompts = _with_encoder_checked(model, prompts, inputs_tensor)
                 found = _search(model, prompts, queries, steps)

@@ -1,5 +1,6 @@
 """What the adapter requires of a transformers model, and what it reads from the model's config."""
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,13 +11,13 @@ import transformers
 from torch import nn
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
-from gen_plugins.beam.per_prompt import one_for_each
 from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.hf.ledger import misfit
-from gen_plugins.patterns.pattern import NOT_FOR_BEAMS, Pattern
 from gen_plugins.rows.arrays import Array
 from gen_plugins.trie.fit import as_eos_ids, check_special_tokens, check_tokenizer
-from gen_plugins.trie.trie import Trie, as_trie, view_of
+from gen_plugins.trie.trie import Trie, view_of
+
+_eager = threading.RLock()  # The stance of torch.compile belongs to the whole process.
 
 
 def text_config(model: Any) -> Any:
@@ -61,17 +62,6 @@ def check_searchable(model: Any) -> None:
             "different numbers of passes, and hang. Use an unsharded copy, or "
             "TrieLogitsProcessor and token_logprobs"
         )
-
-
-def tries_of(given: Any, prompts: int) -> list[Trie]:
-    """The trie of each prompt. A list of one trie is for all of them."""
-    tries = list(given) if isinstance(given, list | tuple) else [given]
-    if not tries:
-        raise InputError("the list of tries is empty")
-    if any(isinstance(each, Pattern) for each in tries):
-        raise InputError(NOT_FOR_BEAMS)
-    tries = list(map(as_trie, tries))
-    return list(one_for_each("tries", tries[0] if len(tries) == 1 else tries, prompts))
 
 
 def check_tries(model: Any, tries: Iterable[Trie], tokenizer: Any) -> None:
@@ -122,3 +112,16 @@ def temporarily_set(modules: Iterable[nn.Module], name: str, value: Any) -> Iter
 def in_eval_mode(model: Any) -> AbstractContextManager[None]:
     """Turns dropout off, and afterwards gives each module back its own mode."""
     return temporarily_set([part for part in model.modules() if part.training], "training", False)
+
+
+@contextmanager
+def uncompiled(model: Any) -> Iterator[None]:
+    """Run compiled parts eagerly, since a tree cannot be traced and its shapes keep changing."""
+    if not any(
+        part._compiled_call_impl or hasattr(vars(part).get("forward"), "get_compiler_config")
+        for part in model.modules()
+    ):
+        yield
+        return
+    with _eager, torch.compiler.set_stance("force_eager"):
+        yield

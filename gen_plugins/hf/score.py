@@ -14,13 +14,12 @@ from gen_plugins.beam.search import BeamSearch
 from gen_plugins.hf.inputs.model_inputs import ModelInputs
 from gen_plugins.hf.inputs.prompts import PromptBatch
 from gen_plugins.hf.inputs.texts import as_tokenizer
-from gen_plugins.hf.model import check_searchable, check_tries, tries_of
+from gen_plugins.hf.model import check_searchable, check_tries
 from gen_plugins.hf.runners import checkpointing
 from gen_plugins.hf.waves import Waves
-from gen_plugins.kernels.device import send
-from gen_plugins.rows.arrays import spans
 from gen_plugins.rows.ids import ItemId
 from gen_plugins.runtime import budget
+from gen_plugins.runtime.calls import table_of_scores, tries_of
 from gen_plugins.runtime.score import run_scores
 from gen_plugins.trie.trie import Trie
 
@@ -88,9 +87,5 @@ def score(
         with checkpointing.with_cache(model) if needs_cache else nullcontext():
             return run_scores(state, own, runner, most_leaves)
 
-    done = list(waves.run(run, "Scoring" if progress else None, gradients=gradients))
-    order = np.concatenate([numbers for numbers, _ in done])
-    values, width = torch.cat([own for _, own in done]), int(counts.max())
-    places = send(spans(order * width, counts[order]), values.device)
-    table = values.new_full((len(counts) * width,), -torch.inf)
-    return table.index_put((places,), values).view(-1, width)
+    title = "Scoring" if progress else None
+    return table_of_scores(waves.run(run, title, gradients=gradients), counts)

@@ -1,6 +1,6 @@
 """`search`: prompts in, ranked catalog items out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,10 +25,10 @@ from gen_plugins.hf.model import (
     dtype_of,
     in_eval_mode,
     text_config,
-    tries_of,
 )
 from gen_plugins.hf.plan import RunPlan
 from gen_plugins.hf.waves import Waves
+from gen_plugins.runtime.calls import seeds_of, tries_of, with_seeds
 from gen_plugins.runtime.search import run_search
 from gen_plugins.runtime.thoughts import AfterThoughts, Thought, sample_thoughts
 from gen_plugins.runtime.tree import TreeRunner
@@ -150,23 +150,6 @@ def search(
             hits.update(zip(numbers, own, strict=True))
     warn_if_out_of_nodes(np.array(out_of_nodes))
     return [hits[number] for number in range(len(queries))]
-
-
-def seeds_of(queries: list[Query]) -> list[int]:
-    """A query that has no seed gets one from torch's generator, so that `set_seed` holds."""
-    seeds: list[Any] = [query.options.seed for query in queries]
-    drawn = torch.randint(2**62, (len(seeds),)).tolist() if None in seeds else seeds
-    return [other if seed is None else seed for seed, other in zip(seeds, drawn, strict=True)]
-
-
-def with_seeds(
-    queries: list[Query], seeds: list[int], content: Callable[[int], Any]
-) -> list[Query]:
-    """Mix each seed with its prompt's `content`, so that different prompts draw independently."""
-    return [
-        query._replace(options=mixed_with_prompt(query.options.with_seed(seeds[n]), *content(n)))
-        for n, query in enumerate(queries)
-    ]
 
 
 def run_searches(

@@ -177,6 +177,22 @@ def test_a_time_step_limit_holds_for_every_token_on_either_path(off, path, monke
     assert path in log.text
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_compiled_model_takes_the_tree_and_stays_compiled(whole, log, recwarn):
+    it, compiled = architecture.__wrapped__("rotary"), []
+    expected, ids = check_search(it), torch.tensor([PROMPT])
+    options = {"fullgraph": True, "backend": lambda graph, _: compiled.append(0) or graph}
+    if whole:
+        it.model.forward = torch.compile(it.model.forward, **options)
+    else:
+        it.model.model.layers[0].self_attn.compile(**options)
+    assert search(it.model, TRIE, PROMPTS, num_beams=3) == expected
+    it.model.generate(ids, max_new_tokens=2, custom_generate=TrieBeamSearch(TRIE))
+    assert not compiled and not recwarn and PLAIN not in log.text
+    it.model(ids)
+    assert compiled
+
+
 def test_a_search_runs_without_dropout_and_leaves_the_model_in_training(log):
     it = architecture.__wrapped__("learned positions")
     expected = check_search(it)

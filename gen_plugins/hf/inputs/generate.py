@@ -14,7 +14,7 @@ from gen_plugins.errors import InputError
 from gen_plugins.hf.inputs.adapters import adapters_taken_over
 from gen_plugins.hf.inputs.prompts import PromptBatch
 from gen_plugins.hf.ledger import GENERATE
-from gen_plugins.hf.model import unwrapped
+from gen_plugins.hf.model import uncompiled, unwrapped
 
 Result = TypeVar("Result")
 
@@ -115,7 +115,7 @@ def in_generate(
     settings = _PLAIN | (
         {"pad_token_id": 0} if model.generation_config.pad_token_id is None else {}
     )
-    with hooks:
+    with hooks, uncompiled(inner):
         if gradients:
             _give_encoders_gradients(inner, hooks)
         try:

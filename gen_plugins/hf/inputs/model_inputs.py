@@ -16,6 +16,7 @@ from gen_plugins.hf.inputs.prompts import PER_TOKEN
 from gen_plugins.hf.inputs.texts import encoded
 from gen_plugins.hf.model import unwrapped
 from gen_plugins.rows.arrays import Array, Ragged, starts_of
+from gen_plugins.runtime.calls import as_bytes
 
 # The fields of a generation config that `search` takes from its caller. It reads no others.
 _FIELDS = ("decoder_start_token_id", "eos_token_id", "forced_bos_token_id", "use_cache")
@@ -164,10 +165,6 @@ class ModelInputs:
                     f"input_features has {features.shape[-1]:,} frames, and Whisper reads "
                     f"{frames:,} at a time. Cut the audio into parts"
                 )
-
-
-def as_bytes(tensor: Tensor) -> bytes:
-    return tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
 
 
 def _as_tensor(name: str, value: Any) -> Any:
