@@ -5,10 +5,11 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.waits import as_on_cuda, bytes_crossing, waits_by_pass
 from gen_plugins import Trie
-from gen_plugins.hf import TrieLogitsProcessor, search
+from gen_plugins.hf import TrieLogitsProcessor, score, search
 from gen_plugins.hf.runners import base
 from gen_plugins.hf.runners.base import narrowed
 from tests import oracles
@@ -121,6 +122,29 @@ def test_prompts_of_many_lengths_run_with_little_padding(name):
     search(model, trie, prompts[:1])
     least = lengths.sum() + len(prompts) * model.config.is_encoder_decoder
     assert least <= tokens_run(model, lambda: search(model, trie, prompts)) <= 1.2 * least
+
+
+@pytest.mark.parametrize("name", ["rotary", "T5"])
+@pytest.mark.parametrize("call", [search, score])
+def test_torch_operations_do_not_grow_with_the_prompts(name, call, monkeypatch):
+    monkeypatch.setenv("GEN_PLUGINS_DISABLE", "look_ahead")
+    model, trie = architecture(name).model, Trie.from_sequences(random_ids(9))
+
+    def operations(count):
+        seen = []
+
+        class Count(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                seen.append(function)
+                return function(*args, **kwargs or {})
+
+        tries = [trie.filter(exclude=[n % 2]) for n in range(count)]
+        with Count():
+            call(model, tries, [PROMPT, PROMPT[:3]] * (count // 2))
+        return len(seen)
+
+    operations(2)  # Runs the self-check.
+    assert operations(40) == operations(4)
 
 
 def test_many_prompts_run_in_waves_that_fit_the_memory(monkeypatch, capsys):
