@@ -92,7 +92,7 @@ class Frontier:
         spent = rows[self.nodes_left[prompts[rows]] <= 0]
         np.fmax.at(self.best_bounds, prompts[spent], bounds[spent])
         self.ran_out_of_nodes[prompts[spent]] = True
-        pools = prompts[rows] << 32 | beams.at.depths[rows]
+        pools = prompts[rows] << 16 | beams.at.depths[rows]
         rows = rows[ranks_within(pools, -bounds[rows]) < self._quotas[prompts[rows]]]
         rows = rows[ranks_within(prompts[rows], -bounds[rows]) < self.nodes_left[prompts[rows]]]
         self._quotas = np.minimum(self._quotas << is_idle, MAX_NODES)

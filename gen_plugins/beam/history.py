@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gen_plugins.beam.nodes import Beams, run_starts
+from gen_plugins.beam.nodes import Beams, order_within, run_starts
 from gen_plugins.rows.arrays import Array
 
 
@@ -34,7 +34,7 @@ class History:
     def best_first(self, ends: Beams, rows: Array, values: Array) -> Array:
         """Sort `rows` of finished beams by prompt, then by falling value, and ties by tokens."""
         prompts = ends.at.prompts
-        rows = rows[np.lexsort((-values[rows], prompts[rows]))]
+        rows = rows[order_within(prompts[rows], -values[rows])]
         is_first = run_starts(values[rows]) | run_starts(prompts[rows])
         if is_first.all():
             return rows

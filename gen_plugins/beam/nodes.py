@@ -79,12 +79,23 @@ def run_starts(values: Array) -> Array:
     return starts
 
 
-def ranks_within(groups: Array, *costs: Array) -> Array:
-    """int64 [rows]: each row's rank in its group, from 0, by ascending `costs`.
+def order_within(groups: Array, *costs: Array) -> Array:
+    """int64 [rows]: the rows sorted by group, and then by ascending `costs`.
 
     The first cost counts most, and the earlier row wins a tie.
     """
-    order = np.lexsort((*costs[::-1], groups))
-    ordered, ranks = groups[order], np.empty(len(groups), np.int64)
-    ranks[order] = np.arange(len(order)) - ordered.searchsorted(ordered)
+    if len(costs) == 1 and len(groups) > 256 and groups.max() < 1 << 31:
+        # Unstable sorts are several times as fast, and give the same order if there is no tie.
+        order = np.argsort(costs[0])
+        order = order[np.sort(groups[order] << 32 | np.arange(len(order))) & 0xFFFFFFFF]
+        if (run_starts(costs[0][order]) | run_starts(groups[order])).all():
+            return order
+    return np.lexsort((*costs[::-1], groups))
+
+
+def ranks_within(groups: Array, *costs: Array) -> Array:
+    """int64 [rows]: each row's rank in its group, from 0, in the order of `order_within`."""
+    order, places = order_within(groups, *costs), np.arange(len(groups))
+    ranks = np.empty(len(groups), np.int64)
+    ranks[order] = places - np.maximum.accumulate(places * run_starts(groups[order]))
     return ranks

@@ -99,7 +99,7 @@ class BeamSearch:
         return not self.live.size
 
     def widths(self, prompts: Array, depths: Array) -> Array:
-        """How many beams of each of `prompts` stay live at its entry of `depths`, from 1 up."""
+        """The beam width of `prompts[i]` at `depths[i]`, for each i. Depths start at 1."""
         return self._widths[prompts, np.minimum(depths, self._widths.shape[1]) - 1]
 
     def moves(self, nodes: NodeBatch, *, only_ends: bool = False) -> Moves:
@@ -125,7 +125,8 @@ class BeamSearch:
         onward = self.widths(owners, levels + 1) * self._sequences[owners]
         onward += self._frontier.nodes_left[owners].clip(min=0)
         limits = np.column_stack([onward, self._end_counts[owners]])
-        if self.is_exact.any() or self._has_aliases.any():  # Those may ask for more than exist.
+        # Exact searches and aliases can make the limits far larger than the number of moves.
+        if self.is_exact.any() or self._has_aliases.any():
             moves = np.add.reduceat(self.fan_outs(beams.at) + 1, np.flatnonzero(starts_pool))
             limits = np.minimum(limits, moves[:, None])
         groups = group_limits = None
@@ -190,13 +191,17 @@ class BeamSearch:
         prompts, pools = step.beams.at.prompts[moves.rows], step.pools[moves.rows]
         rows = np.flatnonzero((moves.ends == 0) & (self._has_aliases & ~self._samples)[prompts])
         rows = rows[np.lexsort((ranks[rows], pools[rows]))]
-        # Where no end is scored, the item at a move's own target is a move apart: its twin.
+        # Where no end is scored, an item that ends at the move's target belongs to the move's
+        # twin. So the move onward counts only items that are at least one token deeper.
         nearest, farthest = ~self._has_end[prompts], step.tokens_left[moves.rows] - 1
         table = np.array([prompts, pools, moves.targets, nearest, farthest, widths])
         ranks[rows] = ranks_within(pools[rows], ~lead_to_new_ids(self._aliases, table[:, rows]))
 
     def _explore(self, ran: NodeBatch, still_live: Array) -> list[Beams]:
-        """Count the nodes that `ran`. Exact searches with no live beam go on from the frontier."""
+        """Charge the nodes that `ran` to their prompts' budgets, and return the beams to resume.
+
+        An exact search that has no live beam left takes its next beams from the frontier.
+        """
         count = len(self.queries)
         self._frontier.nodes_left -= np.bincount(ran.prompts[ran.depths > 0], minlength=count)
         is_idle = np.zeros(count, bool)
@@ -228,15 +233,19 @@ class BeamSearch:
         )
 
     def _ranking(self, is_wanted: Array) -> tuple[Beams, Array, Array, Array]:
-        """The finished beams and their scores, and the ranking of the prompts that are wanted.
+        """Rank the finished beams of the prompts that are wanted.
 
-        That is the rows that may be hits, prompt by prompt and best first, and the place of each.
+        Returns:
+            All finished beams; their scores; the rows that may be hits, grouped by prompt and best
+            first; and the rank of each such row within its prompt, from 0.
         """
         (ends,) = self._finished = [Beams.join(self._finished)]
         prompts, scores = ends.at.prompts, self.scoring.scores(ends)
         merits = np.where(self._samples[prompts], ends.merits + ends.bonuses, scores)
         rows = self._history.best_first(ends, np.flatnonzero(is_wanted[prompts]), merits)
-        if self._has_aliases.any():
+        if (
+            self._has_aliases.any()
+        ):  # Keep the best sequence of each id, however many ids there are.
             owners, nodes = prompts[rows], ends.at.nodes[rows]
             table = np.array([owners, owners, nodes, 0 * rows, 0 * rows, 0 * rows + len(rows)])
             rows = rows[lead_to_new_ids(self._aliases, table)]

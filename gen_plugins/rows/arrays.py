@@ -23,14 +23,16 @@ def pieces(values: Sequence[Any]) -> Iterator[Sequence[Any]]:
 def starts_of(lengths: Array) -> Array:
     """Turn row lengths [rows] into offsets [rows + 1]: each row's start, and the last's end."""
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=starts[1:])
     return starts
 
 
 def distinct(*arrays: Array) -> Array:
     """The sorted distinct values of 1-D arrays. `np.unique` takes ten times as long."""
-    values = np.sort(np.concatenate(arrays))
-    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+    values = np.concatenate(arrays)
+    values.sort()
+    is_new = values[1:] != values[:-1]
+    return values if is_new.all() else np.concatenate([values[:1], values[1:][is_new]])
 
 
 def distinct_tokens(tokens: Array) -> Array:

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
-"""For catalogs in which an id has several sequences: tells which nodes lead to an id that is new."""
+"""Where an id has several sequences, tells which nodes lead to an id that no better one has."""
 
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
@@ -9,7 +9,7 @@ import numpy as np
 from gen_plugins.trie._walk cimport Walker, lower_bound
 
 cdef enum:
-    CLOSED = 0xFFFF
+    CLOSED = 0xFFFF  # The reach of a node where the filter leaves no item.
 
 
 @cython.final
@@ -28,6 +28,7 @@ cdef class Aliases:
         self.kept = None if selection.kept is None else selection.kept.view(np.uint8)
 
     cdef bint shows(self, int32_t item) noexcept:
+        """Whether the filter allows this item."""
         cdef Py_ssize_t count = self.excluded.shape[0]
         cdef Py_ssize_t at = lower_bound(&self.excluded[0], 0, count, item) if count else 0
         return (self.kept is None or self.kept[item]) and (at == count or self.excluded[at] != item)
@@ -49,31 +50,41 @@ cdef class Aliases:
 
     cdef bint take_first_new(self, Py_ssize_t top, int64_t nearest, int64_t farthest,
                              set taken) except -1:
-        """Take the ids of the first sequence, in token order, that has a new one."""
-        cdef list later = [(top, top + 1, 0)]  # Runs of siblings, and how far beneath `top` they are.
+        """Find the first sequence at or beneath `top` with an id that is not taken, and take its ids.
+
+        Only sequences that end from `nearest` to `farthest` tokens beneath `top` count.
+        """
+        # Each entry is a range of siblings that are still to visit, and their depth beneath `top`.
+        cdef list stack = [(top, top + 1, 0)]
         cdef Py_ssize_t node, end, depth
         cdef int reach
-        while later:
-            node, end, depth = later.pop()
+        while stack:
+            node, end, depth = stack.pop()
             if node + 1 < end:
-                later.append((node + 1, end, depth))
+                stack.append((node + 1, end, depth))
             reach = self.walker.reach_of(node)
             if reach == CLOSED or depth + reach > farthest:
                 continue
             if reach == 0 and depth >= nearest and self.take_ids(node, taken):
                 return True
             if depth < farthest and self.walker.fan_out(node):
-                later.append((self.walker.offsets[node], self.walker.offsets[node + 1], depth + 1))
+                stack.append((self.walker.offsets[node], self.walker.offsets[node + 1], depth + 1))
         return False
 
 
 def lead_to_new_ids(list aliases not None, const int64_t[:, :] rows not None):
-    """bool [rows]: whether each node leads to an id that no earlier row of its list was given.
+    """bool [rows]: whether each node leads to an id that no earlier row of its group has taken.
+
+    Once a group has as many such rows as it needs, its other rows are false without being checked.
 
     Args:
-        aliases: For each prompt its `Aliases`, or None if each id has one sequence.
-        rows: [6, rows]. They are the prompt; the list, whose rows are adjacent; the node; the fewest
-            and the most tokens from it to an item; and how many new rows the list needs.
+        aliases: For each prompt its `Aliases`, or None, which makes all of its rows true.
+        rows: int64 [6, rows]. Each candidate has:
+            0. Its prompt.
+            1. Its group. A group's candidates are adjacent, with the best first.
+            2. Its node.
+            3, 4. The fewest and the most tokens that an item may have beyond that node.
+            5. How many candidates with a new id the group needs.
     """
     cdef uint8_t[::1] is_new = np.zeros(rows.shape[1], np.uint8)
     cdef Py_ssize_t row, count = 0

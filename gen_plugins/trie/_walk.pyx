@@ -24,8 +24,8 @@ ctypedef fused key_t:
 cdef class Walker:
     """Reads the arrays of `Nodes`, which must have passed their structure check."""
 
-    def __cinit__(self, tokens not None, offsets not None, reach not None, changed not None,
-                  changed_reach not None, barred_nodes not None, barred_marks not None):
+    def __init__(self, tokens not None, offsets not None, reach not None, changed not None,
+                 changed_reach not None, barred_nodes not None, barred_marks not None):
         self.tokens, self.offsets, self.reach = tokens, offsets, reach
         self.changed, self.changed_reach = changed, changed_reach
         self.barred_nodes, self.barred_marks = barred_nodes, barred_marks
@@ -188,11 +188,13 @@ cdef class Walker:
         """
         cdef Py_ssize_t old = self.changed.shape[0], end = ends.shape[0], waiting = 0, done = 0
         cdef Py_ssize_t size = old + end + min(end * depth, self.inner), at = size, node, parent
-        cdef int32_t[::1] nodes = np.empty(size, np.int32), reaches = np.empty(size, np.int32)
-        cdef int32_t[::1] parents = np.empty(size, np.int32)  # A queue, from `done` to `waiting`.
-        cdef Walker later = Walker(
-            self.tokens, self.offsets, self.reach, nodes, reaches, nodes[:0], nodes[:0]
-        )
+        table = np.empty((3, size), np.int32)
+        cdef int32_t[:, ::1] rows = table
+        # `parents` is a queue, from `done` to `waiting`.
+        cdef int32_t[::1] nodes = rows[0], reaches = rows[1], parents = rows[2]
+        cdef Walker later = Walker.__new__(Walker)
+        later.tokens, later.offsets, later.reach = self.tokens, self.offsets, self.reach
+        later.inner = self.inner
         cdef int reach
         while True:
             node = max(ends[end - 1] if end else -1, parents[done] if done < waiting else -1)
@@ -200,9 +202,10 @@ cdef class Walker:
                 old, at = old - 1, at - 1
                 nodes[at], reaches[at] = self.changed[old], self.changed_reach[old]
             if node < 0:
-                return np.array(nodes[at:]), np.array(reaches[at:])
+                return table[0, at:].copy(), table[1, at:].copy()
             self.check(node)
-            end -= end and ends[end - 1] == node
+            while end and ends[end - 1] == node:
+                end -= 1
             done += done < waiting and parents[done] == node
             later.changed, later.changed_reach = nodes[at:], reaches[at:]
             reach = later.reach_below(node)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gen_plugins.rows.arrays import Array, distinct
+from gen_plugins.rows.arrays import Array
 from gen_plugins.trie._derive import reach_of_kept
 from gen_plugins.trie.build import build
 from gen_plugins.trie.items import Items
@@ -73,7 +73,7 @@ def without(nodes: Nodes, items: Items, shown: Selection, dropped: Array) -> Nod
 
     `dropped` (int [n]) are item numbers, which `shown` already lacks. `nodes` may have overrides.
     """
-    ends = distinct(items.nodes[dropped].astype(np.int64))
+    ends = np.sort(items.nodes[dropped].astype(np.int64))
     if nodes.whole.end_count < len(items):  # Another item may keep a sequence open.
         sharing = items.at(ends)
         ends = ends[sharing.where(shown.shows(sharing.values)).lengths == 0]
@@ -81,7 +81,7 @@ def without(nodes: Nodes, items: Items, shown: Selection, dropped: Array) -> Nod
 
 
 def closing(nodes: Nodes, ends: Array) -> Nodes:
-    """Nodes that share all arrays, as if no item ended at `ends` (int64 [n], sorted)."""
+    """Nodes that share all arrays, as if no item ended at `ends` (int64 [n], in order)."""
     changed, reach = nodes.walker.closing(ends, len(nodes.levels))
     if not len(changed):
         return nodes

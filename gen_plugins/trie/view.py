@@ -73,6 +73,10 @@ class View:
 
     def named(self, ids: Ids) -> Array:
         """int64 [n]: the numbers of the shown items that have one of these ids, sorted."""
+        items = self.contents.items
+        if items.ids is None and ids.text is None and self.selection.is_everything:
+            # Ids that are row numbers need no look-up. As unsigned, a negative one is too large.
+            return distinct(ids.keys[ids.keys.view(np.uint64) < len(items)])
         return distinct(self.find(ids)[0].values)
 
     def unknown(self, ids: Ids) -> Array:
@@ -144,7 +148,10 @@ class View:
         if len(dropped) == self.count:
             raise InputError(_NOTHING_LEFT)
         nodes, items = self.contents[:2]
-        shown = Selection(self.selection.kept, distinct(self.selection.excluded, dropped))
+        earlier = self.selection.excluded
+        shown = Selection(
+            self.selection.kept, distinct(earlier, dropped) if len(earlier) else dropped
+        )
         if not filters.are_few(len(shown.excluded), items):
             return self._masked(shown.mask(len(items)))
         narrowed = self.contents._replace(nodes=filters.without(nodes, items, shown, dropped))

@@ -29,7 +29,7 @@ class _Tiles(NamedTuple):
     # If some tile is short, it repeats its last row. These go from the rows to the tiles and back.
     padded: Tensor | None
     real: Tensor | None
-    # What picks the prompts' keys: two slices, or int64 [tiles, 1] and [tiles, positions].
+    # What picks the prompts' keys. Tensors are int64: [tiles], and [tiles, positions].
     prompts: slice | Tensor
     positions: slice | Tensor
     slots: Tensor  # int64 [tiles * rows * depth]: the paths.
@@ -79,7 +79,7 @@ def _cut(layer: Layer, tree: Tree, heads: int, key_numbers: int) -> list[_Tiles]
 
 
 def _tiles(layer: Layer, tree: Tree, table: Array) -> _Tiles:
-    """`table` has a column for each tile. Its prompts are lined up by their last positions."""
+    """`table` has a column for each tile."""
     (starts, stops, prompts, firsts, seen, ends), device = table, tree.paths.device
     rows, size = slice(int(starts[0]), int(stops[-1])), int((stops - starts).max())
     paths, depths, padded, real = tree.paths[rows], tree.depths[rows], None, None
@@ -89,41 +89,48 @@ def _tiles(layer: Layer, tree: Tree, table: Array) -> _Tiles:
         real = send(np.flatnonzero(places < stops[:, None]), device)
         paths, depths = paths[padded], depths[padded]
 
+    # Distances count back from a prompt's end, so the prompts are lined up by their ends. A batch
+    # that a model has padded is used as it lies: its padding is hidden, but holds numbers.
     length, depth = int((ends - seen).max()), paths.shape[1]
-    is_even = seen.min() == seen.max() and ends.min() == ends.max()
-    picks: tuple[slice, slice] | tuple[Tensor, Tensor]
-    if is_even and layer.table is None and (np.diff(prompts) == 1).all():
-        first = int(seen[0]) - layer.dropped
-        picks = slice(int(prompts[0]), int(prompts[-1]) + 1), slice(first, first + length)
+    is_lined_up = ends.min() == ends.max() or (not depth and seen.min() == seen.max())
+    of_prompts: slice | Tensor = slice(int(prompts[0]), int(prompts[-1]) + 1)
+    positions: slice | Tensor
+    if is_lined_up and layer.table is None:
+        lefts = np.full(len(seen), first := int(seen.min()))
+        positions = slice(first - layer.dropped, first - layer.dropped + length)
     else:  # A shorter prompt repeats its first position, since what lies before it may be NaN.
-        positions = np.maximum(ends[:, None] + np.arange(-length, 0), seen[:, None]) - layer.dropped
-        positions = np.minimum(positions, np.maximum(ends[:, None] - 1 - layer.dropped, 0))
-        picks = send(prompts[:, None].copy(), device), send(positions, device)
+        lefts = ends - length
+        places = np.maximum(lefts[:, None] + np.arange(length), seen[:, None])
+        positions = send((np.minimum(places, ends[:, None] - 1) - layer.dropped).clip(0), device)
+    if isinstance(positions, Tensor) or (np.diff(prompts) != 1).any():
+        of_prompts = send(prompts.copy(), device)
 
     depths, columns = depths.view(-1, 1, size, 1, 1), torch.arange(length + depth, device=device)
     distances, hidden = depths + (length - 1) - columns, []
-    own = send(np.array([length - (ends - seen), ends - firsts - 1]), device).view(
-        2, -1, 1, 1, 1, 1
-    )
-    if not is_even:
-        hidden.append(columns < own[0])
+    bounds = send(np.array([seen - lefts, ends - lefts, ends - firsts - 1]), device)
+    first_column, end_column, last_place = bounds.view(3, -1, 1, 1, 1, 1)
+    if (ends - seen).min() < length:
+        hidden += [columns < first_column] + ([] if depth else [columns >= end_column])
     if depth:
         hidden.append(distances < 0)
         hidden += [distances >= layer.window] if layer.window else []
-        hidden += [distances > (depths + own[1]) % layer.chunk] if layer.chunk else []
+        hidden += [distances > (depths + last_place) % layer.chunk] if layer.chunk else []
     is_hidden = reduce(torch.logical_or, hidden) if hidden else None
     slots, shape = paths.flatten().long(), (len(starts), size)
-    return _Tiles(rows, shape, padded, real, *picks, slots, distances, is_hidden)
+    return _Tiles(rows, shape, padded, real, of_prompts, positions, slots, distances, is_hidden)
 
 
 def _of_prompts(blocks: Tensor, scale: Tensor | None, layer: Layer, tiles: _Tiles) -> Tensor:
     """The keys or the values that the tiles can see: [tiles, key heads, positions, head size]."""
     prompts, positions = tiles.prompts, tiles.positions
-    if layer.table is not None and isinstance(positions, Tensor):
-        size = blocks.shape[2]
-        prompts, positions = layer.table[prompts, positions // size], positions % size
-    found = blocks[prompts, :, positions]
-    found = found if isinstance(positions, slice) else found.transpose(1, 2)
+    if isinstance(positions, slice):
+        found = blocks[:, :, positions]
+        found = found[prompts] if isinstance(prompts, slice) else found.index_select(0, prompts)
+    else:
+        owners, size = torch.as_tensor(prompts)[:, None], blocks.shape[2]
+        if layer.table is not None:
+            owners, positions = layer.table[owners, positions // size], positions % size
+        found = blocks[owners, :, positions].transpose(1, 2)
     return found if scale is None else found.float() * scale.view(-1, 1, 1)
 
 

@@ -17,7 +17,9 @@ def grown(table: Tensor, slots: int) -> Tensor:
     held = table.shape[-2]
     if slots <= held:
         return table
-    return torch.nn.functional.pad(table, (0, 0, 0, max(slots - held, held // 2)))
+    larger = table.new_empty(*table.shape[:-2], max(slots, held * 3 // 2), table.shape[-1])
+    larger[..., :held, :] = table
+    return larger
 
 
 def stored(table: Tensor, slots: Tensor, vectors: Tensor) -> Tensor:
