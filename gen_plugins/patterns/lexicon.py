@@ -9,18 +9,21 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache, cached
 
+from gen_plugins.catalog.record import Record
 from gen_plugins.errors import InputError
+from gen_plugins.patterns.plan import Slot
 from gen_plugins.rows.arrays import Array
 from gen_plugins.text import Detokenizer
 from gen_plugins.text.cache import PerTokenizer
 from gen_plugins.text.detokenizer import decoder_of
 from gen_plugins.text.window import Window
+from gen_plugins.trie.trie import Trie, contents_of
 
 SILENT, UNWRITABLE = -1, -2
 _NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
@@ -60,11 +63,19 @@ class Lexicon:
         """The one lexicon of a detokenizer."""
         return _lexicon_of(detokenizer)
 
-    def spelling(self, escaped: bool, opens_text: bool) -> Spelling:
-        """The spelling inside a JSON string or not, and of an item's first token or a later one."""
-        opens_text &= self.openers is not self.pieces
-        pieces = self.openers if opens_text else self.pieces
-        return self.kept(("spelling", escaped, opens_text), lambda: self._spelling(pieces, escaped))
+    def first_pieces(self, slot: Slot) -> list[bytes]:
+        """What each token writes as the first of an item in this slot."""
+        if slot.is_spaced:
+            return self._unspaced
+        return self.openers if slot.opens_text else self.pieces
+
+    @cached_property
+    def _unspaced(self) -> list[bytes]:
+        return [piece.removeprefix(b" ") for piece in self.pieces]
+
+    def spelling(self, pieces: list[bytes], escaped: bool) -> Spelling:
+        """How to write `self.pieces` or `first_pieces`, inside a JSON string or not."""
+        return self.kept(("spelling", id(pieces), escaped), lambda: self._spelling(pieces, escaped))
 
     def _spelling(self, pieces: list[bytes], escaped: bool) -> Spelling:
         first, respelled = np.arange(len(pieces), dtype=np.int32), defaultdict(list)
@@ -84,11 +95,11 @@ class Lexicon:
         silent = np.flatnonzero(first == SILENT).tolist()
         return Spelling(first, dict(respelled), silent, bytes(is_plain))
 
-    def text(self, tokens: list[int]) -> str:
+    def text(self, tokens: list[int], slot: Slot) -> str:
         """The text of an item, whose first token may lose its leading space."""
         if max(tokens) >= len(self.pieces):
             raise InputError(f"the trie has token id {max(tokens)}, which the tokenizer lacks")
-        pieces = [self.openers[tokens[0]], *(self.pieces[token] for token in tokens[1:])]
+        pieces = [self.first_pieces(slot)[tokens[0]], *(self.pieces[token] for token in tokens[1:])]
         return b"".join(pieces).decode(errors="replace")
 
     def write(self, text: bytes) -> list[int] | None:
@@ -109,6 +120,16 @@ class Lexicon:
 
 
 _lexicon_of = PerTokenizer(Lexicon)
+
+
+def is_spaced(trie: Trie) -> bool:
+    """Whether a trie was built with a space as its prefix, or as one of them."""
+    return _records_a_space(contents_of(trie).record)
+
+
+@lru_cache(64)
+def _records_a_space(text: str) -> bool:
+    return (record := Record.from_json(text)) is not None and " " in record.options.prefix
 
 
 def _escape(found: re.Match[bytes]) -> bytes:

@@ -53,8 +53,7 @@ class Gap:
         for state, byte in enumerate(start + end):
             table[state, byte] = AT_ITEM if state + 1 == len(start) else (state + 1) % len(table)
         self._by_bytes = defaultdict(list)  # Finds an item's first token by its bytes.
-        openers = lexicon.openers if plan.slots[0].opens_text else lexicon.pieces
-        for token, piece in enumerate(openers):
+        for token, piece in enumerate(lexicon.first_pieces(plan.slots[0])):
             self._by_bytes[piece].append(token)
         flat = Words.of(lexicon.pieces).text
         self.steps = [self._step(table, state, lexicon, flat) for state in range(len(table))]
@@ -103,7 +102,7 @@ class MarkFrame:
         if plan.slots[0].distinct and (least := plan.min_items) > (size := distinct_count(trie)):
             raise InputError(f"a list of {least:,} distinct items cannot be made of {size:,}")
         self._plan, self._trie, self._walk = plan, trie, Walk(trie, ())
-        key = plan.kind, plan.start, plan.end, plan.slots[0].opens_text
+        key = plan.kind, plan.start, plan.end, id(lexicon.first_pieces(plan.slots[0]))
         self._gap = lexicon.kept(key, lambda: Gap(plan, lexicon))
         self._nothing = TokenMask(np.zeros(1, np.int32))
         self._masks: dict[int, TokenMask] = {}  # By state, while no item has been used up.

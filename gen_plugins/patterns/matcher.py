@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from gen_plugins.errors import InputError
 from gen_plugins.patterns._masks import fill_tokens
 from gen_plugins.patterns.grammar import GrammarFrame
-from gen_plugins.patterns.lexicon import UNWRITABLE, Lexicon, Spelling
+from gen_plugins.patterns.lexicon import UNWRITABLE, Lexicon, Spelling, is_spaced
 from gen_plugins.patterns.marks import MarkFrame, overlap
 from gen_plugins.patterns.plan import Plan, Slot
 from gen_plugins.rows.arrays import Array
@@ -56,12 +56,18 @@ class Matcher:
     """Says which tokens may follow a state of a pattern, and what state each leads to."""
 
     def __init__(self, plan: Plan, tries: Sequence[Trie], lexicon: Lexicon) -> None:
+        # The plan notes this for other processes, whose copy of a trie may lack its record.
+        slots = (replace(s, is_spaced=True) if is_spaced(tries[s.trie]) else s for s in plan.slots)
+        plan = replace(plan, slots=tuple(slots))
         self.plan, self.tries, self.lexicon = plan, tries, lexicon
         frame = GrammarFrame if plan.kind == "grammar" else MarkFrame
         self._frame: Any = frame(plan, tries, lexicon)
         # For each slot, two spellings: one for an item's later tokens, and one for its first.
         self._spellings = [
-            (lexicon.spelling(slot.escaped, False), lexicon.spelling(slot.escaped, slot.opens_text))
+            [
+                lexicon.spelling(p, slot.escaped)
+                for p in (lexicon.pieces, lexicon.first_pieces(slot))
+            ]
             for slot in plan.slots
         ]
         for slot, spellings in zip(plan.slots, self._spellings, strict=True):

@@ -19,6 +19,7 @@ class Slot:
     # An item's text is what its tokens decode to alone, where many tokenizers drop a first space.
     # The strings of a choice are encoded without that space.
     opens_text: bool = True
+    is_spaced: bool = False  # The trie has a space as its prefix, which a pattern leaves out.
 
 
 @dataclass(frozen=True)

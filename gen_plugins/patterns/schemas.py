@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from gen_plugins.errors import InputError, InputTypeError, parse_json
 from gen_plugins.patterns.distinct import distinct_count
 from gen_plugins.patterns.grammar import MAX_SLOTS, placeholder, xgrammar
-from gen_plugins.patterns.lexicon import Lexicon
+from gen_plugins.patterns.lexicon import Lexicon, is_spaced
 from gen_plugins.patterns.plan import Plan, Slot
 from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS, Budget
 from gen_plugins.patterns.schema.budget import OutOfTime as OutOfTime
 from gen_plugins.patterns.schema.document import APPLICATORS, MISSPELLING, Document, Keyword, Node
 from gen_plugins.patterns.schema.document import KEYWORD as KEYWORD
-from gen_plugins.patterns.schema.shapes import Shape, misplaced
+from gen_plugins.patterns.schema.shapes import JsonShape, misplaced
 from gen_plugins.patterns.schema.writer import Writer, unreached
 from gen_plugins.trie.trie import Trie
 
@@ -119,7 +119,7 @@ class Marked:
             if id(field.keywords) not in inside:
                 raise unreached(field)
 
-    def _marker(self, shape: Shape, distinct: bool) -> tuple[dict[str, Any], int] | None:
+    def _marker(self, shape: JsonShape, distinct: bool) -> tuple[dict[str, Any], int] | None:
         trie, values = None, shape.values or []
         if shape.trie is not None:
             trie = self._named(shape.trie)
@@ -177,7 +177,8 @@ def _first_texts(
     lexicon: Callable[[], Lexicon], named: Callable[[str], Trie], name: str
 ) -> tuple[list[str], bool]:
     items = [tokens for _, tokens in islice(named(name).items(), MAX_ITEMS_READ + 1)]
-    return list(map(lexicon().text, items)), len(items) <= MAX_ITEMS_READ
+    text = partial(lexicon().text, slot=Slot(is_spaced=is_spaced(named(name))))
+    return list(map(text, items)), len(items) <= MAX_ITEMS_READ
 
 
 def as_text(schema: Any) -> str:

@@ -52,6 +52,14 @@ def test_a_field_allows_the_items_and_nothing_else(case):
     assert set(map(json.loads, case.all_answers(pattern_of(case, ITEM)))) == set(case.names)
 
 
+def test_a_field_leaves_out_the_space_of_a_prefix(gpt2):
+    trie = Trie.from_strings(gpt2.names, gpt2.tokenizer, prefix=["", " "])
+    short = {"allOf": [ITEM], "maxLength": 5}
+    for schema, names in (ITEM, gpt2.names), (short, ["Paris"]):
+        pattern = pattern_of(gpt2, schema, things=trie.filter(include=names))
+        assert set(map(json.loads, gpt2.all_answers(pattern))) == set(names)
+
+
 def test_every_answer_validates(case):
     import jsonschema
 

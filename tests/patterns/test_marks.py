@@ -38,6 +38,15 @@ def test_two_names_of_one_id_are_one_item(gpt2):
             Pattern.list(own, gpt2.tokenizer, min_items=len(ids) + 1)
 
 
+@pytest.mark.parametrize("prefix", [" ", ["", " "]])
+def test_a_list_leaves_out_the_space_of_a_prefix(case, prefix):
+    names = ["Paris", "New York", "3 é", "😀"]
+    pattern = Pattern.list(Trie.from_strings(names, case.tokenizer, prefix=prefix), case.tokenizer)
+    answers = list(case.answers(pattern, 15))
+    assert all(text == ", ".join(dict.fromkeys(items)) for text, items in answers)
+    assert {item for _, items in answers for item in items} == set(names)
+
+
 def test_a_list_may_repeat_or_be_empty_if_asked(gpt2):
     pattern = Pattern.list(gpt2.trie, gpt2.tokenizer, distinct=False, min_items=0)
     assert gpt2.takes(pattern, ["a", ",", " a", ",", " ", "a"]) and gpt2.takes(pattern, [])

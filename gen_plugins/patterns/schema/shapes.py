@@ -33,14 +33,14 @@ _OF_MEMBERS = ("properties", "patternProperties", "additionalProperties", "items
 Texts = Callable[[str], tuple[list[str], bool]]
 
 
-class Shape(NamedTuple):
+class JsonShape(NamedTuple):
     type: str  # A JSON type, or ANY.
     nodes: Nodes  # The subschemas whose keywords for that type, such as `maxLength`, it must pass.
     values: list[Any] | None = None  # If set, it allows only these.
     trie: str | None = None  # If set, it allows only the items of the trie with this name.
     gaps: tuple[Keyword, ...] = ()
 
-    def with_gap(self, keyword: Keyword) -> "Shape":
+    def with_gap(self, keyword: Keyword) -> "JsonShape":
         return self._replace(gaps=(*self.gaps, keyword))
 
 
@@ -50,11 +50,11 @@ class Shapes:
     def __init__(self, document: Document, texts: Texts) -> None:
         self._document, self._texts, self._branches = document, texts, Branches(document)
         self._spend = document.budget.spend
-        self._known: dict[tuple[Nodes, bool], list[Shape]] = {}
+        self._known: dict[tuple[Nodes, bool], list[JsonShape]] = {}
         self._tags = cache(partial(keywords.tags, document))
         self._exclusion = cache(exclusion)  # Nodes compare by identity, and are keys of `_known`.
 
-    def of(self, nodes: Nodes, strict: bool = False) -> list[Shape]:
+    def of(self, nodes: Nodes, strict: bool = False) -> list[JsonShape]:
         """The shapes of a value that satisfies all of `nodes`. There are none if no value does.
 
         `if`, dependencies and the exclusiveness of `oneOf` count only if `strict`, or if one of the
@@ -63,7 +63,9 @@ class Shapes:
         key = nodes, strict or any(node.has_items for node in nodes)
         if key not in self._known:
             # A recursive schema asks for its own shapes below. It gets this stand-in.
-            self._known[key] = [Shape(ANY, nodes, gaps=tuple(Keyword(n, "$ref") for n in nodes))]
+            self._known[key] = [
+                JsonShape(ANY, nodes, gaps=tuple(Keyword(n, "$ref") for n in nodes))
+            ]
             found = []
             for branch in self._branches.of(*key):
                 shapes = list(self._typed(branch))
@@ -93,7 +95,7 @@ class Shapes:
         """Whether every value that we write for `nodes` is known to satisfy `wider`."""
         return not self.of((*nodes, self._exclusion(origin, wider)), True)
 
-    def _typed(self, branch: Nodes) -> Iterator[Shape]:
+    def _typed(self, branch: Nodes) -> Iterator[JsonShape]:
         """Step 1: the shapes of a branch, before anything is excluded."""
         self._spend()
         nodes = tuple(node for node in branch if node.keywords)
@@ -103,7 +105,7 @@ class Shapes:
             for kind in ["string"] if types is None else types:
                 if kind not in ("string", "null"):
                     raise misplaced(fields[0], types or [])
-                shape = Shape(kind, nodes, gaps=gaps)
+                shape = JsonShape(kind, nodes, gaps=gaps)
                 name = fields[0].keywords[KEYWORD]
                 yield from self._field(shape, name) if kind == "string" else self._listed(shape)
             return
@@ -114,22 +116,22 @@ class Shapes:
                 by_type[keywords.type_of(value)].append(value)
             for kind, values in by_type.items():
                 if types is None or kind in types:
-                    yield from self._listed(Shape(kind, nodes, values, gaps=gaps))
+                    yield from self._listed(JsonShape(kind, nodes, values, gaps=gaps))
             return
         if types is None:  # As xgrammar does, take the type from the keywords.
             types = [kind for kind in keywords.CONSTRAINTS if _constraints(nodes, kind)]
             if not types and all(node.excludes is None for node in branch):
-                yield Shape(ANY, nodes, gaps=gaps)
+                yield JsonShape(ANY, nodes, gaps=gaps)
                 return
             types = types or list(keywords.CONSTRAINTS)
         for kind in types:
-            shape = Shape(kind, nodes, gaps=gaps)
+            shape = JsonShape(kind, nodes, gaps=gaps)
             if kind in ("boolean", "null"):
                 yield from self._listed(shape)
             elif kind != "integer" or "number" not in types:  # A number's shape covers integers.
                 yield shape
 
-    def _listed(self, shape: Shape) -> Iterator[Shape]:
+    def _listed(self, shape: JsonShape) -> Iterator[JsonShape]:
         """The shape with just the values that pass its other keywords, if any do."""
         values = shape.values or ([True, False] if shape.type == "boolean" else [None])
         try:
@@ -138,7 +140,7 @@ class Shapes:
             shape = shape.with_gap(error.keyword)
         yield from [shape._replace(values=values)] if values else ()
 
-    def _field(self, shape: Shape, name: str) -> Iterator[Shape]:
+    def _field(self, shape: JsonShape, name: str) -> Iterator[JsonShape]:
         """The shape of a catalog field, or nothing if no item passes one of its other keywords.
 
         We cannot filter the trie here. So a keyword that only some items pass is a gap, as is any
@@ -159,7 +161,7 @@ class Shapes:
             shape = shape if passing == texts else shape.with_gap(Keyword(node, keyword))
         yield shape
 
-    def _is_possible(self, shape: Shape, strict: bool) -> bool:
+    def _is_possible(self, shape: JsonShape, strict: bool) -> bool:
         """Step 3: false if the bounds cross, or if a member that is needed can have no value."""
         if shape.values is not None or shape.trie is not None or shape.type == ANY:
             return True
@@ -255,14 +257,14 @@ class Shapes:
                 return False
         return True
 
-    def _without(self, shapes: list[Shape], node: Node) -> list[Shape]:
+    def _without(self, shapes: list[JsonShape], node: Node) -> list[JsonShape]:
         """Step 2: what is left of some shapes without the values that a node excludes."""
         assert node.excludes is not None and node.origin is not None
         for rival in self._branches.of(node.excludes, True):
             shapes = [left for s in shapes for left in self._outside(s, rival, node.origin)]
         return shapes
 
-    def _outside(self, shape: Shape, rival: Nodes, origin: Keyword) -> list[Shape]:
+    def _outside(self, shape: JsonShape, rival: Nodes, origin: Keyword) -> list[JsonShape]:
         """The shapes of those values that fit `shape` and fail `rival`.
 
         That is `[shape]` if the two never meet, and `[]` if the rival takes all. Where we cannot
@@ -301,7 +303,7 @@ class Shapes:
                 return [shape]
         return [shape.with_gap(origin)]
 
-    def _never_meets(self, shape: Shape, rival: Nodes, assume: bool) -> bool:
+    def _never_meets(self, shape: JsonShape, rival: Nodes, assume: bool) -> bool:
         """Whether bounds, listed values or patterns show that no value of a shape fits a rival."""
         kind = shape.type
         if shape.trie is not None:
@@ -341,8 +343,8 @@ class Shapes:
         return "some" if after else "all"
 
     def _objects_outside(
-        self, shape: Shape, rival: Nodes, origin: Keyword, is_complete: bool
-    ) -> list[Shape]:
+        self, shape: JsonShape, rival: Nodes, origin: Keyword, is_complete: bool
+    ) -> list[JsonShape]:
         """`_outside` for an object: one shape for each *way* in which it can fail the rival.
 
         A way is a schema to add: leave out a key that the rival requires, or write a key with a
@@ -375,7 +377,7 @@ class Shapes:
             return [shape.with_gap(origin)]
         return [shape._replace(nodes=(*nodes, Node(way, origin=origin))) for way in ways]
 
-    def _arrays_outside(self, shape: Shape, rival: Nodes, origin: Keyword) -> list[Shape]:
+    def _arrays_outside(self, shape: JsonShape, rival: Nodes, origin: Keyword) -> list[JsonShape]:
         """`_outside` for an array: find an entry that the rival always rejects, and require it."""
         document = self._document
         longest = max(len(keywords.prefix(document, node)) for node in shape.nodes + rival)

@@ -19,12 +19,12 @@ from gen_plugins.patterns.schema import keywords, regexes
 from gen_plugins.patterns.schema.budget import MAX_COMPILE_SECONDS, Budget
 from gen_plugins.patterns.schema.document import KEYWORD, NOTHING, Document, Keyword, Node
 from gen_plugins.patterns.schema.keywords import Nodes, UndecidedError, has_match, holders
-from gen_plugins.patterns.schema.shapes import ANY, Shape, Shapes, Texts
+from gen_plugins.patterns.schema.shapes import ANY, JsonShape, Shapes, Texts
 
 Json = dict[str, Any]
 # Given a shape, and whether it fills an array of distinct items: the schema that stands for its
 # trie, and how many distinct items it has. None if it has no trie.
-Marker = Callable[[Shape, bool], tuple[Json, int] | None]
+Marker = Callable[[JsonShape, bool], tuple[Json, int] | None]
 
 _OF_A_PLAIN_REFERENCE = {"$ref", "title", "description", "default"}
 _CONTAINERS = ("array", "object")
@@ -102,7 +102,7 @@ class Writer:
             written.append(self._shape(shape, bears, strict))
         return written[0] if len(written) == 1 else {"anyOf": written}
 
-    def _contests(self, shape: Shape, other: Shape) -> bool:
+    def _contests(self, shape: JsonShape, other: JsonShape) -> bool:
         """Whether a branch writes where another has a catalog field, and could pass for it.
 
         The members in which it does so become strict.
@@ -126,7 +126,7 @@ class Writer:
         self._contested.update(contested)
         return bool(contested)
 
-    def _has_items(self, shape: Shape) -> bool:
+    def _has_items(self, shape: JsonShape) -> bool:
         """Whether the shape is a catalog field, or has one among its members."""
         if shape.type not in _CONTAINERS:
             return shape.trie is not None
@@ -147,7 +147,7 @@ class Writer:
                 )
             self.loose.append(keyword)
 
-    def _shape(self, shape: Shape, strict: bool, is_contested: bool) -> Json:
+    def _shape(self, shape: JsonShape, strict: bool, is_contested: bool) -> Json:
         """`is_contested` makes the members strict too, though they hold no catalog field."""
         self._spend(5e-4)
         if marker := self._marker(shape, distinct=False):
@@ -166,7 +166,7 @@ class Writer:
             return self._object(shape.nodes, strict, is_contested)
         return self._number(shape)
 
-    def _marker(self, shape: Shape, *, distinct: bool) -> tuple[Json, int] | None:
+    def _marker(self, shape: JsonShape, *, distinct: bool) -> tuple[Json, int] | None:
         self._used.update(holders(shape.nodes, KEYWORD) if shape.trie else ())
         return self._marker_for(shape, distinct)
 
@@ -192,7 +192,7 @@ class Writer:
             self._report(_stated(nodes, name), strict)
         return written
 
-    def _number(self, shape: Shape) -> Json:
+    def _number(self, shape: JsonShape) -> Json:
         written: Json = {"type": shape.type}
         wholes = keywords.bounds(shape.nodes, "integer")
         for side, whole in zip(("min", "max"), wholes, strict=True):
@@ -295,7 +295,7 @@ class Writer:
             self._document.node(d[name], n, "properties") for n, d in declared if name in d
         )
 
-    def _keys(self, nodes: Nodes) -> list[Shape] | None:
+    def _keys(self, nodes: Nodes) -> list[JsonShape] | None:
         """The shapes of an object's keys. None if they may be any string."""
         if not (schemas := keywords.children(self._document, nodes, "propertyNames")):
             return None
@@ -310,7 +310,7 @@ class Writer:
         self,
         nodes: Nodes,
         names: list[str],
-        keys: list[Shape] | None,
+        keys: list[JsonShape] | None,
         strict: bool,
         is_contested: bool,
     ) -> Json:
@@ -423,7 +423,7 @@ def _held(keyword: str, value: Any) -> Iterable[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _hides_items(shape: Shape) -> bool:
+def _hides_items(shape: JsonShape) -> bool:
     """Whether a gap may conceal a catalog field, in a subschema that is skipped or excluded."""
     return any(
         gap.name not in ("not", "oneOf", "if", "multipleOf", "pattern")
