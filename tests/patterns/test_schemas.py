@@ -415,3 +415,8 @@ def test_patterns_are_called_disjoint_only_if_no_text_matches_both():
 def test_a_pattern_that_backtracks_cannot_stall_the_check():
     schema = an_object(**{"a" * 60 + "!": ITEM}) | {"patternProperties": {"^(a+)+$": NULL}}
     Pattern.json(schema, tokenizer(), tries=tries())
+
+
+def test_a_listed_decimal_is_a_multiple_as_it_is_written(masks_of):
+    masks = masks_of(an_object(a=ITEM, b={"enum": [0.5, 0.55], "multipleOf": 0.1}))
+    assert {json.loads(masks.walk(random.Random(seed)))["b"] for seed in range(5)} == {0.5}

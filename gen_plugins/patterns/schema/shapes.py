@@ -16,6 +16,7 @@ gap is an error.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from decimal import Decimal, localcontext
 from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -35,7 +36,9 @@ Texts = Callable[[str], tuple[list[str], bool]]
 
 class JsonShape(NamedTuple):
     type: str  # A JSON type, or ANY.
-    nodes: Nodes  # The subschemas whose keywords for that type, such as `maxLength`, it must pass.
+    # A value must pass these subschemas' keywords for its type, such as `maxLength`. Here a node
+    # is a subschema, and not a node of a trie.
+    nodes: Nodes
     values: list[Any] | None = None  # If set, it allows only these.
     trie: str | None = None  # If set, it allows only the items of the trie with this name.
     gaps: tuple[Keyword, ...] = ()
@@ -52,7 +55,8 @@ class Shapes:
         self._spend = document.budget.spend
         self._known: dict[tuple[Nodes, bool], list[JsonShape]] = {}
         self._tags = cache(partial(keywords.tags, document))
-        self._exclusion = cache(exclusion)  # Nodes compare by identity, and are keys of `_known`.
+        # One node for each exclusion. Nodes compare by identity, so `_known` would miss a new one.
+        self._exclusion = cache(exclusion)
 
     def of(self, nodes: Nodes, strict: bool = False) -> list[JsonShape]:
         """The shapes of a value that satisfies all of `nodes`. There are none if no value does.
@@ -62,7 +66,8 @@ class Shapes:
         """
         key = nodes, strict or any(node.has_items for node in nodes)
         if key not in self._known:
-            # A recursive schema asks for its own shapes below. It gets this stand-in.
+            # A placeholder, so that a schema that refers to itself does not recurse for ever. It
+            # allows any value, and reports `$ref` as a gap.
             self._known[key] = [
                 JsonShape(ANY, nodes, gaps=tuple(Keyword(n, "$ref") for n in nodes))
             ]
@@ -228,13 +233,16 @@ class Shapes:
         node, name = keyword
         if name.startswith(("min", "max", "exclusive")):  # `_passing` has checked the bounds.
             return values
-        if name == "format":  # We cannot test it, so a string passes, but for a rival in `oneOf`.
+        if name == "format":
+            # We cannot test a format, so strings pass. Only when the options of a `oneOf` are
+            # compared do we assume that they fail, so that the options do not overlap.
             return [] if assume and isinstance(values[0], str) else values
         if name == "pattern":
             matches = partial(keywords.has_match, self._document, keyword, node.get(name, str))
             return list(filter(matches, values))
         if name == "multipleOf" and (divisor := node.get(name, int | float)):
-            return [value for value in values if value % divisor == 0]
+            with localcontext(prec=700, traps=[]):  # As floats, 0.5 would be no multiple of 0.1.
+                return [own for own in values if Decimal(str(own)) % Decimal(str(divisor)) == 0]
         if name == KEYWORD:
             texts, is_all = self._texts(node.keywords[name])
             if is_all or assume:
@@ -285,7 +293,8 @@ class Shapes:
                 return [shape._replace(values=values)] if values else []
             if self._never_meets(shape, rival, assume):
                 return [shape]
-            # A plain rival takes every value of this type that passes `constraints`.
+            # A rival is plain if none of its nodes is conditional. It then matches every value of
+            # this type that passes the keywords in `constraints`.
             is_plain = not any(map(_is_conditional, rival))
             constraints = _constraints(rival, kind)
             if is_plain and kind in types and not constraints:
@@ -372,7 +381,8 @@ class Shapes:
                 ways.append({"required": [name], "properties": narrowed})
             has_tag |= fitting == "none"
             is_complete &= fitting != "unknown"
-        # Any ways give valid answers, but an incomplete list could lose most of the valid ones.
+        # Each way that we found gives only valid answers. But if we missed some, the others could
+        # rule out most valid answers. That is a gap, unless a key tells the two options apart.
         if not (is_complete or has_tag):
             return [shape.with_gap(origin)]
         return [shape._replace(nodes=(*nodes, Node(way, origin=origin))) for way in ways]
