@@ -214,27 +214,25 @@ def _as_text(content: Any) -> Any:
 def run_together(
     lines: list[Line], prepare: Callable[[Line], Any], work: Callable[[list[Any]], list[Any]]
 ) -> None:
-    """Prepare each good line, give `work` them all at once, and store each line's result.
-
-    After a failure, each half runs again by itself, so that only the culprits are lost.
-    """
-
-    def run(pairs: list[tuple[Line, Any]]) -> None:
-        try:
-            for (line, _), result in zip(pairs, work([value for _, value in pairs]), strict=True):
-                line.result = result
-        except GenPluginsError:
-            if half := len(pairs) // 2:
-                run(pairs[:half])
-                run(pairs[half:])
-            else:
-                with pairs[0][0].noting_errors():
-                    raise
-
+    """Prepare each good line, give `work` them all at once, and store each line's result."""
     prepared = []
     for line in lines:
         if not line.error:
             with line.noting_errors():
                 prepared.append((line, prepare(line)))
     if prepared:
-        run(prepared)
+        _run(prepared, work)
+
+
+def _run(pairs: list[tuple[Line, Any]], work: Callable[[list[Any]], list[Any]]) -> None:
+    """After a failure, each half runs again by itself, so that only the culprits are lost."""
+    try:
+        for (line, _), result in zip(pairs, work([value for _, value in pairs]), strict=True):
+            line.result = result
+    except GenPluginsError:
+        if half := len(pairs) // 2:
+            _run(pairs[:half], work)
+            _run(pairs[half:], work)
+        else:
+            with pairs[0][0].noting_errors():
+                raise

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.engine
 
 # Both commands share a process, since importing vLLM takes longer than starting it.
 BOTH = """
-import sys
+import gc, sys
 from gen_plugins.entrypoints.cli import main
 flags = sys.argv[1:]
 for own in ["search"], ["eval", "--json", "-k", "3"]:
@@ -21,6 +21,7 @@ for own in ["search"], ["eval", "--json", "-k", "3"]:
         main()
     except SystemExit as end:
         print(end, file=sys.stderr)
+    gc.collect()  # An engine that is freed later would shut down the next one's process groups.
 """
 RULES = [
     {},
