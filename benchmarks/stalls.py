@@ -299,13 +299,18 @@ def start_shop(folder):
     names = {"".join(map(chr, row)) for row in rng.integers(97, 123, (20_000, 6)).tolist()}
     Trie.from_strings(sorted(names), tokenizer).save(folder / "names.trie")
     paths = "--guided-decoding-trie-path", folder / "ids.trie", f"names={folder / 'names.trie'}"
-    return serve(model, *paths, "--guided-decoding-trie-routes", max_num_queued_reqs=MOST_QUEUED)
+    return serve(
+        model, *paths, "--guided-decoding-trie-routes", timeout=900, max_num_queued_reqs=MOST_QUEUED
+    )
 
 
 def turns():
     with tempfile.TemporaryDirectory() as folder, start_shop(Path(folder)) as server:
         beside(server, "trie/search", [{"prompt": "a"}], 1)  # Warms the server up.
-        measured = {name: beside(server, *request) for name, *request in heavy_requests()}
+        measured = {}
+        for name, *request in heavy_requests():
+            measured[name] = beside(server, *request)
+            print(name, *measured[name], sep="; ", file=sys.stderr)
     _, _, waits, _, health, growth, _ = zip(*measured.values(), strict=True)
     yield Table(
         "A small search beside a heavy request",
