@@ -268,7 +268,7 @@ def beside(server, path, bodies, turn):
     with ThreadPoolExecutor(len(bodies) + 4) as pool:
         answers = [pool.submit(heavy, json.dumps(body).encode()) for body in bodies]
         probes = (
-            (lambda: seconds(server.get, "/health"), 0.1),
+            (lambda: seconds(server.get, "/health", 600), 0.1),
             (small, 0.5),
             (schema, 2),
             (memory, 0.5),

@@ -45,9 +45,9 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=300)
 
-    def get(self, path):
+    def get(self, path, timeout=10):
         """The body of a page such as /metrics."""
-        with build_opener(ProxyHandler({})).open(self.url + path, timeout=10) as response:
+        with build_opener(ProxyHandler({})).open(self.url + path, timeout=timeout) as response:
             return response.read().decode()
 
 

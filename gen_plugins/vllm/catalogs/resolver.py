@@ -89,8 +89,10 @@ class Resolver:
         # Long work has threads of its own, so that nothing short ever waits for a thread.
         self._slow = ThreadPoolExecutor(2, "trie-build")
         self._detokenizer, self._grammars = model.detokenizer, grammars
-        self._pattern_threads = ThreadPoolExecutor(16, "trie-pattern")  # Most wait for a build.
-        # Rewriting a schema holds the GIL, so those that take long get one thread between them.
+        self._pattern_threads = ThreadPoolExecutor(4, "trie-pattern")
+        # Rewriting a schema holds the GIL, so each such thread slows the event loop down. Schemas
+        # that take long get one between them, and compiles, which release the GIL, have their own.
+        self._compiles = ThreadPoolExecutor(4, "trie-compile")
         self._intricate = ThreadPoolExecutor(1, "trie-schema")
 
     def resolve(
@@ -137,7 +139,7 @@ class Resolver:
                 made = await run_aside(self.resolve, request, threads=self._intricate)
             if made is not None and made.matcher is not None:
                 # The answer will be checked here. Its grammar is compiled while the engine works.
-                self._pattern_threads.submit(made.matcher.start)
+                self._compiles.submit(made.matcher.start)
             return made
         constraint: Constraint | None = None
         if (name := self._name(request)) is not None:
