@@ -186,14 +186,14 @@ def heavy_requests():
     def prompts(count):
         return [f"Shopper {n}:" for n in range(count)]
 
-    def either(form):
-        return {"anyOf": [{"pattern": form.format(chr(97 + n))} for n in range(20)]}
-
-    field = {"type": "string", "x-trie": "names", "allOf": [either("^{}"), either("{}$")]}
+    defined = {c: {"anyOf": [{"pattern": f"^i|{c}{n}"} for n in range(20)]} for c in "AB"}
+    defined["P"] = {"type": "string", "x-trie": "names"}
+    field = {"allOf": [{"$ref": f"#/$defs/{name}"} for name in "PAB"]}
     schemas = [
         {
-            "properties": {f"field {copy} {n}": {"$ref": "#/$defs/a"} for n in range(20)},
-            "$defs": {"a": field},
+            "type": "object",
+            "properties": {f"f{copy}-{n}": field for n in range(20)},
+            "$defs": defined,
         }
         for copy in range(22)
     ]
@@ -296,8 +296,7 @@ def start_shop(folder):
     model = tiny_llama(folder / "model", tokenizer)
     prices = {"price": rng.random(SHOP_ITEMS)}
     Trie.from_sequences(semantic_ids(SHOP_ITEMS), attributes=prices).save(folder / "ids.trie")
-    names = {"".join(map(chr, row)) for row in rng.integers(97, 123, (20_000, 6)).tolist()}
-    Trie.from_strings(sorted(names), tokenizer).save(folder / "names.trie")
+    Trie.from_strings([f"item {n}" for n in range(9000)], tokenizer).save(folder / "names.trie")
     paths = "--guided-decoding-trie-path", folder / "ids.trie", f"names={folder / 'names.trie'}"
     return serve(
         model, *paths, "--guided-decoding-trie-routes", timeout=900, max_num_queued_reqs=MOST_QUEUED

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -79,12 +80,11 @@ class Resolver:
         grammars: Grammars = _PLAIN_GRAMMARS,
     ) -> None:
         self._store, self._one_machine = store, one_machine
-        self._choices = choices.ChoiceBuilder(*model)
         self._stops = StopCheck(model.spell)
         self._built = LRUCache[bytes, Constraint | None](CHOICE_CACHE_BYTES, _size)
         # Of the threads that ask for one list at the same time, one builds it and the rest wait.
         once = cached(self._built, key=lambda key, _: key, condition=threading.Condition())
-        self._choice = once(self._build)
+        self._choice = once(partial(_choice, choices.ChoiceBuilder(*model), one_machine))
         self._filtered = WeakValueDictionary[tuple[str, str, str, bytes], Constraint]()
         # Long work has threads of its own, so that nothing short ever waits for a thread.
         self._slow = ThreadPoolExecutor(2, "trie-build")
@@ -208,22 +208,21 @@ class Resolver:
             recipe = replace(recipe, where=request.where)
             matching = recipe.matching(snapshot.trie)
             trie = matching.filter(include=include, exclude=exclude)  # type: ignore[arg-type]
-            constraint = self._filtered[key] = self._constraint(trie, recipe, snapshot, matching)
+            made = Constraint(trie, recipe, snapshot, matching=matching)
+            constraint = self._filtered[key] = _with_outline(made, self._one_machine)
         return constraint
 
-    def _constraint(
-        self,
-        trie: Trie,
-        recipe: Recipe,
-        snapshot: Snapshot | None = None,
-        matching: Trie | None = None,
-    ) -> Constraint:
-        outline, file = Blob.of(outline_of(trie, matching), one_machine=self._one_machine)
-        return Constraint(trie, replace(recipe, outline=outline), snapshot, file, matching)
 
-    def _build(self, _key: bytes, strings: list[str]) -> Constraint | None:
-        trie = self._choices.build(strings)
-        return None if trie is None else self._constraint(trie, Recipe())
+def _with_outline(made: Constraint, one_machine: bool) -> Constraint:
+    outline, file = Blob.of(outline_of(made.trie, made.matching), one_machine=one_machine)
+    return replace(made, recipe=replace(made.recipe, outline=outline), outline=file)
+
+
+def _choice(
+    builder: choices.ChoiceBuilder, one_machine: bool, _key: bytes, strings: list[str]
+) -> Constraint | None:
+    trie = builder.build(strings)
+    return None if trie is None else _with_outline(Constraint(trie, Recipe()), one_machine)
 
 
 async def run_aside(
