@@ -8,7 +8,7 @@ from functools import partial
 from benchmarks.text_inputs import check_same, trim, workloads
 from benchmarks.timing import Table, Target, duration, race, show
 from tests.text import families
-from tests.vllm.text.front_end import engine_output, request, stock, vllm_tokenizer
+from tests.vllm.text.front_end import engine_output, request, stock, vllm_tokenizer, with_logprobs
 
 FAMILIES = {
     "byte-level BPE": "gpt2",
@@ -124,13 +124,13 @@ def logprob_table():
     )
     ratios, rng = {}, random.Random(0)
     for case, _, tokenizer, ids in cases():
-        steps = [engine_output([i], candidates=[rng.sample(ids, 20)]) for i in ids[:100]]
+        steps = [with_logprobs(engine_output([i]), [rng.sample(ids, 20)]) for i in ids[:100]]
         asked = request(tokenizer.encode(PROMPT), logprobs=20)
 
         def work(tokenizer, asked=asked, steps=steps):
             processor = LogprobsProcessor.from_new_request(tokenizer, asked)
-            for step in steps:
-                processor.update_from_output(step)
+            for step, more in steps:
+                processor.update_from_output(step, **more)
             return [entry for position in processor.logprobs for entry in position.values()]
 
         best = {}

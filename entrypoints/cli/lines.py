@@ -14,7 +14,7 @@ from gen_plugins.catalog import printed
 from gen_plugins.catalog.attribute_cells import lists_in
 from gen_plugins.catalog.batch import Account, Batch, as_list
 from gen_plugins.catalog.columns import named
-from gen_plugins.catalog.options import WholeRows
+from gen_plugins.catalog.options import RowOptions
 from gen_plugins.catalog.readers import batches
 from gen_plugins.errors import GenPluginsError, InputError, file_errors, parse_json
 from gen_plugins.progress import progress_bar
@@ -64,7 +64,7 @@ class Lines:
                 raise InputError("a pipe must carry JSON Lines in UTF-8. For others, give a file")
             self._lines = self._piped()
             return
-        lines = self._stored(WholeRows(column=flags["prompt_column"], **reading))
+        lines = self._stored(RowOptions(column=flags["prompt_column"], **reading))
         head = list(islice(lines, 1000))
         self._lines = chain(head, lines)
         if not any(line.fields.keys() & {"prompt", "messages"} for line in head):
@@ -94,7 +94,7 @@ class Lines:
                         self._fill(line, parse_json(text, "it"), None)
                     yield line
 
-    def _stored(self, options: WholeRows) -> Iterator[Line]:
+    def _stored(self, options: RowOptions) -> Iterator[Line]:
         for batch in batches(self.path, options, account := Account(), usual="jsonl"):
             self.done = batch.done
             for at, row in enumerate(as_list(batch.items)):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gen_plugins.catalog.batch import Batch, Cells, as_list, empty_rows
-from gen_plugins.catalog.options import Column, Options, WholeRows
+from gen_plugins.catalog.options import Column, Options, RowOptions
 from gen_plugins.errors import InputError
 from gen_plugins.rows.attributes import check_names
 from gen_plugins.rows.sequences import Place
@@ -32,7 +32,7 @@ class Choice:
     attributes: dict[str, int] = field(default_factory=dict)
     aliases: list[int] = field(default_factory=list)
     left: str | None = None  # The name of the items' column, if no option named it.
-    keys: list[str] | None = None  # For `WholeRows`: what to call each of the `items` columns.
+    keys: list[str] | None = None  # For `RowOptions`: what to call each of the `items` columns.
 
     @property
     def used(self) -> list[int]:
@@ -53,7 +53,7 @@ class Choice:
 
 def choose(path: Path, names: Sequence[str | None], options: Options, *, hint: str = "") -> Choice:
     """Match the options to the names, which are None with no header. `hint` ends each error."""
-    if isinstance(options, WholeRows):
+    if isinstance(options, RowOptions):
         keys = [name or str(at) for at, name in enumerate(names, 1)]
         keys = [key if keys.index(key) == at else f"{key}.{at + 1}" for at, key in enumerate(keys)]
         return Choice(list(range(len(keys))), keys=keys)

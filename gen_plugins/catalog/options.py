@@ -138,7 +138,7 @@ class Options:
         return self.columns + _listed(self.id_column) + self.attributes + self.alias_columns
 
 
-class WholeRows(Options):
+class RowOptions(Options):
     """Asks a reader for all of a file's columns. Each item of its batches is then a dict.
 
     `column` only helps to find a table's header. A bad line of JSON becomes an `InputError`

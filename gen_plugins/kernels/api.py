@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.errors import InputError, InputTypeError
-from gen_plugins.kernels.backends import Backend, Shape, choose
+from gen_plugins.kernels.backends import Backend, MaskShape, choose
 from gen_plugins.kernels.bits import MINUS_INFINITY
 from gen_plugins.kernels.in_place import writable
 from gen_plugins.kernels.logprobs import over_allowed
@@ -185,7 +185,7 @@ def _choose(backend: str, operation: str, logits: Tensor, rows: object) -> Backe
         return choose(backend, logits.device)
     columns = logits.shape[1]
     stride = logits.stride(0) if logits.stride(1) == 1 else columns
-    shape = Shape.of(operation, logits.dtype, columns, stride, by_index=rows is not None)
+    shape = MaskShape.of(operation, logits.dtype, columns, stride, by_index=rows is not None)
     return choose(backend, logits.device, shape)
 
 

@@ -30,7 +30,7 @@ class Backend(Protocol):
     ) -> int: ...
 
 
-class Shape(NamedTuple):
+class MaskShape(NamedTuple):
     """What makes Triton compile the kernels of a call anew."""
 
     operation: str = "trie"  # Or "bitmask".
@@ -42,11 +42,11 @@ class Shape(NamedTuple):
     @staticmethod
     def of(
         operation: str, dtype: torch.dtype, columns: int, stride: int, *, by_index: bool
-    ) -> "Shape":
-        return Shape(operation, dtype, min(columns % 16, 1), min(stride % 16, 1), by_index)
+    ) -> "MaskShape":
+        return MaskShape(operation, dtype, min(columns % 16, 1), min(stride % 16, 1), by_index)
 
 
-def choose(name: str, device: torch.device, shape: Shape | None = None) -> Backend:
+def choose(name: str, device: torch.device, shape: MaskShape | None = None) -> Backend:
     name = automatic(device, shape) if name == "auto" else name
     if name == "torch":
         return torch_backend
@@ -64,15 +64,15 @@ def choose(name: str, device: torch.device, shape: Shape | None = None) -> Backe
     raise InputError(f"backend must be 'auto', 'cpu', 'triton' or 'torch', not {name!r}")
 
 
-def automatic(device: torch.device, shape: Shape | None = None) -> str:
+def automatic(device: torch.device, shape: MaskShape | None = None) -> str:
     """The name of the backend that "auto" stands for."""
     if device.type == "cuda" or enabled("triton"):
-        return "triton" if triton_passes(device, shape or Shape()) else "torch"
+        return "triton" if triton_passes(device, shape or MaskShape()) else "torch"
     return "cpu" if device.type == "cpu" else "torch"
 
 
 @cache
-def triton_passes(device: torch.device, shape: Shape) -> bool:
+def triton_passes(device: torch.device, shape: MaskShape) -> bool:
     """Run the kernels of one shape on `device`, and compare them with the CPU's."""
     try:
         found = _sample(choose("triton", device), device, shape).cpu()
@@ -89,7 +89,7 @@ def triton_passes(device: torch.device, shape: Shape) -> bool:
     return True
 
 
-def _sample(kernels: Backend, device: torch.device, shape: Shape) -> Tensor:
+def _sample(kernels: Backend, device: torch.device, shape: MaskShape) -> Tensor:
     """Mask five rows: at a wide root, an end with children, a leaf, a filtered item and -inf."""
     sequences = [[token, 9000] for token in range(1, 1500, 2)] + [[3]]
     nodes = contents_of(Trie.from_sequences(sequences).filter(exclude=[2])).nodes

@@ -23,7 +23,7 @@ _KEPT = 4
 _FEW_IDS = 4096  # Up to here, each prompt's filter may work the whole boost out for itself.
 
 
-class Layer(NamedTuple):
+class BonusLayer(NamedTuple):
     """For some nodes, the bonus of the item that ends there (`own`) and the largest `below` it.
 
     A sequence that items share takes the largest of theirs. Items that a filter hides do not count.
@@ -37,8 +37,10 @@ class Layer(NamedTuple):
 class Bonuses(NamedTuple):
     """A node has the bonuses of the first layer that lists it, or else 0."""
 
-    top: Layer  # The paths of a few boosted items, or of those that a prompt excludes.
-    shared: Layer = Layer()  # An attribute or many ids, before any exclusions. Prompts share it.
+    top: BonusLayer  # The paths of a few boosted items, or of those that a prompt excludes.
+    shared: BonusLayer = (
+        BonusLayer()
+    )  # An attribute or many ids, before any exclusions. Prompts share it.
 
     def table(self, trie: Trie) -> BonusTable:
         """The same arrays, in the form that compiled code reads."""
@@ -59,7 +61,7 @@ class Booster:
         self._numbers = np.array(_checked_numbers(numbers), float)
         # Prompts that share a filter mostly follow each other, and each entry may be large.
         self._made = LRUCache[tuple[View, int], Bonuses | None](_KEPT)
-        self._shared = LRUCache[tuple[View, int], tuple[BonusOf, Layer]](_KEPT)
+        self._shared = LRUCache[tuple[View, int], tuple[BonusOf, BonusLayer]](_KEPT)
 
     def on(self, trie: Trie, limit: int | None) -> Bonuses | None:
         """The bonuses of a trie's nodes. Items of over `limit` tokens do not count."""
@@ -83,7 +85,7 @@ class Booster:
         top = _along(view, view.selection.excluded, bonus_of, limit, shared)
         return Bonuses(top, shared) if len(shared.own) else None
 
-    def _of_ids(self, view: View, limit: int) -> tuple[BonusOf, Layer]:
+    def _of_ids(self, view: View, limit: int) -> tuple[BonusOf, BonusLayer]:
         found, rows = view.find(self.ids)
         of_rows = np.zeros(len(found))
         of_rows[rows] = self._numbers
@@ -96,7 +98,7 @@ class Booster:
             at = np.searchsorted(named, items, "right") - 1
             return np.where(named[at] == items, values[at], 0)
 
-        return bonus_of, _along(view, found.values, bonus_of, limit, Layer())
+        return bonus_of, _along(view, found.values, bonus_of, limit, BonusLayer())
 
 
 def _checked_numbers(boost: Mapping[Any, Any]) -> list[Any]:
@@ -113,7 +115,7 @@ def _checked_numbers(boost: Mapping[Any, Any]) -> list[Any]:
     return values
 
 
-def _of_attribute(view: View, name: str, limit: int) -> tuple[BonusOf, Layer]:
+def _of_attribute(view: View, name: str, limit: int) -> tuple[BonusOf, BonusLayer]:
     attributes = view.contents.items.attributes
     if name not in attributes:
         known = ", ".join(attributes) or "none"
@@ -124,27 +126,31 @@ def _of_attribute(view: View, name: str, limit: int) -> tuple[BonusOf, Layer]:
     return column.values.__getitem__, layer
 
 
-def _of_all_nodes(view: View, name: str, limit: int) -> tuple[Layer, int]:
+def _of_all_nodes(view: View, name: str, limit: int) -> tuple[BonusLayer, int]:
     (nodes, items), kept = view.contents[:2], view.selection.kept
     values = items.attributes[name].values.astype(np.float64)
     if not -MAX_BONUS <= values.min() <= values.max() <= MAX_BONUS:
         raise InputError(f"boost: {name} has a value that is not within ±{MAX_BONUS:g}")
     if kept is not None:
         values[~kept] = -math.inf
-    layer = Layer(own=np.full(len(nodes.tokens), -math.inf), below=np.empty(len(nodes.offsets) - 1))
+    layer = BonusLayer(
+        own=np.full(len(nodes.tokens), -math.inf), below=np.empty(len(nodes.offsets) - 1)
+    )
     np.maximum.at(layer.own, items.nodes, values)
-    BonusTable(nodes.walker, layer, Layer()).fill_below(layer.below, nodes.levels, limit)
+    BonusTable(nodes.walker, layer, BonusLayer()).fill_below(layer.below, nodes.levels, limit)
     return layer, layer.own.nbytes + layer.below.nbytes
 
 
-def _along(view: View, touched: Array, bonus_of: BonusOf, limit: int, shared: Layer) -> Layer:
+def _along(
+    view: View, touched: Array, bonus_of: BonusOf, limit: int, shared: BonusLayer
+) -> BonusLayer:
     """The layer of the nodes on the paths of the `touched` items, which lies on `shared`."""
     nodes, items = view.contents[:2]
     levels = [distinct(items.nodes[touched])]
     while len(levels[-1]) and levels[-1][-1]:
         levels.append(nodes.parents(levels[-1]).clip(min=0))
     path = distinct(*levels).astype(np.int32)
-    layer = Layer(path, np.full(len(path), -math.inf), np.empty(len(path)))
+    layer = BonusLayer(path, np.full(len(path), -math.inf), np.empty(len(path)))
     sharing = items.at(path[ends := np.flatnonzero(nodes.walker.reach_at(path.astype(int)) == 0)])
     values = np.where(view.selection.shows(sharing.values), bonus_of(sharing.values), -math.inf)
     np.maximum.at(layer.own, ends.repeat(sharing.lengths), values)

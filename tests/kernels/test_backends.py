@@ -7,7 +7,7 @@ import torch
 
 from gen_plugins import Trie
 from gen_plugins.kernels import apply_bitmask, backends, triton_backend
-from gen_plugins.kernels.backends import Shape
+from gen_plugins.kernels.backends import MaskShape
 from gen_plugins.kernels.device import on_device
 from gen_plugins.trie.trie import contents_of
 from tests.kernels.conftest import DEVICE
@@ -35,7 +35,7 @@ def test_the_kernels_pass_their_check_at_first_use(
 
     monkeypatch.setattr(triton_backend, "run_launches", watched)
     assert backends.triton_passes(
-        DEVICE, Shape.of(operation, dtype, columns, columns, by_index=True)
+        DEVICE, MaskShape.of(operation, dtype, columns, columns, by_index=True)
     )
     # Just the kernels that will run, and for a vocabulary that 16 divides as it does the model's.
     ((launches, stride, _, width),) = seen
@@ -45,8 +45,8 @@ def test_the_kernels_pass_their_check_at_first_use(
 def test_a_kernel_that_fails_its_check_gives_one_warning(unchecked, monkeypatch):
     monkeypatch.setattr(triton_backend, "apply_bitmask", lambda *_: None)
     with pytest.warns(RuntimeWarning, match="torch backend: .* wrong result") as caught:
-        assert not backends.triton_passes(DEVICE, Shape("bitmask"))
-        assert not backends.triton_passes(DEVICE, Shape("bitmask"))
+        assert not backends.triton_passes(DEVICE, MaskShape("bitmask"))
+        assert not backends.triton_passes(DEVICE, MaskShape("bitmask"))
     assert len(caught) == 1
 
 
@@ -54,7 +54,7 @@ def test_the_check_covers_row_indices_which_vllm_always_passes(unchecked, monkey
     whole = triton_backend.mask_rows
     monkeypatch.setattr(triton_backend, "mask_rows", lambda *given: whole(*given[:-1], None))
     with pytest.warns(RuntimeWarning, match="wrong result"):
-        assert not backends.triton_passes(DEVICE, Shape(by_index=True))
+        assert not backends.triton_passes(DEVICE, MaskShape(by_index=True))
 
 
 def test_without_triton_cuda_gets_the_torch_backend(unchecked, monkeypatch):

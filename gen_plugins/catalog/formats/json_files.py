@@ -15,7 +15,7 @@ from gen_plugins.catalog.columns import Choice, MissingColumns, choose
 from gen_plugins.catalog.formats.json_objects import JsonObject
 from gen_plugins.catalog.formats.json_stream import JsonStream
 from gen_plugins.catalog.limits import MAX_LINE_CHARS, MAX_WRAPPER_KEYS, SAMPLE_ROWS
-from gen_plugins.catalog.options import Options, WholeRows
+from gen_plugins.catalog.options import Options, RowOptions
 from gen_plugins.catalog.source import Text, content_lines
 from gen_plugins.errors import InputError
 
@@ -30,14 +30,14 @@ _CONVERSION = (
 
 
 def read_lines(path: Path, options: Options, account: Account) -> Iterator[Batch]:
-    text = Text(path, options.encoding, strict=not isinstance(options, WholeRows))
+    text = Text(path, options.encoding, strict=not isinstance(options, RowOptions))
 
     def parse(number: int, line: str) -> Any:
         try:
             text.check(line, number)
             return _parse(path, number, line)
         except InputError as error:
-            if isinstance(options, WholeRows):
+            if isinstance(options, RowOptions):
                 return error
             raise
 
@@ -69,7 +69,7 @@ def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
         yield from _batches(text, "row", _numbered(stream), _numbered(again), options)
     elif stream.opener and (head := list(islice(rest := iter(stream), MAX_WRAPPER_KEYS))):
         top = JsonObject(path, head, options, account)
-        is_whole = isinstance(options, WholeRows)
+        is_whole = isinstance(options, RowOptions)
         if (
             rows := [dict(head)] if is_whole and top.is_one_row() else top.wrapped_rows()
         ) is not None:
@@ -142,7 +142,7 @@ def _batches(text: Text, unit: str, parts: Parts, again: Parts, options: Options
         return found, choose(text.path, found if row_type is dict else [None] * len(found), options)
 
     choice = None
-    if head and (row_type is dict or options.wanted) and not isinstance(options, WholeRows):
+    if head and (row_type is dict or options.wanted) and not isinstance(options, RowOptions):
         try:
             names, choice = choose_among(head)
         except MissingColumns:  # A rare field may first appear anywhere.

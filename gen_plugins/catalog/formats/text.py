@@ -10,7 +10,7 @@ from gen_plugins.catalog.cells import shape_of
 from gen_plugins.catalog.columns import choose
 from gen_plugins.catalog.formats import json_files
 from gen_plugins.catalog.formats.delimited import read_table, with_nulls
-from gen_plugins.catalog.options import Options, WholeRows
+from gen_plugins.catalog.options import Options, RowOptions
 from gen_plugins.catalog.source import Text, content_lines
 
 # An object, a list of lists or objects, or a list that goes on in the next line.
@@ -28,7 +28,7 @@ _LOOKALIKES = {
 def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     """A file is read as lines, unless the options ask for columns."""
     text = Text(path, options.encoding)
-    if isinstance(options, WholeRows) and not options.delimiter:
+    if isinstance(options, RowOptions) and not options.delimiter:
         name, lines = options.columns[0], _lines(text, options, account)
         return (replace(own, items=[{name: line} for line in as_list(own.items)]) for own in lines)
     if not options.wanted and not options.delimiter:

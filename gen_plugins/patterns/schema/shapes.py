@@ -16,7 +16,7 @@ gap is an error.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from decimal import Decimal, localcontext
+from decimal import Context, Decimal, localcontext
 from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -241,7 +241,9 @@ class Shapes:
             matches = partial(keywords.has_match, self._document, keyword, node.get(name, str))
             return list(filter(matches, values))
         if name == "multipleOf" and (divisor := node.get(name, int | float)):
-            with localcontext(prec=700, traps=[]):  # As floats, 0.5 would be no multiple of 0.1.
+            with localcontext(
+                Context(prec=700, traps=[])
+            ):  # As floats, 0.5 would be no multiple of 0.1.
                 return [own for own in values if Decimal(str(own)) % Decimal(str(divisor)) == 0]
         if name == KEYWORD:
             texts, is_all = self._texts(node.keywords[name])

@@ -3,8 +3,8 @@
 The front end turns a boost into `Bonuses`, which are two layers of numbers on a trie's nodes. The
 top layer is small, and is the prompt's own. The shared layer can be large, and is the same for
 prompts that differ only in `exclude`. Each layer travels as a `Blob`, so a large one is written
-once for all prompts. An attribute's shared layer does not travel at all: the worker has the
-attribute too, and works the layer out for itself.
+once for all prompts. If the boost names an attribute, the worker works the shared layer out from
+its own copy of that, unless `include` or a long `exclude` has changed the trie.
 """
 
 from collections.abc import Mapping
@@ -16,15 +16,15 @@ from cachetools import LRUCache
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array
 from gen_plugins.rows.packed import pack, unpack
-from gen_plugins.trie.bonuses import Bonuses, Booster, Layer
+from gen_plugins.trie.bonuses import Bonuses, BonusLayer, Booster
 from gen_plugins.trie.trie import view_of
 from gen_plugins.vllm.catalogs.recipes import Constraint, Recipe, RecipeBook
 from gen_plugins.vllm.catalogs.shared_files import Blob, SharedFile
 
 MAX_BOOSTS = 100_000  # Ids, for one prompt.
 MOST_SENT_BYTES = 64 << 20  # A search with larger bonuses runs as steps, in the front end.
-# The arrays that searches are using, by their blob's digest and their field. A device's cache of
-# uploads goes by identity, so searches that were sent the same layer must get the same arrays.
+# The worker's unpacked arrays, by their blob's digest and their place in the layer. A device caches
+# uploads by object identity, so reusing an array avoids a second upload.
 _in_use = WeakValueDictionary[tuple[str, int], Array]()
 
 
@@ -33,7 +33,7 @@ class SentBonuses(NamedTuple):
 
     top: Blob
     shared: Blob
-    attribute: str  # If given, `shared` is an empty layer, and the worker makes it from this.
+    attribute: str  # The worker makes the shared layer from this. "" if `shared` holds it.
 
     def received(self, recipes: RecipeBook, recipe: Recipe, limit: int | None) -> Bonuses:
         """Rebuild them for the trie of `recipe`, and a search of at most `limit` new tokens."""
@@ -43,9 +43,9 @@ class SentBonuses(NamedTuple):
         return Bonuses(_layer(self.top), made.shared if made else _layer(self.shared))
 
 
-def _layer(blob: Blob) -> Layer:
+def _layer(blob: Blob) -> BonusLayer:
     fields = enumerate(unpack(blob.read()))
-    return Layer(*(_in_use.setdefault((blob.digest, field), array) for field, array in fields))
+    return BonusLayer(*(_in_use.setdefault((blob.digest, field), array) for field, array in fields))
 
 
 class ServedBoost(Booster):
@@ -55,14 +55,16 @@ class ServedBoost(Booster):
         if isinstance(given, Mapping) and len(given) > MAX_BOOSTS:
             raise InputError(f"boost has {len(given):,} ids, and the limit is {MAX_BOOSTS:,}")
         super().__init__(given)
-        # The last few layers that were packed, by their id. Each entry holds its layer, so that
-        # no other layer can take that id.
-        self._packed = LRUCache[int, tuple[Layer, Blob, SharedFile | None]](4)
+        # The last few layers that were packed, by `id(layer)`. Each entry keeps its layer alive, so
+        # that Python cannot give that address to another.
+        self._packed = LRUCache[int, tuple[BonusLayer, Blob, SharedFile | None]](4)
 
     def packed(
         self, bonuses: Bonuses, constraint: Constraint, *, one_machine: bool
     ) -> tuple[SentBonuses | None, list[SharedFile | None]]:
-        """The bonuses to send, or None if they are too large, and the files to hold meanwhile.
+        """The bonuses to send, or None if they are too large, and the files that hold them.
+
+        The caller must keep the files until the search ends, since an unused file is deleted.
 
         Args:
             one_machine: Whether the workers can read this process's temporary files.
@@ -70,7 +72,8 @@ class ServedBoost(Booster):
         # The worker has the attributes of the items that `where` keeps. `include` or a long
         # `exclude` makes a trie with other arrays, for which the shared layer must be sent.
         after_where = view_of(constraint.matching or constraint.trie)
-        attribute = (view_of(constraint.trie).wide is after_where and self.attribute) or ""
+        worker_can_rebuild = view_of(constraint.trie).wide is after_where
+        attribute = self.attribute if self.attribute and worker_can_rebuild else ""
         layers = Bonuses(bonuses.top) if attribute else bonuses
         if sum(array.nbytes for layer in layers for array in layer) > MOST_SENT_BYTES:
             return None, []

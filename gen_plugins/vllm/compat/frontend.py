@@ -88,6 +88,11 @@ WITH_TRIES = (
         by="frontend.handlers:handle_speech",
     ),
     Wraps(
+        "vllm.entrypoints.speech_to_text.realtime.connection",
+        "RealtimeConnection.start_generation",
+        by="frontend.handlers:handle_realtime",
+    ),
+    Wraps(
         f"{_BEAMS}.online",
         "BeamSearchOnlineMixin.beam_search",
         "prompt request_id params",

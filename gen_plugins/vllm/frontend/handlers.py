@@ -8,6 +8,7 @@ search, which `online_beams.py` takes over. `HANDLED` carries what `handle` foun
 
 import copy
 import json
+import re
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ from typing import Any
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
-from gen_plugins.patterns.schemas import as_text
+from gen_plugins.patterns.schemas import KEYWORD, as_text
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.boosts import ServedBoost
 from gen_plugins.vllm.catalogs.recipes import Constraint
@@ -64,7 +65,8 @@ class Handled:
         )
 
 
-# It is not kept on the request, since vLLM copies those, and a copy would lose the default trie.
+# `Handled` lives in a context variable, and not on the request, since vLLM copies requests. A copy
+# would lack it, and so would not get the default trie.
 HANDLED: ContextVar[Handled | None] = ContextVar("handled", default=None)
 
 
@@ -91,7 +93,8 @@ async def handle(
         return response
     if isinstance(response, AsyncGenerator):
         return _stream_with_items(response, handled.items)
-    # A prompt may get fewer beams than `n`, so only the order of the indices holds here.
+    # A prompt with fewer than `n` beams leaves gaps in the keys of `items`. So choices are
+    # matched to items by their order, and not by their index.
     for choice, index in zip(getattr(response, "choices", ()), sorted(handled.items), strict=False):
         choice.trie_items = handled.items[index]
     return response
@@ -100,7 +103,10 @@ async def handle(
 async def _stream_with_items(
     events: AsyncGenerator[Any, None], items: dict[int, wire.Items]
 ) -> AsyncGenerator[Any, None]:
-    """Adds `trie_items` to each choice's last chunk. They are noted before that is written."""
+    """Adds `trie_items` to each choice's last chunk.
+
+    `on_answer` stores a choice's items in `items` before vLLM yields that chunk.
+    """
     async with aclosing(events):
         async for event in events:
             if items and isinstance(event, str) and event.startswith("data: {"):
@@ -177,7 +183,8 @@ async def _check_tool_schemas(
     """Resolve each tool's schema alone, only so that a bad one is refused before any stream."""
     for text in map(as_text, schemas):
         # The request's filter is for the trie that it names, which this tool may not use.
-        own = asked if asked.name is None or f'"{asked.name}"' in text else TrieRequest()
+        field = rf'"{KEYWORD}"\s*:\s*{re.escape(json.dumps(asked.name))}'
+        own = asked if asked.name is None or re.search(field, text) else TrieRequest()
         await front_end.resolver.resolve_async(replace(own, schema=Schema(text)))
 
 
@@ -186,7 +193,8 @@ def make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs
     if (handled := HANDLED.get()) is None:
         return original(request, *args, **kwargs)
     constraint, extra = handled.constraint, request.vllm_xargs
-    if extra and constraint:  # The constraint has these lists, and vLLM would go over every id.
+    # The constraint has applied the lists of ids. Hide them from vLLM, which would visit every id.
+    if extra and constraint:
         request.vllm_xargs = {key: value for key, value in extra.items() if key not in _ID_LISTS}
     try:
         params = original(request, *args, **kwargs)
@@ -219,7 +227,8 @@ def refuse_wrapped_answer(request: Any) -> None:
             )
 
 
-# Routes that have parameters of their own. Each gets the name of its trie, which admission reads.
+# The routes below do not go through `make_params`. Their wrappers write the trie's name into the
+# request's extra arguments, where admission finds it.
 
 
 async def handle_tokens(
@@ -265,10 +274,24 @@ async def _with_name(front_end: FrontEnd, asked: TrieRequest, options: Any, extr
 async def handle_rendering(
     original: Handler, serving: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Wraps the routes that make bodies for `/inference/v1/generate`, which must lose nothing."""
+    """Wraps the routes that make bodies for `/inference/v1/generate`.
+
+    A constraint in a field that vLLM ignores would be missing from such a body. So it is moved to a
+    field that vLLM reads, or refused.
+    """
+    sent = (each for each in (*args, *kwargs.values()) if hasattr(each, "json"))
+    body = await _body(next(sent, None))
     with refusals():
-        arguments.adopt_ignored_fields(request, {})
+        arguments.adopt_ignored_fields(request, body)
     return await original(serving, request, *args, **kwargs)
+
+
+async def handle_realtime(original: Handler, connection: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `/v1/realtime`, which writes one endless answer, and takes no extra arguments."""
+    front_end = front_end_of(connection.serving.engine_client)
+    if front_end and await front_end.resolver.resolve_async(TrieRequest(takes_default=True)):
+        raise InputError("this server has a default trie, which /v1/realtime cannot keep to")
+    return await original(connection, *args, **kwargs)
 
 
 def _schemas_of_tools(request: Any) -> list[dict[str, Any]]:

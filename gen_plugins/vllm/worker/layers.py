@@ -25,12 +25,12 @@ _CACHE_KINDS = """
 _MODEL_STATES = ("DefaultModelState", "MambaHybridModelState")
 # The arguments of either attention that the search applies, or whose effect is checked below. Every
 # other one must be at its default, be it one of today's or of a later release.
-# `mm_prefix_clamp_sliding_window` only bears on the tokens of an image, and no node is one.
+# The two with `mm_prefix` only bear on the tokens of an image, and no node is one.
 _COMMON = "attn_backend cache_config num_heads prefix quant_config scale"
 _HANDLED = {
     "attention": f"""
         {_COMMON} head_size head_size_v kv_sharing_target_layer_name logits_soft_cap
-        mm_prefix_clamp_sliding_window num_kv_heads per_layer_sliding_window sinks
+        mm_prefix_clamp_sliding_window num_kv_heads per_layer_sliding_window sinks use_mm_prefix
         """.split(),
     "latent attention": f"""
         {_COMMON} kv_b_proj kv_lora_rank q_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.kernels.api import mask_rows
-from gen_plugins.kernels.backends import Shape, automatic
+from gen_plugins.kernels.backends import MaskShape, automatic
 from gen_plugins.kernels.device import send
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm import wire
@@ -92,4 +92,6 @@ def _backend(device: torch.device, vocab_size: int) -> str:
         from gen_plugins.kernels.triton_backend import INTERPRETED
 
         return "triton" if INTERPRETED else "cpu"
-    return automatic(device, Shape.of("trie", torch.float32, vocab_size, vocab_size, by_index=True))
+    return automatic(
+        device, MaskShape.of("trie", torch.float32, vocab_size, vocab_size, by_index=True)
+    )

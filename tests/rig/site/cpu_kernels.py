@@ -109,8 +109,8 @@ def convolve_one(inputs, tails, weight, bias, activation, blocks, *_):
     return silu(output) if activation else output
 
 
-def scan(output, states, x, dt, a, b, c, d, _, bounds):
-    """Mamba2. states: [request, head, head dim, state dim]."""
+def scan(output, states, x, dt, a, b, c, d, _, bounds, *_chunks):
+    """Mamba2. states: [request, head, head dim, state dim]. `scan_in_chunks` does the chunks."""
     b, c = (own.repeat_interleave(x.size(1) // own.size(1), 1) for own in (b, c))
     for state, rows in zip(states, pairwise(bounds.tolist()), strict=True):
         for t in range(*rows):
@@ -123,6 +123,7 @@ def scan_in_chunks(whole, x, dt, a, b, c, size, out, **options):
     """For its prefix cache, vLLM asks for the state after each chunk, which only CUDA gives."""
     if not options["return_intermediate_states"]:
         return whole(x, dt, a, b, c, size, out, **options)
+    options["return_intermediate_states"] = False
     first, owners, states = options["initial_states"], options["seq_idx"].tolist(), []
     for chunk, (start, end) in enumerate(pairwise(options["cu_chunk_seqlens"].tolist())):
         if chunk and owners[chunk] == owners[chunk - 1]:

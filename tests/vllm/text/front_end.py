@@ -96,18 +96,28 @@ def request(prompt_ids, name="request", **settings):
     )
 
 
-def engine_output(ids, name="request", *, finish=None, candidates=None):
-    """One step of the engine. `candidates` has a row of top ids for each id."""
+def engine_output(ids, name="request", *, finish=None):
+    """One step of the engine."""
     from vllm.v1.engine import EngineCoreOutput, FinishReason
+
+    return EngineCoreOutput(name, list(ids), finish_reason=finish and FinishReason[finish])
+
+
+def with_logprobs(output, candidates):
+    """The output, and the keywords that go with it. `candidates` has top ids for each id."""
     from vllm.v1.outputs import LogprobsLists
 
-    logprobs = None
-    if candidates is not None:
-        rows = np.column_stack([ids, candidates])
-        values = -np.arange(rows.size, dtype=np.float32).reshape(rows.shape)
-        logprobs = LogprobsLists(rows, values, np.ones(len(ids), np.int64))
-    reason = finish and FinishReason[finish]
-    return EngineCoreOutput(name, list(ids), new_logprobs=logprobs, finish_reason=reason)
+    if candidates is None:
+        return output, {}
+    rows = np.column_stack([output.new_token_ids, candidates])
+    values = -np.arange(rows.size, dtype=np.float32).reshape(rows.shape)
+    logprobs = LogprobsLists(rows, values, np.ones(len(rows), np.int64))
+    if not hasattr(output, "new_logprobs"):  # From 0.36, a step's logprobs travel together.
+        return output, {
+            "packed_logprobs": logprobs._replace(cu_num_generated_tokens=[0, len(rows)])
+        }
+    output.new_logprobs = logprobs
+    return output, {}
 
 
 def output_processor(tokenizer, *requests):

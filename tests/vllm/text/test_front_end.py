@@ -16,6 +16,7 @@ from tests.vllm.text.front_end import (
     request,
     stock,
     vllm_tokenizer,
+    with_logprobs,
 )
 
 pytestmark = pytest.mark.engine
@@ -27,8 +28,9 @@ def outputs(tokenizer, prompt, steps, *, finish="LENGTH", candidates=None, **set
     seen = []
     for place, ids in enumerate(steps, 1):
         tops = candidates and [candidates] * len(ids)
-        step = engine_output(ids, finish=finish if place == len(steps) else None, candidates=tops)
-        for output in processor.process_outputs([step]).request_outputs:
+        step = engine_output(ids, finish=finish if place == len(steps) else None)
+        step, more = with_logprobs(step, tops)
+        for output in processor.process_outputs([step], **more).request_outputs:
             output.outputs[0].token_ids = list(output.outputs[0].token_ids)
             seen.append(output.outputs[0])
     return seen

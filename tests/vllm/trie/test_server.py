@@ -585,6 +585,9 @@ def test_tools_that_cannot_be_called_leave_the_default_on(server):
     body = {"input": "Hi", "stream": True, "vllm_xargs": {"trie": "shoes"}}
     assert call(server, "/v1/responses", body)[0] == 400
     assert call(server, "/v1/completions/render", {"prompt": "a", "trie": "long"})[0] == 400
+    body = {"model": server.model, "messages": CHAT, "max_tokens": 9}
+    assert call(server, "/v1/messages/render", body)[0] == 200
+    assert call(server, "/v1/messages/render", body | {"trie": "long"})[0] == 400
 
 
 def test_each_choice_carries_the_ids_of_its_items(server, world):
