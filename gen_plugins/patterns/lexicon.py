@@ -9,13 +9,12 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache, cached
 
-from gen_plugins.catalog.record import Record
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.plan import Slot
 from gen_plugins.rows.arrays import Array
@@ -23,7 +22,6 @@ from gen_plugins.text import Detokenizer
 from gen_plugins.text.cache import PerTokenizer
 from gen_plugins.text.detokenizer import decoder_of
 from gen_plugins.text.window import Window
-from gen_plugins.trie.trie import Trie, contents_of
 
 SILENT, UNWRITABLE = -1, -2
 _NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
@@ -120,16 +118,6 @@ class Lexicon:
 
 
 _lexicon_of = PerTokenizer(Lexicon)
-
-
-def is_spaced(trie: Trie) -> bool:
-    """Whether a trie was built with a space as its prefix, or as one of them."""
-    return _records_a_space(contents_of(trie).record)
-
-
-@lru_cache(64)
-def _records_a_space(text: str) -> bool:
-    return (record := Record.from_json(text)) is not None and " " in record.options.prefix
 
 
 def _escape(found: re.Match[bytes]) -> bytes:

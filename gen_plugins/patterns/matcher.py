@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 from gen_plugins.errors import InputError
 from gen_plugins.patterns._masks import fill_tokens
 from gen_plugins.patterns.grammar import GrammarFrame
-from gen_plugins.patterns.lexicon import UNWRITABLE, Lexicon, Spelling, is_spaced
+from gen_plugins.patterns.lexicon import UNWRITABLE, Lexicon, Spelling
 from gen_plugins.patterns.marks import MarkFrame, overlap
 from gen_plugins.patterns.plan import Plan, Slot
 from gen_plugins.rows.arrays import Array
 from gen_plugins.rows.ids import ItemId
+from gen_plugins.trie.facts import is_spaced
 from gen_plugins.trie.trie import Trie, catalog_tokens
 from gen_plugins.trie.walk import ROOT, Walk
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gen_plugins.errors import InputError, InputTypeError, parse_json
 from gen_plugins.patterns.distinct import distinct_count
 from gen_plugins.patterns.grammar import MAX_SLOTS, placeholder, xgrammar
-from gen_plugins.patterns.lexicon import Lexicon, is_spaced
+from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan, Slot
 from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS, Budget
 from gen_plugins.patterns.schema.budget import OutOfTime as OutOfTime
@@ -19,6 +19,7 @@ from gen_plugins.patterns.schema.document import APPLICATORS, MISSPELLING, Docum
 from gen_plugins.patterns.schema.document import KEYWORD as KEYWORD
 from gen_plugins.patterns.schema.shapes import JsonShape, misplaced
 from gen_plugins.patterns.schema.writer import Writer, unreached
+from gen_plugins.trie.facts import is_spaced
 from gen_plugins.trie.trie import Trie
 
 LARGE_ENUM = 256

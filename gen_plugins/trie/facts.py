@@ -1,12 +1,24 @@
-"""The size and shape of a trie file, as `gen-plugins info` shows them."""
+"""Facts about a trie that others may read: its size, its types, and how it was built."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gen_plugins.catalog.record import Record
 from gen_plugins.trie import container
 from gen_plugins.trie.trie import Trie, contents_of, record_of
+
+
+def is_spaced(trie: Trie) -> bool:
+    """Whether a trie was built with a space as its prefix, or as one of them."""
+    return _records_a_space(contents_of(trie).record)
+
+
+@lru_cache(64)
+def _records_a_space(text: str) -> bool:
+    return (record := Record.from_json(text)) is not None and " " in record.options.prefix
 
 
 def schema_of(trie: Trie) -> dict[str, Any]:

@@ -418,5 +418,6 @@ def test_a_pattern_that_backtracks_cannot_stall_the_check():
 
 
 def test_a_listed_decimal_is_a_multiple_as_it_is_written(masks_of):
-    masks = masks_of(an_object(a=ITEM, b={"enum": [0.5, 0.55], "multipleOf": 0.1}))
+    listed = {"enum": [0.5, 0.55], "multipleOf": 0.1}
+    masks = masks_of(an_object(a=ITEM, b=listed) | B)
     assert {json.loads(masks.walk(random.Random(seed)))["b"] for seed in range(5)} == {0.5}

@@ -237,8 +237,7 @@ def test_a_trie_stops_the_start_where_the_config_s_hook_does_not_fit(world):
         from vllm import LLM
         from vllm.engine.arg_utils import EngineArgs
         from gen_plugins.vllm.compat import ledger
-        from tests.rig.server import as_flags
-from tests.rig import llm_options
+        from tests.rig import llm_options
         (target,) = (each for each in ledger.AT_LOAD if each.path.endswith("create_engine_config"))
         vars(target)["names"] = "renamed"
         settings = {"gen_plugins": {"tries": {"default": sys.argv[2]}}}
