@@ -13,13 +13,15 @@ from gen_plugins.rows.arrays import Array
 from gen_plugins.rows.limits import MAX_NODES
 
 
-def rounding_of(dtype: object) -> float:
+def rounding_of(dtype: object, *, is_quantized: bool = False) -> float:
     """How far a token's log-probability may differ between two ways of running a model.
 
-    Logits reach about 16, where neighbouring numbers are 1/8 apart in bfloat16, and 1/64 in
-    float16. In float32 the errors of many operations add up to more than that one step.
+    This is for a model whose noise cannot be measured. Logits reach about 16, where neighbouring
+    numbers are 1/8 apart in bfloat16 and 1/64 in float16, and it allows two such steps. In float32
+    the errors of many operations add up to more. A quantized model's noise can be anything.
     """
-    return {"torch.bfloat16": 1 / 8, "torch.float16": 1 / 64}.get(str(dtype), 5e-5)
+    usual = {"torch.bfloat16": 1 / 4, "torch.float16": 1 / 32}.get(str(dtype), 5e-5)
+    return np.inf if is_quantized else usual
 
 
 @dataclass
@@ -29,11 +31,18 @@ class Scoring:
     length_penalties: Array
     shortest: Array  # The fewest tokens that an item is scored on, EOS included.
     longest: Array
-    rounding: float  # How far the engine's arithmetic may move one token's log-probability.
+    # How far the engine's arithmetic may move one token's log-probability. If that is not known it
+    # is infinite: no hit is then proven, and the bounds that steer an exact search allow nothing.
+    rounding: float
 
     def scores(self, finished: Beams) -> Array:
         lengths, penalties = finished.at.depths, self.length_penalties[finished.at.prompts]
         return (finished.logprobs + finished.bonuses) / lengths**penalties
+
+    def lowest_scores(self, finished: Beams) -> Array:
+        """The least that each could score if the model were run in another way."""
+        lowest = finished.logprobs - self.rounding * finished.at.depths
+        return self.scores(finished._replace(logprobs=lowest))
 
     def bounds(self, prompts: Array, totals: Array, depths: Array, ends: Array | int) -> Array:
         """float64 [moves]: the most that an item at or beneath each move can score.
@@ -45,7 +54,9 @@ class Scoring:
         """
         longest = np.where(ends, depths, self.longest[prompts])
         shortest = np.minimum(np.maximum(depths + 1, self.shortest[prompts]), longest)
-        totals, penalties = totals + self.rounding * longest, self.length_penalties[prompts]
+        # Later tokens need no allowance, since no rounding lifts a log-probability above 0.
+        totals = totals + (self.rounding if self.rounding < np.inf else 0) * depths
+        penalties = self.length_penalties[prompts]
         return np.maximum(totals / shortest**penalties, totals / longest**penalties)
 
     def bounds_of(self, beams: Beams, ends: int = 0) -> Array:
@@ -72,7 +83,7 @@ class Frontier:
     ) -> None:
         self.nodes_left = budgets
         self.floors = np.full(len(hits), -np.inf)  # A beam with a lower bound will never be run.
-        self.best_bounds = self.floors.copy()  # Among the beams that `max_nodes` leaves unexplored.
+        self.best_bounds = self.floors.copy()  # Among the beams that are dropped unexplored.
         self.ran_out_of_nodes = np.zeros(len(hits), bool)
         self._scoring, self._quotas, self._bars_may_fall = scoring, 4 * hits, bars_may_fall
         self._beams = [empty]
@@ -89,9 +100,7 @@ class Frontier:
         prompts, bounds = beams.at.prompts, self._scoring.bounds_of(beams)
         np.copyto(self.floors, bars, where=is_idle & ~self._bars_may_fall)
         rows = np.flatnonzero(is_idle[prompts] & (bounds >= bars[prompts]))
-        spent = rows[self.nodes_left[prompts[rows]] <= 0]
-        np.fmax.at(self.best_bounds, prompts[spent], bounds[spent])
-        self.ran_out_of_nodes[prompts[spent]] = True
+        self.ran_out_of_nodes[prompts[rows[self.nodes_left[prompts[rows]] <= 0]]] = True
         pools = prompts[rows] << 16 | beams.at.depths[rows]
         rows = rows[ranks_within(pools, -bounds[rows]) < self._quotas[prompts[rows]]]
         rows = rows[ranks_within(prompts[rows], -bounds[rows]) < self.nodes_left[prompts[rows]]]
@@ -99,6 +108,7 @@ class Frontier:
         goes_on = ~is_idle
         goes_on[prompts[rows]] = True
         stays = goes_on[prompts] & (bounds >= self.floors[prompts])
+        np.fmax.at(self.best_bounds, prompts[~stays], bounds[~stays])
         stays[rows] = False
         self._beams = [beams.take(np.flatnonzero(stays))]
         return beams.take(rows)

@@ -166,7 +166,9 @@ class BeamSearch:
         rest = np.flatnonzero(~is_kept)
         totals, owners = moves.merits[rest] + moves.bonuses[rest], prompts[rest]
         bounds = self.scoring.bounds(owners, totals, depths[rest], ends[rest])
-        is_deferred = ~ends[rest] & self.is_exact[owners]
+        is_deferred = (
+            ~ends[rest] & self.is_exact[owners] & (bounds >= self._frontier.floors[owners])
+        )
         np.fmax.at(self._best_pruned, owners[~is_deferred], bounds[~is_deferred])
 
         if len(finishing := np.flatnonzero(is_kept & ends)):
@@ -175,8 +177,7 @@ class BeamSearch:
         if old.size < self.live.size:
             beams.append(self._beams.take(np.flatnonzero(~np.isin(self.live.prompts, old.prompts))))
         if self.is_exact.any():
-            deferred = rest[is_deferred & (bounds >= self._frontier.floors[owners])]
-            self._frontier.add(self._moved(step.beams, moves.take(deferred)))
+            self._frontier.add(self._moved(step.beams, moves.take(rest[is_deferred])))
             beams += self._explore(old, still_live=beams[0].at.prompts)
         self._beams = beams[0] if len(beams) == 1 else Beams.join(beams).in_order()
         if is_broken.any():
@@ -273,7 +274,7 @@ class BeamSearch:
             best.at.nodes,
             best.logprobs,
             scores,
-            scores > best_left_out[best.at.prompts],
+            self.scoring.lowest_scores(best) > best_left_out[best.at.prompts],
             best.at.depths,
             best.at.ended_with_eos(),
             *self._history.of(best),

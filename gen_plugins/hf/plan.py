@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from gen_plugins.beam.query import Query
 from gen_plugins.hf.inputs.adapters import using_adapters
@@ -21,9 +23,9 @@ from gen_plugins.hf.runners.forced import ForcedRunner
 from gen_plugins.hf.runners.graphs import why_no_graphs
 from gen_plugins.hf.runners.plain import PlainRunner
 from gen_plugins.hf.runners.tree import TreeModelRunner, why_inputs_miss_the_tree
-from gen_plugins.kernels.agreement import logits_agree
 from gen_plugins.rows.arrays import Array
 from gen_plugins.runtime import graphs
+from gen_plugins.runtime.noise import Noise, jittered
 from gen_plugins.runtime.self_check import ProbeTree, Unsupported, failure_of
 from gen_plugins.switches import disabled
 
@@ -45,6 +47,12 @@ class RunPlan(NamedTuple):
     why_no_beam_cache: str | None  # Without the tree and without this, whole rows are run.
     vocab_size: int | None = None  # None if the self-check could not run.
     weight_bytes: int = 0
+    noise: Noise = Noise()
+
+    def rounding(self, model: Any) -> float:
+        """As for `BeamSearch`."""
+        is_quantized = hasattr(model.config, "quantization_config")
+        return self.noise.rounding(dtype_of(model), is_quantized=is_quantized)
 
     def without(self, reason: str | None, *paths: str) -> "RunPlan":
         """If there is a `reason`, the plan without these paths. An earlier reason is kept."""
@@ -58,7 +66,7 @@ class RunPlan(NamedTuple):
             if self.why_no_tree:
                 kind = ForcedRunner if self.why_no_beam_cache else PlainRunner
                 return kind(model, self.vocab_size, own)
-            return TreeModelRunner(
+            tree = TreeModelRunner(
                 model,
                 self.vocab_size,
                 own,
@@ -67,6 +75,8 @@ class RunPlan(NamedTuple):
                 with_graphs=not self.why_no_graphs,
                 weight_bytes=self.weight_bytes,
             )
+            tree.noise = self.noise
+            return tree
 
         groups = prompts.groups(model, may_pad=not self.why_no_padding)
         runners = [(numbers, runner_of(numbers, own)) for numbers, own in groups]
@@ -113,6 +123,8 @@ def choose_plan(
             plan = plan.without(f"an exact search mixes depths, and {why}", "tree")
     if has_temperature(model) and positions >= text_config(model).floor_scale:
         plan = plan.without("its attention's temperature counts the padding", "padding")
+    if plan.why_no_narrow_head and any(query.options.renormalize for query in queries):
+        logger.info("The whole output layer runs, as %s", plan.why_no_narrow_head)
     _log(model, plan)
     return plan
 
@@ -204,6 +216,7 @@ def _self_check(model: Any, prompts: PromptBatch) -> RunPlan:
         no_cache,
         check.expected.shape[1],
         sum(weight.nbytes for weight in model.parameters()),
+        check.noise,
     )
 
 
@@ -230,6 +243,18 @@ def _owner(model: Any) -> Any:
     return getattr(model.prepare_inputs_for_generation, "__self__", model)
 
 
+class _JitteredEmbeddings(TorchFunctionMode):
+    """Changes the last bits of every embedding. Unlike a hook, it holds in this thread alone."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        return jittered(result, self._dtype) if function is functional.embedding else result
+
+
 class _SelfCheck:
     """Each method checks one path against forward passes with no cache, and raises if it fails."""
 
@@ -238,7 +263,10 @@ class _SelfCheck:
         self._probe = ProbeTree(getattr(text_config(model), "vocab_size", None) or 7)
         self.expected = self._logits(self._runner(ForcedRunner))
         self._uncached: Tensor | None = self.expected
-        self._vocab_size = self.expected.shape[1]
+        self._vocab_size, runner = self.expected.shape[1], self._runner(ForcedRunner)
+        with _JitteredEmbeddings(dtype_of(model)):
+            shaken = self._logits(runner)
+        self.noise = self._probe.noise = Noise.between(shaken, self.expected)
 
     def beam_cache(self) -> None:
         """A broken cache is far off, and a sound one rounds otherwise than a whole pass does.
@@ -246,20 +274,25 @@ class _SelfCheck:
         So the tolerance is wide, and later checks compare with the cached logits.
         """
         cached, roots = self._logits(self._runner(PlainRunner)), np.s_[:: len(self._probe.prefixes)]
-        if not logits_agree(cached[roots], self.expected[roots], torch.bfloat16):
+        if self.noise.excess(cached[roots], self.expected[roots], torch.bfloat16):
             self._uncached = None  # In a whole pass, this model's prompt sees the tokens after it.
-        elif not logits_agree(cached, self.expected, torch.bfloat16):
-            raise Unsupported("it gives other logits with a cache than without one")
+        elif excess := self.noise.excess(cached, self.expected, torch.bfloat16):
+            raise Unsupported(f"it gives other logits with a cache than without one: {excess}")
         self.expected = cached
 
     def tree(self) -> None:
-        self._probe.check(self._runner(TreeModelRunner), self.expected)
+        def runner_at(shift: int) -> TreeModelRunner:
+            runner = self._runner(TreeModelRunner)
+            runner.misplaced = runner.misreported_length = shift
+            return runner
+
+        self._probe.check_positions(runner_at, self.expected)
 
     def look_ahead(self) -> None:
         """The two runs differ only in the length that the cache reports, which must not matter."""
         honest, misled = (self._runner(TreeModelRunner, looks_ahead=True) for _ in range(2))
         misled.misreported_length = 3
-        if not logits_agree(self._logits(misled), found := self._logits(honest), torch.float32):
+        if Noise().excess(self._logits(misled), found := self._logits(honest), torch.float32):
             raise Unsupported("it takes positions from the length of its cache")
         self._probe.compare(found, self.expected, dtype_of(self._model))
 
@@ -274,10 +307,12 @@ class _SelfCheck:
     def narrow_head(self) -> None:
         if hasattr(self._model.config, "vocabulary_map"):  # As Chameleon, which bans image tokens.
             raise Unsupported("it picks logits by their token ids")
-        self._probe.check_narrowed(self._runner(PlainRunner), self.expected)
+        roots = self.expected[:: len(self._probe.prefixes)]
+        self._probe.check_narrowed(self._runner(PlainRunner), roots)
 
     def graphs(self) -> None:
         runner = self._runner(TreeModelRunner, looks_ahead=True, with_graphs=True)
+        runner.noise = self.noise
         self._probe.check(runner, self.expected)
 
     def _logits(self, runner: ModelRunner) -> Tensor:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gen_plugins.beam.bounds import rounding_of
 from gen_plugins.beam.hits import Found, Hit, warn_if_out_of_nodes
 from gen_plugins.beam.options import Renormalize
 from gen_plugins.beam.query import Query, warn_if_nothing_fits
@@ -22,7 +21,6 @@ from gen_plugins.hf.inputs.texts import as_tokenizer
 from gen_plugins.hf.model import (
     check_searchable,
     check_tries,
-    dtype_of,
     in_eval_mode,
     text_config,
 )
@@ -156,7 +154,7 @@ def run_searches(
     model: Any, prompts: PromptBatch, queries: list[Query], plan: RunPlan, run: Any = run_search
 ) -> BeamSearch:
     """Run the searches of one batch of prompts to their end."""
-    state = BeamSearch(queries, prompts.eos_token_ids, rounding_of(dtype_of(model)))
+    state = BeamSearch(queries, prompts.eos_token_ids, plan.rounding(model))
     run(state, plan.runner(model, prompts, state.is_exact))
     return state
 
@@ -188,7 +186,7 @@ def _think_and_search(
         for query, thought in zip(after, thoughts, strict=True)
     ]
     if isinstance(runner, TreeRunner) and runner.look_ahead is not None:
-        state = BeamSearch(after, prompts.eos_token_ids, rounding_of(runner.dtype))
+        state = BeamSearch(after, prompts.eos_token_ids, plan.rounding(model))
         run_search(state, AfterThoughts(runner, thoughts, keeps=any(state.is_exact)))
         found = list(map(state.found, range(len(after))))
     else:  # The prompt and each thought run again, as one prompt.

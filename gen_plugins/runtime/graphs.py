@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gen_plugins.kernels.agreement import logits_agree
 from gen_plugins.kernels.attention.inputs import TreeShape
 from gen_plugins.kernels.device import send
+from gen_plugins.runtime.noise import Noise
 from gen_plugins.runtime.tree import Inputs, MicroBatch
 from gen_plugins.switches import enabled
 
@@ -78,12 +78,17 @@ class Graphs:
     Args:
         forward: Runs the model on `Inputs`, and returns its last hidden states, [rows, ...]. It
             must read nothing on the host, and take all that varies from the inputs.
+        noise: The model's. A padded pass may round otherwise than one without padding.
     """
 
     def __init__(
-        self, forward: Callable[[Inputs], Tensor], shapes: Sequence[TreeShape], device: torch.device
+        self,
+        forward: Callable[[Inputs], Tensor],
+        shapes: Sequence[TreeShape],
+        device: torch.device,
+        noise: Noise,
     ) -> None:
-        self.shapes, self._forward, self._device = shapes, forward, device
+        self.shapes, self._forward, self._device, self._noise = shapes, forward, device, noise
         self._graphs: dict[TreeShape, _Graph] = {}
         self._checked: set[TreeShape] = set()
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
@@ -119,7 +124,7 @@ class Graphs:
         hidden = hidden[: batch.nodes.size]
         if shape not in self._checked:
             expected = self._forward(batch.sent(self._device))
-            if not logits_agree(hidden.flatten(1), expected.flatten(1), hidden.dtype):
-                raise NoGraph("its graph gave other results than the same pass without one")
+            if excess := self._noise.excess(hidden.flatten(1), expected.flatten(1), hidden.dtype):
+                raise NoGraph(f"its graph gave other results than the pass without one: {excess}")
             self._checked.add(shape)
         return hidden

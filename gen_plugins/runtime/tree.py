@@ -12,6 +12,7 @@ from gen_plugins.beam.nodes import NodeBatch
 from gen_plugins.kernels.attention.inputs import Span, Tree, TreeShape, pack, spans_of
 from gen_plugins.kernels.device import send
 from gen_plugins.rows.arrays import Array
+from gen_plugins.runtime.noise import Noise
 from gen_plugins.runtime.runner import Head, Runner, micro_batches
 from gen_plugins.runtime.slots import Slots
 
@@ -75,6 +76,7 @@ class TreeRunner(Runner):
     """
 
     layout: PromptLayout  # It must be set by the end of `run_prompts`.
+    noise = Noise()  # The model's, by which its graphs are checked.
 
     def __init__(self, keeps: Array | None = None) -> None:
         self.slots = Slots(keeps)

@@ -97,11 +97,19 @@ def test_a_plain_search_proves_what_no_pruned_beam_could_beat():
     assert [(hit.token_ids, hit.proven) for hit in hits] == [([0, 3], True), ([0, 4], False)]
 
 
-@pytest.mark.parametrize(("rounding", "proven"), [(0, True), (0.1, False)])
-def test_a_lead_within_the_model_s_rounding_proves_nothing(rounding, proven):
+@pytest.mark.parametrize(("rounding", "proven"), [(0.02, True), (0.03, False), (np.inf, False)])
+def test_a_lead_within_the_rounding_of_both_items_proves_nothing(rounding, proven):
     query = Query(Trie.from_sequences([[0], [1]]), SearchOptions(num_beams=1))
     search, _ = run_batch([query], [lambda _: [-1, -1.05]], (), rounding=rounding)
     assert hits_of(search)[0].proven == proven
+
+
+@pytest.mark.parametrize(("rounding", "proven"), [(0.1, True), (0.2, False), (np.inf, False)])
+def test_an_exact_search_counts_the_beams_that_it_leaves_unexplored(rounding, proven):
+    """The hit has two tokens, and leads a pruned beam of one token by 0.5."""
+    query = Query(Trie.from_sequences([[0, 0], [1, 0]]), SearchOptions(num_beams=1, exact=True))
+    search, ran = run_batch([query], [lambda _: [-1, -2.5]], (), rounding=rounding)
+    assert (hits_of(search)[0].proven, ran) == (proven, [[()], [(0,)]])
 
 
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"max_per_prefix": (1, 5)}])

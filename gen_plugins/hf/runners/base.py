@@ -1,6 +1,9 @@
 """What the runners of a transformers model have in common."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial, update_wrapper
+from itertools import chain
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from gen_plugins.hf.model import dtype_of
 from gen_plugins.rows.arrays import Array
 from gen_plugins.runtime.columns import Columns
 from gen_plugins.runtime.runner import Runner, in_order
+from gen_plugins.runtime.self_check import Unsupported, is_plain
 
 
 class ModelRunner(Runner):
@@ -61,6 +65,8 @@ def narrowed(model: Any, vocab_size: int, tokens: Tensor) -> Any:
     logits, such as a scale or a cap, still applies. The model itself is not changed.
     """
     head = model.get_output_embeddings()
+    if not all(map(is_plain, chain(head.parameters(), head.buffers()))):
+        raise Unsupported("its output layer is quantized, sharded or offloaded")
     route = next(name for name, module in model.named_modules() if module is head).split(".")
     view = parent = shallow_copy(model)
     for name in route:
@@ -89,4 +95,10 @@ def shallow_copy(module: nn.Module) -> Any:
     copy = object.__new__(type(module))
     tables = {name: dict(vars(module)[name]) for name in ("_modules", "_parameters", "_buffers")}
     vars(copy).update(vars(module) | tables)
+    # accelerate's hooks replace `forward` by functions that are bound to the original.
+    for name in vars(module).keys() & {"forward", "_old_forward"}:
+        if isinstance(old := vars(module)[name], MethodType) and old.__self__ is module:
+            vars(copy)[name] = MethodType(old.__func__, copy)
+        elif isinstance(old, partial) and old.args == (module,):
+            vars(copy)[name] = update_wrapper(partial(old.func, copy), old)
     return copy

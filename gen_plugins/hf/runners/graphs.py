@@ -20,7 +20,8 @@ from gen_plugins.hf.layers.kinds import is_plain_attention
 from gen_plugins.hf.runners.base import shallow_copy
 from gen_plugins.runtime import graphs
 from gen_plugins.runtime.graphs import Graphs, NoGraph
-from gen_plugins.runtime.tree import Inputs, MicroBatch, PromptLayout
+from gen_plugins.runtime.noise import Noise
+from gen_plugins.runtime.tree import Inputs, MicroBatch, PromptLayout, TreeRunner
 
 MOST_ROWS = 4096  # In one call of the model.
 # The sizes of the fixed cache, which stays with the model. A larger search runs without graphs.
@@ -49,7 +50,9 @@ class GraphedDecoder:
     The prompts of a search lie end to end in one block of that cache.
     """
 
-    def __init__(self, model: Any, prompts: PromptBatch, tokens: int, slots: int) -> None:
+    def __init__(
+        self, model: Any, prompts: PromptBatch, noise: Noise, tokens: int, slots: int
+    ) -> None:
         self.tokens, self.slots, self.weights = tokens, slots, _addresses(model)
         self.slots_wanted, self.is_broken, self.borrower = slots, False, lambda: None
         self._decoder, self._cache_name = model.base_model, prompts.cache_name or ""
@@ -59,7 +62,7 @@ class GraphedDecoder:
                 layer.fixed(tokens, slots) if isinstance(layer, TreeLayer) else layer
                 for layer in cache.layers
             ]
-        self._graphs = Graphs(self._forward, graphs.shapes_up_to(MOST_ROWS), model.device)
+        self._graphs = Graphs(self._forward, graphs.shapes_up_to(MOST_ROWS), model.device, noise)
         self._output_type: Any = None
 
     def take_in(self, cache: Any, layout: PromptLayout) -> PromptLayout:
@@ -111,7 +114,7 @@ _borrowing = threading.Lock()
 
 
 def borrow(
-    model: Any, prompts: PromptBatch, tokens: int, borrower: object
+    model: Any, prompts: PromptBatch, tokens: int, borrower: TreeRunner
 ) -> GraphedDecoder | None:
     """The model's decoder, for as long as `borrower` lives. None if it is busy or too small.
 
@@ -129,7 +132,7 @@ def borrow(
             if _decoders.pop(model, None) and known:
                 known.close()
             try:
-                known = _decoders[model] = GraphedDecoder(model, prompts, *sizes)
+                known = _decoders[model] = GraphedDecoder(model, prompts, borrower.noise, *sizes)
             except torch.OutOfMemoryError:
                 return None
         known.borrower = weakref.ref(borrower)  # type: ignore[assignment]

@@ -47,8 +47,8 @@ def why_inputs_miss_the_tree(prompts: PromptBatch) -> str | None:
 class TreeModelRunner(ModelRunner, TreeRunner):
     """The prompts must be padded on the left."""
 
-    # Only the self-check sets this, to see whether a model takes positions from its cache.
-    misreported_length = 0
+    # Only the self-check sets these, to see where a model takes its positions from.
+    misreported_length = misplaced = 0
 
     def __init__(
         self,
@@ -156,13 +156,14 @@ class TreeModelRunner(ModelRunner, TreeRunner):
     def _inputs(self, model: Any, nodes: NodeBatch) -> dict[str, Any]:
         """A row of one token for each node, as the model's own method prepares it."""
         prompts, device = self._prompts, self._prompts.input_ids.device
-        owners, depths, tokens = send(np.stack([nodes.prompts, nodes.depths, nodes.tokens]), device)
+        table = np.stack([nodes.prompts, nodes.depths - 1 + self.misplaced, nodes.tokens])
+        owners, steps, tokens = send(table, device)
         kwargs = {k: v for k, v in prompts.kwargs.items() if not k.endswith("attention_mask")}
         kwargs.pop("mm_encoder_outputs", None)
         for name in set(prompts.per_token) - {prompts.mask_name}:
             first = kwargs[name][..., -1:]  # What the first token after the prompt gets.
             first = first.expand(*first.shape[:-2], len(prompts), 1).index_select(-2, owners)
-            kwargs[name] = first + depths[:, None] - 1 if "position" in name else first
+            kwargs[name] = first + steps[:, None] if "position" in name else first
         if prompts.seq2seq:  # The encoder's keys and values are cached, so a stand-in will do.
             encoded = kwargs["encoder_outputs"]
             stand_in = encoded[0][:1, :1].expand(len(tokens), -1, -1)

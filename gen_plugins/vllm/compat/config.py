@@ -86,3 +86,9 @@ def _strictly() -> Iterator[None]:
 
 def _first(reasons: dict[str, Any]) -> str | None:
     return next((name for name, applies in reasons.items() if applies), None)
+
+
+def is_quantized(config: Any) -> bool:
+    """Whether the model or its cache is in a format narrower than 16 bits."""
+    is_plain = config.cache_config.cache_dtype in ("auto", "float16", "bfloat16")
+    return bool(config.model_config.quantization) or not is_plain

@@ -17,7 +17,7 @@ from gen_plugins.vllm.compat import (
     cached_tokenizer_from_config,
     has_xgrammar_unsupported_json_features,
 )
-from gen_plugins.vllm.compat.config import why_no_search, why_not_in_worker
+from gen_plugins.vllm.compat.config import is_quantized, why_no_search, why_not_in_worker
 from gen_plugins.vllm.frontend.line import FairLine
 from gen_plugins.vllm.frontend.reasoning import Reasoning
 from gen_plugins.vllm.settings import Settings, check_widths
@@ -37,7 +37,7 @@ class FrontEnd:
         )
         self.reasoning = Reasoning(config, tokenizer)
         self.vocab_size = config.model_config.get_vocab_size()
-        self.rounding = rounding_of(config.model_config.dtype)
+        self.rounding = rounding_of(config.model_config.dtype, is_quantized=is_quantized(config))
         # Whether the workers can read this process's temporary files.
         self.one_machine = _is_one_machine(config.parallel_config)
         texts = tokenizer, backend_of(tokenizer), detokenizer_for(tokenizer)

@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from gen_plugins.runtime.columns import Columns
+from gen_plugins.runtime.self_check import Unsupported, is_plain
 from gen_plugins.vllm.compat import get_tp_group
+
+# The `quant_method`s that leave the weight as [tokens, hidden size]. Others transpose or pack it.
+_PLAIN_METHODS = "UnquantizedEmbeddingMethod", "UnquantizedLinearMethod"
 
 
 class WholeHead:
@@ -28,6 +32,7 @@ class NarrowHead:
         model = model if hasattr(model, "lm_head") else model.get_language_model()
         head, self._processor = model.lm_head, model.logits_processor
         head, self.width = getattr(head, "base_layer", head), len(columns)
+        _check_plain(head)
         shard, tokens = head.shard_indices, columns.on(runner.device)
         first, end = shard.org_vocab_start_index, shard.org_vocab_end_index
         self._is_foreign = None
@@ -51,6 +56,16 @@ class NarrowHead:
         return (
             logits if self._is_banned is None else logits.masked_fill_(self._is_banned, -torch.inf)
         )
+
+
+def _check_plain(head: Any) -> None:
+    """On CUDA, an index out of range is an assertion on the device, which ends the engine."""
+    if (method := type(getattr(head, "quant_method", None)).__name__) not in _PLAIN_METHODS:
+        raise Unsupported(f"it is quantized, by {method}")
+    rows, bias = head.num_embeddings_per_partition, getattr(head, "bias", None)
+    for tensor, shape in (head.weight, (rows, head.embedding_dim)), (bias, (rows,)):
+        if tensor is not None and (tensor.shape != shape or not is_plain(tensor.data)):
+            raise Unsupported(f"it holds {tensor.dtype} {list(tensor.shape)}, not {list(shape)}")
 
 
 def _banned(runner: Any) -> Tensor | None:

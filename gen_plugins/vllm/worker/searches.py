@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gen_plugins.beam.bounds import rounding_of
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.kernels.device import UploadCache, fetch, send
@@ -204,7 +203,7 @@ class Searches:
         return {name: result for job in wave for name, result in self._run_safely([job]).items()}
 
     def _run(self, wave: list[_Ready]) -> dict[str, wire.SearchResult]:
-        eos, rounding = wave[0].eos_token_ids, rounding_of(self.model.dtype)
+        eos, rounding = wave[0].eos_token_ids, self.model.noise.rounding(self.model.dtype)
         search = BeamSearch([job.query for job in wave], eos, rounding)
         runner = self.runner_for([job.prompt for job in wave], search.is_exact)
         # Nodes that no beam reaches may only take the slots that are spare, a share at each level.

@@ -4,8 +4,10 @@ The prompts go through the worker as vLLM's own warm-up requests do, in blocks t
 been given yet.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from gen_plugins.errors import GenPluginsError
 from gen_plugins.kernels.attention import choice, torch_twin
 from gen_plugins.kernels.device import wait_for
 from gen_plugins.runtime import budget, graphs
+from gen_plugins.runtime.noise import Noise, jittered
 from gen_plugins.runtime.self_check import ProbeTree, Unsupported, failure_of
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import (
@@ -31,7 +34,7 @@ from gen_plugins.vllm.worker import layers, ranks
 from gen_plugins.vllm.worker.attention import TreeAttention
 from gen_plugins.vllm.worker.device_tries import RECIPES
 from gen_plugins.vllm.worker.head import WholeHead
-from gen_plugins.vllm.worker.runner import Prompt
+from gen_plugins.vllm.worker.runner import Prompt, WorkerRunner
 from gen_plugins.vllm.worker.searches import Searches
 
 _REQUEST = "_gen_plugins_self_check_"
@@ -62,7 +65,7 @@ class SelfCheck:
         """Choose the attention, and try the narrow output layer. Returns why none can serve."""
         if reason := self._failure("its cache", self._check_cache):
             return reason
-        if reason := self._failure("vLLM's own attention", self._run_each_prefix):
+        if reason := self._failure("vLLM's own attention", self._run_plainly):
             return reason
         wanted, on_cuda = self._searches.settings.attention, self._runner.device.type == "cuda"
         with_triton = wanted == "triton" or (wanted == "auto" and on_cuda)
@@ -102,8 +105,8 @@ class SelfCheck:
         if self._searches.slots < self._probe.nodes:
             raise Unsupported("search_memory or search_tokens leaves no room")
 
-    def _run_each_prefix(self) -> None:
-        """Run the prompt with each node's tokens after it, as a request of its own."""
+    def _run_plainly(self) -> None:
+        """Get the probe's logits from vLLM's own layers, and measure their noise."""
         size = self._config.model_config.get_vocab_size()
         longest = min(self._runner.max_num_tokens, self._config.model_config.max_model_len - 1)
         longest -= self._probe.depth
@@ -112,11 +115,21 @@ class SelfCheck:
         lengths += [each.chunk - 1 for each in self._attentions() if each.chunk]
         length = max((each for each in lengths if each <= longest), default=min(longest, _SHORT))
         self._prompt = np.random.default_rng(0).integers(size // 4, size // 2, length).tolist()
-        rows = []
-        for tokens in self._probe.prefixes:
-            with self._prefilled([*self._prompt, *tokens]) as prompt:
-                rows.append(prompt.hidden)
-        self._expected = WholeHead(self._runner)(torch.cat(rows)).float()
+        self._expected = self._plain_logits()
+        with ExitStack() as undo:
+            for layer in self._model.layers:
+                undo.callback(setattr, layer, "_stock", layer._stock)
+                layer._stock = partial(_with_jitter, layer._stock, self._model.dtype)
+            noise = Noise.between(self._plain_logits(), self._expected)
+        self._probe.noise = self._model.noise = noise
+
+    def _plain_logits(self) -> Tensor:
+        """Run the prompt with each leaf's tokens after it, as a request of its own."""
+        prefixes, hidden = self._probe.prefixes, {}
+        for leaf in (tokens for tokens in prefixes if len(tokens) == self._probe.depth):
+            with self._prefilled([*self._prompt, *leaf], len(leaf) + 1) as prompt:
+                hidden |= {tuple(leaf[:depth]): row for depth, row in enumerate(prompt.hidden)}
+        return WholeHead(self._runner)(torch.stack([hidden[tuple(p)] for p in prefixes])).float()
 
     def _check_attention(self) -> None:
         model = self._model
@@ -132,14 +145,21 @@ class SelfCheck:
     def _check_tree(self) -> None:
         """Run the probe in one pass, and by levels. That compiles all that a search needs."""
         with self._prefilled(self._prompt) as prompt:
-            together, by_level = (self._searches.runner_for([prompt]) for _ in range(2))
+
+            def runner_at(shift: int) -> WorkerRunner:
+                runner = self._searches.runner_for([prompt])
+                runner.layout = runner.layout._replace(positions=runner.layout.positions + shift)
+                return runner
+
+            self._probe.check_positions(runner_at, self._expected)
+            by_level = runner_at(0)
             by_level.look_ahead = None
-            for runner in together, by_level:
-                self._probe.check(runner, self._expected)
+            self._probe.check(by_level, self._expected)
 
     def _check_narrow(self) -> None:
         with self._prefilled(self._prompt) as prompt:
-            self._probe.check_narrowed(self._searches.runner_for([prompt]), self._expected)
+            expected = WholeHead(self._runner)(prompt.hidden)
+            self._probe.check_narrowed(self._searches.runner_for([prompt]), expected)
 
     def _wants_graphs(self) -> bool:
         """A graph would not see adapters change, nor our memory move during sleep.
@@ -171,7 +191,9 @@ class SelfCheck:
     def _capture_graphs(self) -> None:
         """Capture all, largest first so that the others fit its memory. Then try each alone."""
         shapes, device = self._graph_shapes(), self._runner.device
-        self._model.graphs = ours = graphs.Graphs(self._model.forward, shapes, device)
+        self._model.graphs = ours = graphs.Graphs(
+            self._model.forward, shapes, device, self._model.noise
+        )
         with graph_capture(device) if device.type == "cuda" else nullcontext():
             for shape in reversed(shapes):
                 ranks.agree(shape.rows)
@@ -202,8 +224,11 @@ class SelfCheck:
         return reason and f"{name}: {reason}"
 
     @contextmanager
-    def _prefilled(self, tokens: list[int]) -> Iterator[Prompt]:
-        """Run a prompt as vLLM's scheduler would, and keep it in the cache for the block."""
+    def _prefilled(self, tokens: list[int], kept: int = 1) -> Iterator[Prompt]:
+        """Run a prompt as vLLM's scheduler would, and keep it in the cache for the block.
+
+        Its `hidden` has the states of the last `kept` tokens.
+        """
         runner, step, first = self._runner, SchedulerOutput.make_empty(), 1
         blocks, drafts = [], self._config.num_speculative_tokens
         # A drafter writes past the prompt's end.
@@ -228,7 +253,7 @@ class SelfCheck:
         try:
             ranks.agree(0)
             self._execute(step)
-            hidden = runner.execute_model_state.hidden_states[len(tokens) - 1][None].clone()
+            hidden = runner.execute_model_state.hidden_states[: len(tokens)][-kept:].clone()
             self._worker.sample_tokens(None)
             yield Prompt(_REQUEST, runner.req_states.req_id_to_index[_REQUEST], len(tokens), hidden)
         finally:
@@ -243,3 +268,11 @@ class SelfCheck:
         """
         wait_for(self._runner.device)
         self._worker.execute_model(step)
+
+
+def _with_jitter(stock: Callable[..., Any], dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    """Call a layer's own method, and change the last bits of its output, as our kernels do."""
+    result, given = stock(*args, **kwargs), inspect.signature(stock).bind(*args, **kwargs).arguments
+    if (output := given.get("output", given.get("core_attn_out"))) is not None:
+        output.copy_(jittered(output, dtype))
+    return result

@@ -9,6 +9,7 @@ from gen_plugins.kernels.attention import torch_twin
 from gen_plugins.kernels.attention.choice import Attend
 from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.runtime.graphs import Graphs
+from gen_plugins.runtime.noise import Noise
 from gen_plugins.runtime.tree import Inputs, MicroBatch
 from gen_plugins.vllm.compat import (
     BatchDescriptor,
@@ -46,7 +47,7 @@ class TreeModel:
                 ours[name].source = ours[target].source or ours[target]
         self.layers: list[StandIn] = list(ours.values())
         self.attend: Attend = torch_twin.attend
-        self.can_narrow = False
+        self.can_narrow, self.noise = False, Noise()
         self.graphs: Graphs | None = None  # Ours, each of which holds a whole call.
         self.uses_piecewise_graphs = False  # vLLM's, which hold what lies between two attentions.
 

@@ -10,7 +10,9 @@ from transformers.masking_utils import eager_mask
 from vllm import SamplingParams, __version__
 from vllm.v1.attention.backends import cpu_attn
 
+from benchmarks.quantized import fp8_inputs
 from gen_plugins import hf
+from gen_plugins.runtime.tree import MicroBatch
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend.front_end import front_end_of
 from gen_plugins.vllm.wire import SEARCHES
@@ -227,3 +229,32 @@ def test_beams_run_as_steps_on_a_hybrid_with_drafts(tmp_path):
         found, sent, _ = engine.search("few", PROMPTS[:2])
         assert_same(found, hits_of(twin, PROMPTS[:2])(TRIES["few"], num_beams=WIDTH))
         assert set(sent) == {wire.BeamStep}
+
+
+def test_a_quantized_model_runs_in_the_worker_and_its_head_is_never_indexed(tmp_path):
+    """Its activations are rounded to FP8, and its output layer is stored transposed."""
+
+    class Transposed:
+        def apply(self, head, hidden, bias):
+            return hidden @ head.weight
+
+    saved(tmp_path, "llama", num_hidden_layers=4)
+    with engine_for(tmp_path, dtype="bfloat16") as engine, fp8_inputs(engine.runner.model) as model:
+        usual = engine.model.noise
+        model.lm_head.quant_method = Transposed()
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.T, requires_grad=False)
+        check = SelfCheck(engine.worker, SEARCHES.get(engine.runner))
+        assert check.check_attention() is None and not engine.model.can_narrow
+        assert check._failures == ["the narrow output layer: it is quantized, by Transposed"]
+        assert engine.model.noise.logprob > 2 * usual.logprob > 0
+        (hits,), sent, _ = engine.search("ids", PROMPTS[2:3], renormalize="catalog")
+        assert len(hits) == 6 and len(sent) == 1 and not hits[-1].proven
+        packed = MicroBatch.packed
+
+        def one_too_far(batch, shape):
+            layout = batch.layout._replace(positions=batch.layout.positions + 1)
+            return packed(batch._replace(layout=layout), shape)
+
+        with patch.object(MicroBatch, "packed", one_too_far):
+            check = SelfCheck(engine.worker, SEARCHES.get(engine.runner))
+            assert "of a row's spread, the limit" in check.check_attention()

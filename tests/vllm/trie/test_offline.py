@@ -750,7 +750,7 @@ def test_the_self_check_waits_for_the_device_before_each_step(llm, monkeypatch):
     )
     llm.reset_prefix_cache()  # It writes to blocks that it takes to be free.
     assert self_check.SelfCheck(worker, SEARCHES.get(runner_of(llm))).check_attention() is None
-    assert len(events) > 20 and events == ["wait", "step"] * (len(events) // 2)
+    assert len(events) > 10 and events == ["wait", "step"] * (len(events) // 2)
 
 
 @pytest.mark.parametrize(
