@@ -6,14 +6,33 @@ from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from gen_plugins.kernels import triton_backend
+from gen_plugins.runtime import search
 from tests.rig.site.tape import waits as reads_values
 
+CPU = torch.device("cpu")
 
-def as_on_cuda():
-    """Ranks with the code that a CUDA device gets."""
-    return patch("gen_plugins.runtime.search.ranks_on", lambda _: True)
+
+@contextmanager
+def as_on_cuda(device=CPU, note=lambda _: None):
+    """Picks moves with the code that a CUDA device gets, and calls `note` with each kernel's name.
+
+    What Triton's interpreter does to run a kernel is hidden from the counters of this module.
+    """
+    run = triton_backend.run_launches
+
+    def hidden(device, launches):
+        for launch in launches:
+            note(launch.kernel.__name__)
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                run(device, [launch])
+
+    with patch.object(search, "ranks_on", lambda _: True):
+        assert search.has_kernel(device, torch.float32)  # Its check waits, once.
+        with patch.object(triton_backend, "run_launches", hidden):
+            yield
 
 
 class _Operators(TorchDispatchMode):
@@ -64,17 +83,22 @@ def waits_by_pass(model):
 
 
 @contextmanager
-def bytes_crossing():
-    """Yields a counter of the bytes that would be "sent" to a GPU and "fetched" from it."""
+def bytes_crossing(device=CPU, note=lambda *_: None):
+    """Yields a counter of the bytes that would be "sent" to a GPU and "fetched" from it.
+
+    `note` is also called with each of those words and a count.
+    """
     counts, from_numpy, cpu = Counter(), torch.from_numpy, torch.Tensor.cpu
 
     def send(array):
         counts["sent"] += array.nbytes
+        note("sent", array.nbytes)
         return from_numpy(array)
 
     def fetch(tensor):
         counts["fetched"] += tensor.nbytes
+        note("fetched", tensor.nbytes)
         return cpu(tensor)
 
-    with as_on_cuda(), patch("torch.from_numpy", send), patch("torch.Tensor.cpu", fetch):
+    with as_on_cuda(device), patch("torch.from_numpy", send), patch("torch.Tensor.cpu", fetch):
         yield counts

@@ -1,7 +1,7 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False, cdivision=True
-"""Ranking on the host: one loop that walks each beam's moves, scores them and keeps the best.
+"""The ranker: one loop that walks each beam's moves, scores them and keeps the best.
 
-`ranking.py` says what goes in and what comes out. `kernels/ranking.py` does the same on a device.
+`ranking.py` says what goes in and what comes out, and `kernels/best_moves.py` what a *place* is.
 """
 
 cimport cython
@@ -12,7 +12,7 @@ import numpy as np
 
 from gen_plugins.trie._bonuses cimport BonusTable
 from gen_plugins.trie._walk cimport (
-    FINISHES_TWIN, GOES_ON, IS_EOS, IS_TOO_LONG, Cutoff, MoveList, Walker,
+    FINISHES_TWIN, GOES_ON, IS_EOS, IS_TOO_LONG, Cutoff, MoveList, Walker, lower_bound,
 )
 
 cdef double FLOOR = -1e30  # Stands in for -inf where a difference is taken.
@@ -101,6 +101,15 @@ cdef void log_softmax(double* values, const uint8_t* kinds, Py_ssize_t count,
         values[at] -= total
 
 
+cdef bint mark_listed(const int32_t* nodes, Py_ssize_t count, Py_ssize_t first, Py_ssize_t end,
+                      uint8_t* marks) noexcept nogil:
+    """Mark those of the sorted `nodes` that are from `first` to `end`. Returns whether any is."""
+    cdef Py_ssize_t low = lower_bound(nodes, 0, count if nodes else 0, first), at = low
+    while nodes and at < count and nodes[at] < end:
+        marks[nodes[at] - first], at = True, at + 1
+    return at > low
+
+
 @cython.final
 @cython.auto_pickle(False)
 cdef class Rules:
@@ -121,10 +130,17 @@ cdef class Rules:
         self.samples, self.temperature, self.seed = samples, temperature, <uint64_t>seed
 
 
+cdef inline int32_t token_at(Rules rules, Py_ssize_t node, Py_ssize_t ends, Py_ssize_t place) noexcept:
+    """The token at one of a node's places, counted from its first."""
+    if place < ends:
+        return rules.eos[place]
+    return rules.walker.tokens[rules.walker.offsets[node] + place - ends]
+
+
 @cython.final
 @cython.auto_pickle(False)
 cdef class Ranker:
-    """Ranks one step: call `add_logits` in the order of the rows, or `add_scores`, then `finish`."""
+    """Ranks one step: give the `add_` methods all rows in order, then call `finish`."""
 
     cdef list rules, buffers
     cdef const int64_t[::1] prompts, nodes, depths, tokens_left, pools, groups
@@ -133,6 +149,8 @@ cdef class Ranker:
     cdef Py_ssize_t row, written
     cdef double[:, ::1] shortlist
     cdef uint8_t[::1] is_broken
+    # Where `add_places` lays a row out by token: the scores, and 1 for those that are to be listed.
+    cdef float[::1] by_token, is_listed
     # Each is a pair: for the moves onward, and for those that end an item.
     cdef Heap pool_heaps[2]
     cdef Heap group_heaps[2]
@@ -146,6 +164,7 @@ cdef class Ranker:
 
     def __cinit__(self, list rules not None, step):
         beams, self.rules, self.buffers = step.beams, rules, []
+        self.by_token = self.is_listed = np.empty(0, np.float32)
         self.prompts, self.nodes, self.depths = beams.at.prompts, beams.at.nodes, beams.at.depths
         self.logprobs, self.chances = beams.logprobs, beams.chances
         self.merits, self.bonuses = beams.merits, beams.bonuses
@@ -230,6 +249,74 @@ cdef class Ranker:
             self.rank_row(rules, count)
             first += count
 
+    def layout(self, Py_ssize_t first_row, Py_ssize_t end_row):
+        """What a device must know to score the moves of these rows.
+
+        Returns int64 [4, rows]: each one's first child, its numbers of ends and of children, and
+        whether its softmax is over those. Then bool [places]: which are unusual. Then whether the
+        best few moves by log-probability and bonus would be too few to decide on.
+        """
+        if not 0 <= first_row <= end_row <= self.nodes.shape[0]:
+            raise ValueError("there are no such rows")
+        cdef int64_t[:, ::1] table = np.empty((4, end_row - first_row), np.int64)
+        cdef Py_ssize_t row, node, first, end, at = 0
+        cdef bint needs_all = False
+        cdef Rules rules
+        cdef Walker walker
+        for row in range(end_row - first_row):
+            rules, node = self.rules[self.prompts[first_row + row]], self.nodes[first_row + row]
+            table[1, row] = rules.eos.shape[0] if rules.walker.may_end(node) else 0
+            table[2, row], table[3, row] = rules.walker.fan_out(node), rules.over_allowed
+            table[0, row] = rules.walker.offsets[node] if table[2, row] else 0
+            at += table[1, row] + table[2, row]
+        cdef uint8_t[::1] marks = np.zeros(at + 1, np.uint8)
+        at = 0
+        for row in range(first_row, end_row):
+            rules, first = self.rules[self.prompts[row]], table[0, row - first_row]
+            walker, end = rules.walker, first + table[2, row - first_row]
+            for _ in range(table[1, row - first_row]):
+                marks[at], at = True, at + 1
+            if mark_listed(&walker.changed[0], walker.changed.shape[0], first, end, &marks[at]):
+                needs_all |= rules.over_allowed
+            if rules.bonuses is not None:
+                mark_listed(rules.bonuses.top.nodes, rules.bonuses.top.count, first, end, &marks[at])
+                mark_listed(
+                    rules.bonuses.shared.nodes, rules.bonuses.shared.count, first, end, &marks[at]
+                )
+            needs_all |= rules.samples or self.has_both_kinds(rules, row)
+            needs_all |= self.groups is not None and self.group_limits[self.groups[row], 0] > 0
+            at += end - first
+        return np.asarray(table), np.asarray(marks)[:at], needs_all
+
+    def add_places(self, const int64_t[::1] starts not None, const int64_t[::1] places not None,
+                   const float[::1] scores not None, bint are_picked):
+        """Rank the next rows, whose first places are `starts`, given the scores at sorted `places`.
+
+        If those `are_picked`, the others cannot win, and any softmax has been taken.
+        """
+        if places.shape[0] != scores.shape[0] or starts.shape[0] > self.nodes.shape[0] - self.row:
+            raise ValueError("the scores do not fit the rows that are left")
+        cdef Py_ssize_t row, node, ends, first = 0, end = 0, at, count
+        cdef int32_t token
+        cdef float lowest
+        cdef Rules rules
+        for row in range(starts.shape[0]):
+            rules, node, first = self.start_row(), self.nodes[self.row], end
+            if rules.highest_token >= self.by_token.shape[0]:
+                self.by_token, self.is_listed = np.zeros((2, rules.highest_token + 1), np.float32)
+            ends = rules.eos.shape[0] if rules.walker.may_end(node) else 0
+            count, lowest = ends + rules.walker.fan_out(node), self.lowest_useful(rules, 0)
+            while end < places.shape[0] and 0 <= places[end] - starts[row] < count:
+                token = token_at(rules, node, ends, places[end] - starts[row])
+                self.by_token[token], self.is_listed[token] = scores[end], not scores[end] < lowest
+                end += 1
+            count = self.list_moves(rules, Cutoff(&self.is_listed[0], NULL, 1)) if first < end else 0
+            for at in range(count):
+                self.move_logprobs[at] = self.by_token[self.moves.tokens[at]]
+            self.rank_row(rules, count, are_picked)
+            for at in range(first, end):
+                self.is_listed[token_at(rules, node, ends, places[at] - starts[row])] = 0
+
     def finish(self):
         """float64 [fields, moves], the shortlist, and bool [prompts], which had a NaN."""
         if self.row < self.nodes.shape[0]:
@@ -274,19 +361,20 @@ cdef class Ranker:
                 (<Entry*>&self.shortlist[self.written + at, 0])[0] = heap.entries[at]
             self.written, heap.size = self.written + heap.size, 0
 
+    cdef bint has_both_kinds(self, Rules rules, Py_ssize_t row) noexcept:
+        """Whether some of the row's children may end an item while others lead on."""
+        is_deep_enough = rules.shortest <= self.depths[row] + 1
+        return is_deep_enough and self.tokens_left[row] > 1 and not rules.eos.shape[0]
+
     cdef float lowest_useful(self, Rules rules, float total) noexcept:
         """A logit below this cannot make the shortlist. It lets the walk skip most children."""
         cdef Py_ssize_t row = self.row
         if rules.over_allowed or rules.samples:  # Every child enters the softmax.
             return -INFINITY
         cdef Heap* heaps = &self.within_cap[0] if self.group_heaps[0].limit else &self.pool_heaps[0]
-        cdef double bar = INFINITY
-        if self.tokens_left[row] > 1 and (rules.eos.shape[0] or rules.shortest > self.depths[row] + 1):
-            bar = bar_of(&heaps[0])  # No child ends an item.
-        elif self.tokens_left[row] > 1:
-            bar = min(bar_of(&heaps[0]), bar_of(&heaps[1]))
-        else:
-            bar = bar_of(&heaps[1])
+        cdef double bar = bar_of(&heaps[self.tokens_left[row] <= 1])
+        if self.has_both_kinds(rules, row):
+            bar = min(bar, bar_of(&heaps[1]))
         cdef double best = self.logprobs[row] + self.bonuses[row]
         # The margin covers the rounding of float32.
         return bar - best + total - 1e-5 * (1 + fabs(bar) + fabs(best) + fabs(total))
@@ -295,7 +383,7 @@ cdef class Ranker:
         cdef Py_ssize_t node = self.nodes[self.row], left = self.tokens_left[self.row]
         return rules.walker.list_moves(node, left, rules.eos, rules.over_allowed, cutoff, self.moves)
 
-    cdef void rank_row(self, Rules rules, Py_ssize_t count) noexcept:
+    cdef void rank_row(self, Rules rules, Py_ssize_t count, bint has_softmax=False) noexcept:
         """Offer the row's moves to the heaps. `move_logprobs` has their scores."""
         cdef Py_ssize_t row = self.row, at
         cdef double* logprobs = self.move_logprobs
@@ -303,7 +391,7 @@ cdef class Ranker:
         for at in range(count):
             if not logprobs[at] < INFINITY:
                 self.is_broken[self.prompts[row]], logprobs[at] = True, -INFINITY
-        if rules.over_allowed:
+        if rules.over_allowed and not has_softmax:
             log_softmax(logprobs, kinds, count, FINISHES_TWIN)
         self.keep_the_best_eos(count)
         if rules.samples:

@@ -1,8 +1,7 @@
 """One step of a search: which moves compete, and which of them are kept.
 
-Ranking has two stages. A *ranker* reads the scores of all moves where they are, on the host
-(`_ranking.pyx`) or on a device (`kernels/ranking.py`), and returns a shortlist whose size depends
-on the beams alone. `Shortlist.ranked` then puts those few in order, on the host.
+Ranking has two stages. The *ranker* (`_ranking.pyx`) reads the moves' scores, and returns a
+shortlist whose size depends on the beams alone. `Shortlist.ranked` then puts those few in order.
 """
 
 from typing import NamedTuple

@@ -1,9 +1,9 @@
-"""The "triton" backend: launches the mask kernels. Nothing here copies from the host or waits."""
+"""The "triton" backend: launches the trie's kernels. Nothing here copies from the host or waits."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -14,7 +14,7 @@ from gen_plugins.kernels.device import on_device
 from gen_plugins.trie.nodes import Nodes
 
 INTERPRETED = not isinstance(triton_kernels.apply_bitmask, triton.runtime.JITFunction)
-TILE = 4096  # Columns that one program masks.
+TILE = 4096  # Columns that one program masks, or sums at once.
 LANES = 512  # Children that one program compares at once.
 
 
@@ -73,6 +73,27 @@ def trie_launches(
     yield from bitmask_launches(logits, bitmask, rows, by_entry=True)
 
 
+def score_launch(
+    count: int,
+    logits: Tensor,
+    totals: Tensor | None,
+    columns: Tensor | None,
+    beams: Tensor,
+    prompts: Tensor,
+    scores: Tensor,
+    keys: Tensor | None,
+) -> Launch:
+    """`score_moves` for `count` beams. Stand-ins, which are never used, spare more compilations."""
+    arguments = (
+        *(logits, logits.stride(0), logits.shape[1]),
+        *((scores, 0) if totals is None else (totals, 1)),
+        *((beams, 0) if columns is None else (columns, len(columns))),
+        *(beams, prompts, prompts.stride(0), scores),
+        *((scores, 0) if keys is None else (keys, 1)),
+    )
+    return Launch(triton_kernels.score_moves, (count,), (*arguments, TILE, LANES))
+
+
 def _shared_arguments(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> tuple[Any, ...]:
     bits, banned = as_bits(logits)
     return bits, bits.stride(0), *bits.shape, banned, rows, bitmask, bitmask.shape[1]
@@ -80,6 +101,7 @@ def _shared_arguments(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> t
 
 def run_launches(device: torch.device, launches: Iterable[Launch]) -> None:
     """Every launch of ours, attention's too, goes through here, so that a test can record them."""
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    # The interpreter computes in NumPy, which would warn of each infinity and NaN.
+    with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
         for kernel, grid, arguments in launches:
             kernel[grid](*arguments)

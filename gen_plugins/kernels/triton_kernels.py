@@ -1,7 +1,9 @@
-"""The two CUDA kernels that mask. Logits arrive as integers, with -inf as `minus_infinity`.
+"""The CUDA kernels that walk a trie: two that mask, and one that scores a search's moves.
+
+A mask's logits arrive as integers, with -inf as `minus_infinity`.
 
 Whatever changes with the batch, the step or the trie is listed under `do_not_specialize`, so that
-it never causes a new compilation. The logits and their stride stay specialised: Triton widens the
+it never causes a new compilation. A mask's logits and stride stay specialised: Triton widens the
 stores only where it knows the rows to be aligned.
 """
 
@@ -11,6 +13,8 @@ import triton.language as tl
 from gen_plugins.trie import _walk
 
 CLOSED = tl.constexpr(_walk.CLOSED)
+INFINITY = tl.constexpr(float("inf"))
+FLOOR = tl.constexpr(-1e30)  # Stands in for -inf, as in the host's ranker.
 
 
 @triton.jit(do_not_specialize=["bitmask", "rows", "row_count", "words", "minus_infinity"])
@@ -54,6 +58,17 @@ def _children(offsets: tl.tensor, inner: tl.tensor, node: tl.tensor) -> tl.tuple
 
 
 @triton.jit
+def _lower_bound(values: tl.tensor, count: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """How many of the sorted `values` are below each of `wanted`."""
+    at = wanted * 0
+    while count > 0:
+        half = (count + 1) // 2
+        at += tl.where(tl.load(values + at + half - 1) < wanted, half, 0)
+        count -= half
+    return at
+
+
+@triton.jit
 def _reach(
     reach: tl.tensor,
     reach_count: tl.tensor,
@@ -63,12 +78,7 @@ def _reach(
     nodes: tl.tensor,
 ) -> tl.tensor:
     """The reach of each node, with any filter applied. Off the trie and at a leaf, it is 0."""
-    at = nodes * 0
-    left = changed_count
-    while left > 0:
-        half = (left + 1) // 2
-        at += tl.where(tl.load(changed + at + half - 1) < nodes, half, 0)
-        left -= half
+    at = _lower_bound(changed, changed_count, nodes)
     is_changed = tl.load(changed + at, mask=at < changed_count, other=-2) == nodes
     stored = tl.load(reach + nodes, mask=(nodes >= 0) & (nodes < reach_count), other=0).to(tl.int64)
     return tl.where(
@@ -185,3 +195,117 @@ def fill_bitmask(
                 alive |= _allow(values, bits, stop, chosen, minus_infinity, passes == 1)
                 at += LANES
             passes += 1
+
+
+@triton.jit
+def _add_exponentials(largest: tl.tensor, total: tl.tensor, values: tl.tensor) -> tl.tuple:
+    """One step of a log-sum-exp. `total` is the sum of exp(value - `largest`), and keeps a NaN."""
+    larger = tl.maximum(largest, tl.max(values))
+    return larger, total * tl.exp(largest - larger) + tl.sum(tl.exp(values - larger))
+
+
+@triton.jit
+def _places(
+    values: tl.tensor,
+    width: tl.tensor,
+    columns: tl.tensor,
+    column_count: tl.tensor,
+    beam: tl.tensor,
+    rules: tl.tensor,
+    places: tl.tensor,
+) -> tl.tuple:
+    """The logit, the child and its reach at some of a beam's places. An end has child -1."""
+    ends = tl.load(beam + 6)
+    is_child = (places >= ends) & (places < ends + tl.load(beam + 7))
+    children = tl.where(is_child, tl.load(beam + 5) + places - ends, -1)
+    labels = tl.load(rules).to(tl.pointer_type(tl.int32))
+    tokens = tl.load(labels + children, mask=is_child, other=0).to(tl.int64)
+    tokens += tl.load(rules + 6 + places, mask=places < ends, other=0)
+    stored = tl.load(rules + 1).to(tl.pointer_type(tl.int16))
+    reach = tl.load(stored + children, mask=is_child & (children < tl.load(rules + 4)), other=0)
+    reach = tl.where(is_child | (places < ends), reach.to(tl.int32) & 0xFFFF, CLOSED)
+    # Only an open move is sure to have a column.
+    at = tl.where(column_count > 0, _lower_bound(columns, column_count, tokens), tokens)
+    logits = tl.load(values + at, mask=(reach != CLOSED) & (at < width), other=0)
+    return logits.to(tl.float32), children, reach
+
+
+_ALL_VARY = (
+    "logits logit_stride width totals has_totals columns column_count beams prompts prompt_stride "
+    "scores keys has_keys"
+)
+
+
+@triton.jit(do_not_specialize=_ALL_VARY.split())
+def score_moves(
+    logits: tl.tensor,  # [rows, width]
+    logit_stride: tl.tensor,
+    width: tl.tensor,
+    totals: tl.tensor,  # float32 [rows], to subtract. Without them, the rows are summed here.
+    has_totals: tl.tensor,
+    columns: tl.tensor,  # int64 [column_count]: the tokens of `logits`, unless the count is 0.
+    column_count: tl.tensor,
+    # int64 [programs, 9]: a beam's row of logits, prompt, first place, tokens left and float64
+    # log-probability, and then its column of `Ranker.layout`.
+    beams: tl.tensor,
+    # int64 [prompts, prompt_stride]: the addresses of the tokens, the reach, and the bonuses at and
+    # below each node; the lengths of the second and the last of those; and the tokens that end.
+    prompts: tl.tensor,
+    prompt_stride: tl.tensor,
+    scores: tl.tensor,  # float32 [places], written here: each move's log-probability.
+    keys: tl.tensor,  # float32 [places], written here: what it is ranked by. -inf if it is closed.
+    has_keys: tl.tensor,
+    TILE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One program for each beam. It uses no atomics, so tensor-parallel ranks get the same bits."""
+    beam = beams + 9 * tl.program_id(0).to(tl.int64)
+    row, rules = tl.load(beam), prompts + tl.load(beam + 1) * prompt_stride
+    values, count = logits + row * logit_stride, tl.load(beam + 6) + tl.load(beam + 7)
+    lane, lowest = tl.arange(0, LANES), tl.full((), FLOOR, tl.float32)
+
+    if has_totals:
+        total = tl.load(totals + row)
+    else:
+        largest, weight, at = lowest, lowest * 0, row * 0
+        while at < width:
+            column = at + tl.arange(0, TILE)
+            tile = tl.load(values + column, mask=column < width, other=0).to(tl.float32)
+            tile = tl.where(column < width, tile, -INFINITY)
+            largest, weight = _add_exponentials(largest, weight, tile)
+            at += TILE
+        total = largest + tl.log(weight)
+
+    # The host takes a softmax over the allowed tokens itself, unless it gets only some of them.
+    is_over_allowed = (has_keys != 0) & (tl.load(beam + 8) != 0)
+    peak, mass, at = lowest, lowest * 0, row * 0
+    while is_over_allowed & (at < count):
+        own, _, reach = _places(values, width, columns, column_count, beam, rules, at + lane)
+        own = tl.where(own - total < FLOOR, FLOOR, own - total)
+        peak, mass = _add_exponentials(peak, mass, tl.where(reach == CLOSED, -INFINITY, own))
+        at += LANES
+
+    first, left, at = tl.load(beam + 2), tl.load(beam + 3), row * 0
+    while at < count:
+        places = at + lane
+        own, children, reach = _places(values, width, columns, column_count, beam, rules, places)
+        own -= total
+        if is_over_allowed:
+            own = tl.where(own < FLOOR, FLOOR, own) - peak - tl.log(mass)
+        tl.store(scores + first + places, own, mask=places < count)
+        if has_keys:
+            value = tl.load(beam + 4).to(tl.float64, bitcast=True) + own.to(tl.float64)
+            if tl.load(rules + 5) > 0:
+                at_nodes = tl.load(rules + 2).to(tl.pointer_type(tl.float64))
+                below = tl.load(rules + 3).to(tl.pointer_type(tl.float64))
+                ends_here = (children >= 0) & (reach == 0)
+                goes_on = (children >= 0) & (children < tl.load(rules + 5)) & (left > 1)
+                value += tl.maximum(
+                    tl.load(at_nodes + children, mask=ends_here, other=-INFINITY),
+                    tl.load(below + children, mask=goes_on, other=-INFINITY),
+                )
+            # Rounding keeps the order. A NaN comes first, so that the host sees it.
+            key = tl.where(own < INFINITY, tl.maximum(value.to(tl.float32), FLOOR), INFINITY)
+            is_usable = (reach != CLOSED) & (reach < left)
+            tl.store(keys + first + places, key, mask=is_usable)
+        at += LANES

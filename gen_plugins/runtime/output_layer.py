@@ -72,6 +72,12 @@ class OutputLayer:
 
     def logits(self, nodes: NodeBatch) -> Iterator[Logits]:
         """Run the nodes, and yield their logits in parts."""
+        for rows, values, columns in self.parts(nodes):
+            yield Logits(rows, values, self.totals(nodes.take(rows), values, columns), columns)
+            del values
+
+    def parts(self, nodes: NodeBatch) -> Iterator[tuple[slice, Tensor, Columns | None]]:
+        """The same without the totals."""
         columns = self._columns(nodes) if self._runner.can_narrow else None
         if columns is not None and 2 * len(columns) > self.vocab_size:
             columns = None  # Copying so many rows would cost more than it saves.
@@ -81,7 +87,7 @@ class OutputLayer:
         for rows, values in with_rows(self._runner.run(nodes, self._head[1])):
             if not self.vocab_size:
                 self._check_tries(values.shape[1])
-            yield Logits(rows, values, self._totals(nodes.take(rows), values, columns), columns)
+            yield rows, values, columns
             del values
 
     def scores(self, nodes: NodeBatch, moves: Moves) -> Tensor:
@@ -136,7 +142,12 @@ class OutputLayer:
                 return levels
         return [Columns(self._search.moves(nodes).tokens)]
 
-    def _totals(self, nodes: NodeBatch, values: Tensor, columns: Columns | None) -> Tensor:
+    def sums_whole_rows(self, nodes: NodeBatch, width: int) -> bool:
+        """Whether each node's total is over all of its `width` logits."""
+        kinds = ((n, self._search.queries[n].options.renormalize) for n, _ in self._runs(nodes))
+        return all(not k or (k == "catalog" and len(self._catalog(n)) == width) for n, k in kinds)
+
+    def totals(self, nodes: NodeBatch, values: Tensor, columns: Columns | None) -> Tensor:
         """float32 [nodes]: the log-sum-exp of each row, over what its `renormalize` says."""
         totals = []
         for prompt, rows in self._runs(nodes):

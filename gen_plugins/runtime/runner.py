@@ -60,6 +60,10 @@ class Runner(ABC):
         """The runtime waits for the device only inside this, and only once in each pass."""
         return nullcontext()
 
+    def on_every_rank(self, is_so: bool) -> bool:
+        """Whether something holds in each of the processes that run the model in step."""
+        return is_so
+
     @property
     def working_bytes(self) -> int:
         """The memory that one part of the logits may take, and that ranking may take beside it."""

@@ -19,7 +19,7 @@ from gen_plugins import Trie
 from gen_plugins.kernels.attention import triton_launch
 from gen_plugins.kernels.attention.choice import Variant, sample
 from gen_plugins.kernels.attention.inputs import Tree
-from gen_plugins.kernels.triton_backend import bitmask_launches, trie_launches
+from gen_plugins.kernels.triton_backend import bitmask_launches, score_launch, trie_launches
 from gen_plugins.trie.trie import contents_of
 
 COLUMNS, CPU = 151_936, torch.device("cpu")
@@ -33,6 +33,15 @@ def launches(batch, step, items, dtype, indexed):
     lengths, eos = torch.zeros(batch, dtype=torch.int64), tuple(range(900, 901 + step))
     yield from trie_launches(logits, contents_of(trie).nodes, tokens, lengths, eos, rows)
     yield from bitmask_launches(logits, torch.empty(batch, COLUMNS // 32, dtype=torch.int32), rows)
+
+
+def scoring_launch(beams, width, dtype, has_all):
+    """With totals, columns and keys, or with none of them."""
+    floats, integers = torch.empty(beams + 1)[1:], torch.empty(width + 1, dtype=torch.int64)[1:]
+    totals, columns, keys = (floats, integers, floats) if has_all else (None, None, None)
+    prompts = torch.empty(1, 6 + beams % 11, dtype=torch.int64)
+    logits = torch.empty(beams, width, dtype=dtype)
+    return score_launch(beams, logits, totals, columns, integers, prompts, floats, keys)
 
 
 def attention_cases(arch):
@@ -99,6 +108,18 @@ def main():
                         "half": dtype != torch.float32,
                     }
                 )
+        for dtype in torch.bfloat16, *[torch.float32] * (arch == 90):
+            launch = scoring_launch(256, COLUMNS, dtype, False)
+            kernel = triton.compile(source(launch, target), target=target)
+            compiled.append(
+                {
+                    "kernel": launch.kernel.__name__,
+                    "arch": arch,
+                    "is_cubin": kernel.asm["cubin"].startswith(b"\x7fELF"),
+                    "spilled": spilled_bytes(kernel),
+                    "atomics": len(re.findall(r"\b(?:atom|red)\.", kernel.asm["ptx"])),
+                }
+            )
         for case, variant in attention_cases(arch):
             (launch,) = triton_launch.launches(*sample(variant))
             kernel = triton.compile(source(launch, target), target=target)
@@ -125,6 +146,11 @@ def main():
             for launch in launches(*shape, torch.float32, indexed)
         }
         for indexed in (False, True)
+    }
+    cases = (1, 1, False), (10, 16, True), (256, COLUMNS, False), (33, 777, True)
+    variants["scoring"] = {
+        source(scoring_launch(beams, width, torch.bfloat16, has_all), target).hash()
+        for beams, width, has_all in cases
     }
     print(
         json.dumps(

@@ -21,7 +21,7 @@ def test_each_kernel_compiles_to_a_cubin_for_each_architecture(facts):
     assert all(entry["is_cubin"] for entry in facts["compiled"])
     assert {(entry["kernel"], entry["arch"]) for entry in facts["compiled"]} == {
         (kernel, arch)
-        for kernel in ("apply_bitmask", "fill_bitmask", "attend_tree")
+        for kernel in ("apply_bitmask", "fill_bitmask", "score_moves", "attend_tree")
         for arch in (80, 90, 100)
     }
 
@@ -37,6 +37,11 @@ def test_attention_fits_the_shared_memory_of_the_smallest_gpu_of_each_architectu
     most = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_86 and sm_89 have the least.
     entries = [entry for entry in facts["compiled"] if entry["kernel"] == "attend_tree"]
     assert [entry for entry in entries if not 0 < entry["shared"] <= most[entry["arch"]]] == []
+
+
+def test_scoring_moves_spills_no_registers_and_has_no_atomics(facts):
+    entries = [entry for entry in facts["compiled"] if entry["kernel"] == "score_moves"]
+    assert {(entry["spilled"], entry["atomics"]) for entry in entries} == {(0, 0)}
 
 
 def usual_heads(facts):
@@ -61,4 +66,4 @@ def test_splits_meet_at_one_atomic_between_barriers_and_are_read_past_the_cache(
 
 def test_a_new_batch_size_step_or_trie_compiles_nothing_new(facts):
     # One per kernel. With row indices, the trie's bitmask is laid out by entry: one more.
-    assert facts["variants"] == [2, 3, 1]
+    assert facts["variants"] == [2, 3, 1, 1]

@@ -32,6 +32,13 @@ def agree(plan: int) -> None:
         raise OutOfStep("it failed or went another way on one of the tensor-parallel ranks")
 
 
+def is_true_on_all(value: bool) -> bool:
+    is_false_somewhere, has_failed = highest([not value, 0])  # As `together` reports a failure.
+    if has_failed:
+        raise OutOfStep("it failed on one of the tensor-parallel ranks")
+    return not is_false_somewhere
+
+
 def agree_on(nodes: NodeBatch) -> None:
     """The same, where running these nodes comes next."""
     if get_tp_group().world_size > 1:

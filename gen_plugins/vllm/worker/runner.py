@@ -69,6 +69,9 @@ class WorkerRunner(TreeRunner):
         """With VLLM_GPU_SYNC_CHECK set, vLLM rejects any wait that is not marked."""
         return gpu_sync_allowed()
 
+    def on_every_rank(self, is_so: bool) -> bool:
+        return ranks.is_true_on_all(is_so)
+
     def output_layer(self, columns: Columns | None) -> Head:
         return WholeHead(self._runner) if columns is None else NarrowHead(self._runner, columns)
 

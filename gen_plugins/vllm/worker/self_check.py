@@ -19,6 +19,7 @@ from gen_plugins.kernels.attention import choice, torch_twin
 from gen_plugins.kernels.device import wait_for
 from gen_plugins.runtime import budget, graphs
 from gen_plugins.runtime.noise import Noise, jittered
+from gen_plugins.runtime.search import has_kernel
 from gen_plugins.runtime.self_check import ProbeTree, Unsupported, failure_of
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import (
@@ -73,6 +74,8 @@ class SelfCheck:
             self._attention = name
             if self._passes(f"{name} attention", self._check_attention):
                 self._model.can_narrow = self._passes("the narrow output layer", self._check_narrow)
+                with self._searches.working():  # It compiles now, or warns and steps aside.
+                    has_kernel(self._runner.device, self._model.dtype)
                 return None
         return "; ".join(self._failures)
 
