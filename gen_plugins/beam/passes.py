@@ -23,6 +23,7 @@ class LookAhead(NamedTuple):
 
     waste: int  # For each pass saved, how many nodes may be run that no beam will reach.
     most_nodes: int  # In one pass. The live beams are run however many they are.
+    graph_nodes: int = 0  # The most that a graph holds. A pass that fits one must not outgrow it.
 
     @staticmethod
     def on(device_type: str) -> "LookAhead":
@@ -48,6 +49,8 @@ def plan(search: BeamSearch, look_ahead: LookAhead | None) -> Pass | None:
     if not _has_few_moves(search, live):
         return None
     levels, room, count = [live], look_ahead.most_nodes - live.size, len(search.queries)
+    if live.size <= look_ahead.graph_nodes:
+        room = min(room, look_ahead.graph_nodes - live.size)
     # How much each prompt may still waste. Every level saves a pass, and so adds to that.
     allowance = np.where(search.is_exact, -np.inf, 0)
     share = look_ahead.waste / len(np.unique(live.prompts))

@@ -30,9 +30,9 @@ def share_of_device(device: torch.device, share: float) -> int:
     return int(share * total)
 
 
-def rows_of_logits(room: int, tokens: int) -> int:
-    """How many rows of float32 logits over so many tokens fit in `room` bytes. At least one."""
-    return max(room // (4 * tokens), 1)
+def rows_of_logits(room: int, tokens: int, itemsize: int = 4) -> int:
+    """How many rows of logits over so many tokens fit in `room` bytes. At least one."""
+    return max(room // (itemsize * tokens), 1)
 
 
 def room_for_logits_on_cpu(room: int, weights: int) -> int:

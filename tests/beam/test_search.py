@@ -237,14 +237,15 @@ def test_a_node_that_no_beam_reaches_cannot_fail_the_search():
 
 
 def test_looking_ahead_runs_small_subtrees_in_one_pass_and_large_ones_a_level_at_a_time():
-    def sizes(items, most_nodes=99):
+    def sizes(items, most_nodes=99, graph_nodes=0):
         query = Query(Trie.from_sequences(items), SearchOptions(num_beams=2, score_eos=True))
-        _, ran = run_batch([query], [model(0)], look_ahead=LookAhead(1, most_nodes))
+        _, ran = run_batch([query], [model(0)], look_ahead=LookAhead(1, most_nodes, graph_nodes))
         return list(map(len, ran))
 
     chains = [[first, *[1] * 9] for first in range(4)]
     assert sizes(chains) == [1, 20]
-    assert sizes(chains, most_nodes=8) == [1, 8, 8, 4]
+    assert sizes(chains, most_nodes=8) == sizes(chains, graph_nodes=9) == [1, 8, 8, 4]
+    assert sizes(chains, graph_nodes=1) == [1, 20]  # The live beams have no graph anyway.
     assert sizes(list(itertools.product(range(5), repeat=3))) == [1, 2, 2, 2]
 
 

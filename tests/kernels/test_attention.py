@@ -204,6 +204,20 @@ def test_a_padded_shape_holds_every_batch_within_its_limits(counts, spare, is_ne
     assert covered == prompts.tolist()
 
 
+@pytest.mark.parametrize("rows", [32, 96, 256, 512])
+def test_a_graph_s_padding_does_not_stop_the_splitting_of_the_prompt(rows):
+    """With the heads of Qwen3-1.7B, and room for 32 prompts."""
+    _, layer, _, _ = choice.sample(Variant(DEVICE, torch.float16, 2, 128, 128))
+    layer = layer._replace(keys=layer.keys[:, :1].expand(-1, 8, -1, -1))
+    queries, batch = noise(rows, 16, 128, dtype=torch.float16), batch_of(0, [])
+    padded, tight = (TreeShape.padded(rows, 4, prompts, False) for prompts in (32, 1))
+    splits = [
+        triton_launch.launches(queries, layer, tree_of(batch, shape), queries)[0].grid[2]
+        for shape in (padded, tight)
+    ]
+    assert splits[0] == splits[1] > 1
+
+
 def test_a_shape_refuses_what_it_cannot_hold():
     shape = TreeShape(8, 3, 2, False)
     for change in {"rows": 9}, {"depth": 4}, {"depth": 0}, {"tiles": 3}, {"is_nested": True}:

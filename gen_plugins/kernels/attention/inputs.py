@@ -22,7 +22,9 @@ from gen_plugins.kernels.device import send
 from gen_plugins.rows.arrays import Array
 
 TILE_ROWS = 64  # A tile is up to this many rows of one prompt.
-COUNTERS = 512  # The length of `Tree.counters`.
+# A prompt is split only while at most 128 programs are busy, so no tile needs more counters.
+# A batch of more tiles than a graph's has enough programs without splitting.
+COUNTERS_FOR_A_TILE, _MOST_SPLIT_TILES = 128, 64
 
 
 class Span(NamedTuple):
@@ -65,7 +67,8 @@ class TreeShape(NamedTuple):
     @property
     def sections(self) -> list[int]:
         """The lengths of the buffer's parts: count, counters, tiles, depths and paths."""
-        return [1, COUNTERS, len(Span._fields) * self.tiles, self.rows, self.rows * self.depth]
+        counters = COUNTERS_FOR_A_TILE * min(self.tiles, _MOST_SPLIT_TILES)
+        return [1, counters, len(Span._fields) * self.tiles, self.rows, self.rows * self.depth]
 
 
 def _runs(prompts: Array) -> list[tuple[int, int]]:
@@ -106,7 +109,7 @@ def pack(shape: TreeShape, prompts: Array, ranges: Array, paths: Array, depths: 
     ]
     if not shape.holds(needed := TreeShape(rows, paths.shape[1], len(tiles), False)):
         raise ValueError(f"a batch of {needed} does not fit in {shape}")
-    tiles_at = 1 + COUNTERS
+    tiles_at = sum(shape.sections[:2])
     depths_at = tiles_at + shape.sections[2]
     buffer[0] = rows
     buffer[tiles_at:depths_at].reshape(shape.tiles, -1)[: len(tiles)] = tiles
@@ -124,7 +127,7 @@ class Tree:
     shape: TreeShape
     spans: list[Span]  # On the host, so only the torch twin may read them.
     count: Tensor  # [1]: how many rows are not padding.
-    counters: Tensor  # [COUNTERS]: the Triton kernel's. Zeros before and after each launch.
+    counters: Tensor  # The Triton kernel's. Zeros before and after each launch.
     tiles: Tensor  # [tiles, 5]: the fields of a span.
     depths: Tensor  # [rows]
     paths: Tensor  # [rows, depth]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gen_plugins.kernels import triton_backend
-from gen_plugins.kernels.attention.inputs import COUNTERS, TILE_ROWS, Layer, Tree
+from gen_plugins.kernels.attention.inputs import TILE_ROWS, Layer, Tree
 from gen_plugins.kernels.attention.triton_kernel import attend_tree
 from gen_plugins.kernels.triton_backend import Launch
 
@@ -63,7 +63,7 @@ def launches(queries: Tensor, layer: Layer, tree: Tree, out: Tensor) -> list[Lau
     sizes = blocking(key_size, value_size, queries.element_size())
     parts = -(-min(rows, TILE_ROWS) * group // sizes.queries)
     splits = 1
-    if tiles * parts * key_heads <= COUNTERS:
+    if tiles * parts * key_heads <= len(tree.counters):
         busy = -(-rows * group // sizes.queries) * key_heads
         splits = min(max(PROGRAMS // busy, 1), MOST_SPLITS)
     # Written before it is read, so it may hold anything. A graph's pool keeps it for replays.

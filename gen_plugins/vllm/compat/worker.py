@@ -76,7 +76,6 @@ SEARCH = (
     *imports(_OUTPUT, "NewRequestData SchedulerOutput"),
     *imports("vllm.v1.request", "Request"),
     *imports(_RUNNER, "GPUModelRunner"),
-    *imports(f"{_GPU}.attn_utils", "build_slot_mappings_by_layer"),
     *imports(f"{_GPU}.lora_utils", "get_num_active_loras_for_dispatch"),
     Wraps(_LAYERS, "Attention.__init__", by="worker.layers:note_arguments"),
     Wraps(_LAYERS, "MLAAttention.__init__", by="worker.layers:note_arguments"),
@@ -113,7 +112,6 @@ SEARCH = (
     Calls(
         f"{_GPU}.lora_utils", "get_num_active_loras_for_dispatch", "lora_config lora_state req_ids"
     ),
-    Calls(f"{_GPU}.attn_utils", "build_slot_mappings_by_layer", "slot_mappings kv_cache_config"),
     Calls(
         f"{_GPU}.cudagraph_utils",
         "CudaGraphManager.dispatch",

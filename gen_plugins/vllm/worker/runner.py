@@ -49,7 +49,7 @@ class WorkerRunner(TreeRunner):
         self._runner = runner = model.runner
         self.device, self.dtype = runner.device, model.dtype
         self.vocab_size = runner.vllm_config.model_config.get_vocab_size()
-        self.look_ahead = LookAhead.on(self.device.type)
+        self.look_ahead = LookAhead.on(self.device.type)._replace(graph_nodes=model.graph_nodes)
         rows, lengths = np.array([(prompt.row, prompt.length) for prompt in prompts]).T
         ranges = np.zeros((runner.max_num_reqs, 2), np.int64)
         ranges[rows, 1] = lengths
@@ -95,7 +95,7 @@ class WorkerRunner(TreeRunner):
         )
 
     def _logits(self, nodes: NodeBatch, hidden: Tensor, head: Head) -> Iterator[Tensor]:
-        most = budget.rows_of_logits(self.working_bytes, head.width)
+        most = budget.rows_of_logits(self.working_bytes, head.width, self._model.logit_bytes)
         has_adapters = self._runner.lora_config and isinstance(head, WholeHead)
         if has_adapters:  # Their buffers for the output layer have a row for each request.
             most = min(most, self._runner.max_num_reqs)

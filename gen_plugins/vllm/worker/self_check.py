@@ -92,6 +92,7 @@ class SelfCheck:
         can_capture &= max(layers.splits(self._runner)) == 1  # Or each pass makes its own table.
         if can_capture and not self._passes("a graph of a whole pass", self._capture_graphs):
             model.graphs = None
+        model.find_largest_graph()
         logger.info(
             "Beam searches run in the worker, with %s attention%s and room for %s tokens%s",
             self._attention,
@@ -132,7 +133,9 @@ class SelfCheck:
         for leaf in (tokens for tokens in prefixes if len(tokens) == self._probe.depth):
             with self._prefilled([*self._prompt, *leaf], len(leaf) + 1) as prompt:
                 hidden |= {tuple(leaf[:depth]): row for depth, row in enumerate(prompt.hidden)}
-        return WholeHead(self._runner)(torch.stack([hidden[tuple(p)] for p in prefixes])).float()
+        logits = WholeHead(self._runner)(torch.stack([hidden[tuple(own)] for own in prefixes]))
+        self._model.logit_bytes = logits.itemsize
+        return logits.float()
 
     def _check_attention(self) -> None:
         model = self._model

@@ -1,5 +1,6 @@
 """Calls vLLM's model on a micro-batch of nodes, between two of vLLM's own steps."""
 
+from bisect import bisect_left
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from gen_plugins.runtime.tree import Inputs, MicroBatch
 from gen_plugins.vllm.compat import (
     BatchDescriptor,
     CUDAGraphMode,
-    build_slot_mappings_by_layer,
     set_forward_context,
 )
 from gen_plugins.vllm.worker import layers
@@ -50,6 +50,8 @@ class TreeModel:
         self.can_narrow, self.noise = False, Noise()
         self.graphs: Graphs | None = None  # Ours, each of which holds a whole call.
         self.uses_piecewise_graphs = False  # vLLM's, which hold what lies between two attentions.
+        self.graph_nodes = 0  # The most that a graph of either kind holds.
+        self.logit_bytes = 4  # Of one logit, as the output layer gives it.
 
     def hidden(self, batch: MicroBatch, active_adapters: int = 0) -> Tensor:
         """[nodes, hidden size]: the last hidden states, valid until the next call."""
@@ -62,6 +64,17 @@ class TreeModel:
             return self.forward(inputs, graph.num_tokens, graph.num_active_loras)
         return self.forward(inputs, None, graph.num_active_loras)
 
+    def find_largest_graph(self) -> None:
+        """Set `graph_nodes`, once the graphs of both kinds have been checked."""
+
+        def is_eager(tokens: int) -> bool:
+            graph = self.runner.cudagraph_manager.dispatch(1, tokens, None, 0)
+            return graph.cg_mode != CUDAGraphMode.PIECEWISE
+
+        most = self.runner.max_num_tokens if self.uses_piecewise_graphs else 0
+        piecewise = bisect_left(range(1, most + 1), True, key=is_eager)
+        self.graph_nodes = max(piecewise, self.graphs.shapes[-1].rows if self.graphs else 0)
+
     def forward(
         self, inputs: Inputs, padded: int | None = None, active_adapters: int = 0
     ) -> Tensor:
@@ -73,14 +86,15 @@ class TreeModel:
         if size > rows:
             buffers.is_padding[rows:size] = True
         errors: list[Exception] = []
-        no_slots = runner.block_tables.get_dummy_slot_mappings(size)  # So vLLM writes to no cache.
+        if padded:  # A graph may have captured the cache writes. Slots of -1 void them.
+            runner.block_tables.get_dummy_slot_mappings(size)
         with set_forward_context(
             self._metadata(inputs.tree, errors),
             runner.vllm_config,
             num_tokens=size,
             cudagraph_runtime_mode=CUDAGraphMode.PIECEWISE if padded else CUDAGraphMode.NONE,
             batch_descriptor=BatchDescriptor(size, num_active_loras=active_adapters),
-            slot_mapping=build_slot_mappings_by_layer(no_slots, runner.kv_cache_config),
+            slot_mapping={},  # A layer that is not listed skips its cache write.
             is_padding=buffers.is_padding[:size],
         ):
             if padded:

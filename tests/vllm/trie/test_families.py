@@ -1,6 +1,6 @@
 """Each kind of layer shares its prompt in the worker, on real engines started one after another."""
 
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -8,15 +8,18 @@ import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 from vllm import SamplingParams, __version__
+from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends import cpu_attn
 
 from benchmarks.quantized import fp8_inputs
 from gen_plugins import hf
+from gen_plugins.runtime import budget
 from gen_plugins.runtime.tree import MicroBatch
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.frontend.front_end import front_end_of
 from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker import layers, recurrent
+from gen_plugins.vllm.worker.runner import Prompt
 from gen_plugins.vllm.worker.self_check import SelfCheck
 from tests.vllm.trie.families import (
     BOTH,
@@ -231,6 +234,24 @@ def test_beams_run_as_steps_on_a_hybrid_with_drafts(tmp_path):
         assert set(sent) == {wire.BeamStep}
 
 
+def check_the_pass_does_nothing_in_vain(engine):
+    """It writes to no cache, stays within vLLM's graphs, and counts two bytes for a logit."""
+    model, impl = engine.model, engine.model.layers[0]._layer.impl
+    with patch.object(impl, "do_kv_cache_update", wraps=impl.do_kv_cache_update) as write:
+        (whole,) = engine.search("few", PROMPTS[:1])[2]
+    assert write.call_count == 1  # For the prompt.
+
+    def dispatch(_, tokens, *__):
+        return Mock(cg_mode=CUDAGraphMode.PIECEWISE if tokens < whole else CUDAGraphMode.NONE)
+
+    with patch.object(engine.runner.cudagraph_manager, "dispatch", dispatch):
+        model.find_largest_graph()
+    passes = engine.search("few", PROMPTS[:1])[2]
+    assert max(passes) <= model.graph_nodes == whole - 1 and len(passes) == 2
+    runner = SEARCHES.get(engine.runner).runner_for([Prompt("", 0, 1, None)])
+    assert budget.rows_of_logits(runner.working_bytes, 151_936, model.logit_bytes) >= 256
+
+
 def test_a_quantized_model_runs_in_the_worker_and_its_head_is_never_indexed(tmp_path):
     """Its activations are rounded to FP8, and its output layer is stored transposed."""
 
@@ -240,6 +261,7 @@ def test_a_quantized_model_runs_in_the_worker_and_its_head_is_never_indexed(tmp_
 
     saved(tmp_path, "llama", num_hidden_layers=4)
     with engine_for(tmp_path, dtype="bfloat16") as engine, fp8_inputs(engine.runner.model) as model:
+        check_the_pass_does_nothing_in_vain(engine)
         usual = engine.model.noise
         model.lm_head.quant_method = Transposed()
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.T, requires_grad=False)
