@@ -150,7 +150,8 @@ cdef class Ranker:
     cdef double[:, ::1] shortlist
     cdef uint8_t[::1] is_broken
     # Where `add_places` lays a row out by token: the scores, and 1 for those that are to be listed.
-    cdef float[::1] by_token, is_listed
+    cdef double[::1] by_token
+    cdef float[::1] is_listed
     # Each is a pair: for the moves onward, and for those that end an item.
     cdef Heap pool_heaps[2]
     cdef Heap group_heaps[2]
@@ -164,7 +165,7 @@ cdef class Ranker:
 
     def __cinit__(self, list rules not None, step):
         beams, self.rules, self.buffers = step.beams, rules, []
-        self.by_token = self.is_listed = np.empty(0, np.float32)
+        self.by_token = np.empty(0)
         self.prompts, self.nodes, self.depths = beams.at.prompts, beams.at.nodes, beams.at.depths
         self.logprobs, self.chances = beams.logprobs, beams.chances
         self.merits, self.bonuses = beams.merits, beams.bonuses
@@ -289,7 +290,7 @@ cdef class Ranker:
         return np.asarray(table), np.asarray(marks)[:at], needs_all
 
     def add_places(self, const int64_t[::1] starts not None, const int64_t[::1] places not None,
-                   const float[::1] scores not None, bint are_picked):
+                   const double[::1] scores not None, bint are_picked):
         """Rank the next rows, whose first places are `starts`, given the scores at sorted `places`.
 
         If those `are_picked`, the others cannot win, and any softmax has been taken.
@@ -303,7 +304,8 @@ cdef class Ranker:
         for row in range(starts.shape[0]):
             rules, node, first = self.start_row(), self.nodes[self.row], end
             if rules.highest_token >= self.by_token.shape[0]:
-                self.by_token, self.is_listed = np.zeros((2, rules.highest_token + 1), np.float32)
+                self.by_token = np.empty(rules.highest_token + 1)
+                self.is_listed = np.zeros(rules.highest_token + 1, np.float32)
             ends = rules.eos.shape[0] if rules.walker.may_end(node) else 0
             count, lowest = ends + rules.walker.fan_out(node), self.lowest_useful(rules, 0)
             while end < places.shape[0] and 0 <= places[end] - starts[row] < count:

@@ -32,7 +32,6 @@ from gen_plugins.trie.trie import Trie, contents_of
 SPARE = 32
 # A picked move takes three numbers. Unless that saves bytes, the scores of all moves come back.
 NUMBERS_FOR_A_PICK = 3
-_MOST_PLACES = 1 << 24  # In one launch. Up to here, a float32 holds a place exactly.
 
 
 class DeviceRules:
@@ -74,8 +73,8 @@ class _Scored(NamedTuple):
 
     starts: Array  # int64 [beams]: each beam's first place in `scores`, flattened.
     counts: Array  # int64 [beams]
-    scores: Tensor  # float32 [pools, width], or [places] if nothing is picked.
-    picks: Tensor | None  # float32 [3, pools, k]: their keys, their columns and their scores.
+    scores: Tensor  # float64 [pools, width], or [places] if nothing is picked.
+    picks: Tensor | None  # float64 [3, pools, k]: their keys, their columns and their scores.
     needed: Array  # int64 [pools]: how many usual moves must be sure to beat all that are left.
 
 
@@ -89,7 +88,7 @@ class BestMoves:
     def __init__(self, search: BeamSearch, step: Step, rules: DeviceRules, room: int) -> None:
         self._search, self._step, self._rules = search, step, rules
         self._ranker, self._row = search.ranker(step), 0
-        self._most_places = min(max(room // 12, 1), _MOST_PLACES)  # Old scores, new ones, keys.
+        self._most_places = max(room // (8 + 8 + 4), 1)  # Old scores, new ones, keys.
         self._waiting: list[_Scored] = []
 
     def add_logits(self, logits: Tensor, totals: Tensor | None, columns: Tensor | None) -> None:
@@ -121,7 +120,7 @@ class BestMoves:
                 unusual += shifts[bounds.searchsorted(unusual, "right") - 1]
                 keys = torch.full(shape, -torch.inf, dtype=torch.float32, device=device)
             size = shape if is_short else int(edges[-1])
-            scores = torch.empty(size, dtype=torch.float32, device=device)
+            scores = torch.empty(size, dtype=torch.float64, device=device)
             bits, prompts = step.beams.logprobs[rows].view(np.int64), step.beams.at.prompts[rows]
             own = np.arange(rows.start, rows.stop) - first
             table = np.column_stack([own, prompts, starts, left, bits, *layout]).ravel()

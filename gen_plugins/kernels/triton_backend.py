@@ -1,6 +1,7 @@
 """The "triton" backend: launches the trie's kernels. Nothing here copies from the host or waits."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,12 +87,17 @@ def score_launch(
     """`score_moves` for `count` beams. Stand-ins, which are never used, spare more compilations."""
     arguments = (
         *(logits, logits.stride(0), logits.shape[1]),
-        *((scores, 0) if totals is None else (totals, 1)),
+        *((_stand_in(logits.device), 0) if totals is None else (totals, 1)),
         *((beams, 0) if columns is None else (columns, len(columns))),
         *(beams, prompts, prompts.stride(0), scores),
-        *((scores, 0) if keys is None else (keys, 1)),
+        *((_stand_in(logits.device), 0) if keys is None else (keys, 1)),
     )
     return Launch(triton_kernels.score_moves, (count,), (*arguments, TILE, LANES))
+
+
+@cache
+def _stand_in(device: torch.device) -> Tensor:
+    return torch.empty(1, dtype=torch.float32, device=device)
 
 
 def _shared_arguments(logits: Tensor, bitmask: Tensor, rows: Tensor | None) -> tuple[Any, ...]:

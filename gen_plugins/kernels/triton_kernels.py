@@ -252,7 +252,7 @@ def score_moves(
     # below each node; the lengths of the second and the last of those; and the tokens that end.
     prompts: tl.tensor,
     prompt_stride: tl.tensor,
-    scores: tl.tensor,  # float32 [places], written here: each move's log-probability.
+    scores: tl.tensor,  # float64 [places], written here: each move's log-probability.
     keys: tl.tensor,  # float32 [places], written here: what it is ranked by. -inf if it is closed.
     has_keys: tl.tensor,
     TILE: tl.constexpr,
@@ -278,23 +278,25 @@ def score_moves(
 
     # The host takes a softmax over the allowed tokens itself, unless it gets only some of them.
     is_over_allowed = (has_keys != 0) & (tl.load(beam + 8) != 0)
-    peak, mass, at = lowest, lowest * 0, row * 0
+    peak, at = tl.full((), FLOOR, tl.float64), row * 0
+    floor, mass = peak, peak * 0
     while is_over_allowed & (at < count):
         own, _, reach = _places(values, width, columns, column_count, beam, rules, at + lane)
-        own = tl.where(own - total < FLOOR, FLOOR, own - total)
-        peak, mass = _add_exponentials(peak, mass, tl.where(reach == CLOSED, -INFINITY, own))
+        wide = (own - total).to(tl.float64)
+        wide = tl.where(reach == CLOSED, -INFINITY, tl.where(wide < floor, floor, wide))
+        peak, mass = _add_exponentials(peak, mass, wide)
         at += LANES
 
     first, left, at = tl.load(beam + 2), tl.load(beam + 3), row * 0
     while at < count:
         places = at + lane
         own, children, reach = _places(values, width, columns, column_count, beam, rules, places)
-        own -= total
+        score = (own - total).to(tl.float64)
         if is_over_allowed:
-            own = tl.where(own < FLOOR, FLOOR, own) - peak - tl.log(mass)
-        tl.store(scores + first + places, own, mask=places < count)
+            score = tl.where(score < floor, floor, score) - peak - tl.log(mass)
+        tl.store(scores + first + places, score, mask=places < count)
         if has_keys:
-            value = tl.load(beam + 4).to(tl.float64, bitcast=True) + own.to(tl.float64)
+            value = tl.load(beam + 4).to(tl.float64, bitcast=True) + score
             if tl.load(rules + 5) > 0:
                 at_nodes = tl.load(rules + 2).to(tl.pointer_type(tl.float64))
                 below = tl.load(rules + 3).to(tl.pointer_type(tl.float64))
@@ -305,7 +307,7 @@ def score_moves(
                     tl.load(below + children, mask=goes_on, other=-INFINITY),
                 )
             # Rounding keeps the order. A NaN comes first, so that the host sees it.
-            key = tl.where(own < INFINITY, tl.maximum(value.to(tl.float32), FLOOR), INFINITY)
+            key = tl.where(score < INFINITY, tl.maximum(value.to(tl.float32), FLOOR), INFINITY)
             is_usable = (reach != CLOSED) & (reach < left)
             tl.store(keys + first + places, key, mask=is_usable)
         at += LANES

@@ -306,7 +306,7 @@ def test_what_crosses_to_and_from_a_device_does_not_grow_with_the_moves(options)
 
     model = subject("tiny-llama").model
     fewer, more = crossing(180), crossing(200)  # 3,060 and 3,400 moves.
-    assert fewer["fetched"] == more["fetched"] and 0 < more.total() < 16 * 300
+    assert fewer["fetched"] == more["fetched"] and 0 < more.total() < 16 * 500
     assert more["sent"] - fewer["sent"] <= 8 * 20  # A narrow output layer names the root's tokens.
 
 

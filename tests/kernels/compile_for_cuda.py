@@ -41,7 +41,7 @@ def scoring_launch(beams, width, dtype, has_all):
     totals, columns, keys = (floats, integers, floats) if has_all else (None, None, None)
     prompts = torch.empty(1, 6 + beams % 11, dtype=torch.int64)
     logits = torch.empty(beams, width, dtype=dtype)
-    return score_launch(beams, logits, totals, columns, integers, prompts, floats, keys)
+    return score_launch(beams, logits, totals, columns, integers, prompts, floats.double(), keys)
 
 
 def attention_cases(arch):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
@@ -45,10 +45,12 @@ def on_device(room):
     return rank
 
 
-RANKERS = st.sampled_from([10_000, 90]).map(on_device)
+# The interpreter pays for each beam, which makes shrinking a failure too slow.
+FEW = settings(max_examples=15, phases=[Phase.generate])
+RANKERS = st.sampled_from([10_000, 99]).map(on_device)
 
 
-@settings(max_examples=15)
+@FEW
 @given(st.data(), RANKERS)
 def test_equals_the_plain_search_and_brute_force(data, rank):
     check_against_the_plain_search(data, rank=rank)
@@ -56,14 +58,14 @@ def test_equals_the_plain_search_and_brute_force(data, rank):
     check_exact_and_proven(data, rank=rank)
 
 
-@settings(max_examples=15)
+@FEW
 @given(st.data(), RANKERS)
 def test_scores_marks_and_lists_an_id_once(data, rank):
     check_marks(data, rank=rank)
     check_each_id_once(data, rank=rank)
 
 
-@settings(max_examples=25)
+@FEW
 @given(st.data(), catalogs(most=60), FILTER_FORMS, RANKERS)
 def test_prompts_that_share_a_trie_under_rules_of_their_own_get_the_host_s_hits(
     data, rows, form, rank
@@ -87,7 +89,7 @@ def test_prompts_that_share_a_trie_under_rules_of_their_own_get_the_host_s_hits(
     for prompt in range(3):
         found, expected = hits_of(device, prompt), hits_of(host, prompt)
         assert [(h.items, h.proven) for h in found] == [(h.items, h.proven) for h in expected]
-        np.testing.assert_allclose([h.score for h in found], [h.score for h in expected], 0, 1e-5)
+        np.testing.assert_allclose([h.score for h in found], [h.score for h in expected])
 
 
 CODES, EOS = 600, (600, 601)
@@ -133,7 +135,7 @@ def steps_of(rules, logits_of, dtype=torch.float32, columns=None):
         copies.append([call.args[0].numel() for call in fetch.call_args_list])
         assert found[1].tolist() == expected[1].tolist()
         if not expected[1].any():
-            exactly = 1e-5 if "renormalize" in options else 0
+            exactly = 1e-12 if "renormalize" in options else 0
             np.testing.assert_allclose(
                 Shortlist.of(found[0]), Shortlist.of(expected[0]), 0, exactly
             )

@@ -129,7 +129,8 @@ class SelfCheck:
 
     def _plain_logits(self) -> Tensor:
         """Run the prompt with each leaf's tokens after it, as a request of its own."""
-        prefixes, hidden = self._probe.prefixes, {}
+        prefixes = self._probe.prefixes
+        hidden: dict[tuple[int, ...], Tensor] = {}
         for leaf in (tokens for tokens in prefixes if len(tokens) == self._probe.depth):
             with self._prefilled([*self._prompt, *leaf], len(leaf) + 1) as prompt:
                 hidden |= {tuple(leaf[:depth]): row for depth, row in enumerate(prompt.hidden)}
