@@ -7,6 +7,7 @@ import importlib.util
 import platform
 import sys
 import traceback
+from contextlib import nullcontext
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -27,14 +28,21 @@ from benchmarks.device import (
     with_graphs,
     without,
 )
+from benchmarks.quantized import fp8_inputs
 from benchmarks.search import contenders
+from benchmarks.stages import stage_counts
 from benchmarks.timing import Table, Target, duration, race, show
 from benchmarks.workloads import EOS, LEVELS, WIDE_VOCABULARY, prompt, semantic_ids
 from gen_plugins import Trie
-from gen_plugins.hf import search
+from gen_plugins.beam.options import SearchOptions
+from gen_plugins.beam.query import Query
+from gen_plugins.beam.search import BeamSearch
+from gen_plugins.hf import plan, search
 from gen_plugins.kernels import apply_bitmask, mask_logits, triton_backend
 from gen_plugins.kernels.attention import torch_twin, triton_launch
 from gen_plugins.kernels.attention.inputs import Layer, Tree
+from gen_plugins.kernels.best_moves import BestMoves, DeviceRules
+from gen_plugins.kernels.totals import log_totals
 
 # The second value of each setting is the rehearsal's. Searches are prompt tokens and beams.
 ITEMS, CALLS, ROUNDS = (10_000_000, 50, 7) if ON_GPU else (5000, 1, 1)
@@ -100,7 +108,7 @@ def search_ways(trie, levels, prompt_tokens, beams):
     ours()  # Compiles the kernel, and checks it.
     with launches_made() as launches:
         (hits,) = ours()
-    assert "attend_tree" in kernel_names(launches), "the search did not run the Triton kernel"
+    assert kernel_names(launches) == {"attend_tree", "score_moves"}, "it missed a Triton kernel"
     assert len(hits) == beams and all(hit.token_ids in trie for hit in hits)
     for hit in hits[0], hits[-1]:
         item = torch.tensor([hit.token_ids], device=DEVICE)
@@ -160,6 +168,56 @@ def long_prompts():
         ["Search", "", "Time", "Against one pass"],
         rows,
         targets,
+    )
+
+
+def ranking():
+    """The second step of a search, from logits that are ready."""
+    rows = []
+    for beams in (256, 1024) if ON_GPU else (4,):
+        state = BeamSearch([Query(catalog()[1], SearchOptions(num_beams=beams))], (EOS,))
+        state.advance_by(np.zeros(len(state.moves(state.live).tokens)))
+        step, rules = state.step(), DeviceRules(state, DEVICE)
+        logits = torch.randn(state.live.size, VOCABULARY, device=DEVICE).to(HALF)
+
+        def picked(state=state, step=step, rules=rules, logits=logits):
+            ranker = BestMoves(state, step, rules, 1 << 30)
+            ranker.add_logits(logits, None, None)
+            return ranker.finish()[0]
+
+        def whole(state=state, step=step, logits=logits):
+            ranker, totals = state.ranker(step), log_totals(logits).cpu().numpy()
+            ranker.add_logits(logits.float().cpu().numpy(), totals, None)
+            return ranker.finish()[0]
+
+        with launches_made() as launches:
+            np.testing.assert_allclose(np.sort(picked()[-2]), np.sort(whole()[-2]), atol=1e-4)
+        kernel = replayed(partial(triton_backend.run_launches, DEVICE, launches))
+        times = timed({"The kernel, in a CUDA graph": kernel}, CALLS)
+        times |= timed({"The whole step": picked, "With all logits copied to the host": whole})
+        rows.append([f"{state.live.size:,}", *map(duration, times.values())])
+    return Table(
+        "Ranking a step on the GPU",
+        f"{VOCABULARY:,} logits a beam, and {ITEMS:,} IDs of 4 × 256 codes.",
+        ["Beams", *times],
+        rows,
+    )
+
+
+def quantized():
+    rows, model = [], qwen()
+    for name, emulation in ("As it is", nullcontext()), ("FP8 inputs", fp8_inputs(model)):
+        with emulation, patch.dict(plan._checked, clear=True):  # So that the self-check runs anew.
+            search(model, catalog()[1], [prompt(20)], num_beams=2, max_new_tokens=LEVELS)
+            (own,) = plan._checked[model].values()
+        figures = own.noise.mean, own.noise.worst, own.rounding(model)
+        rows.append([name, own.why_no_tree or "The tree", *(f"{each:.2g}" for each in figures)])
+    return Table(
+        "The self-check under quantization",
+        "The same model, and with each projection's input rounded to FP8. Noise is a share of a "
+        "row's spread, and the allowance is what `proven` grants each token.",
+        ["Model", "Path", "Mean noise", "Worst noise", "Allowance"],
+        rows,
     )
 
 
@@ -284,7 +342,10 @@ def short_prompt():
 
 # The most wanted come first, in case the machine is taken away.
 TABLES = (
+    stage_counts if ON_GPU else partial(stage_counts, 50_000, 256, 4, 4096),
     published_workload,
+    ranking,
+    quantized,
     attention,
     attention_counts if ON_GPU else partial(attention_counts, [(1000, 32)]),
     masks,

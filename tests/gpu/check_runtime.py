@@ -3,13 +3,21 @@
 import numpy as np
 import torch
 
-from benchmarks.device import DEVICE, ON_GPU, with_graphs
-from benchmarks.waits import as_on_cuda
+from benchmarks.device import (
+    DEVICE,
+    HALF,
+    ON_GPU,
+    kernel_names,
+    launches_made,
+    with_graphs,
+    without,
+)
+from benchmarks.quantized import fp8_inputs
 from gen_plugins import Trie
 from gen_plugins.hf import search
 from gen_plugins.kernels.shortlist import shortlist
 from tests.gpu import check_search
-from tests.gpu.support import cpu_path, waits
+from tests.gpu.support import waits
 from tests.hf.models import MIXED, PROMPT, random_ids, subject
 
 
@@ -37,21 +45,33 @@ class Runtime(check_search.SearchCheck):
         items = random_ids(30_000, codes=100) + MIXED
         trie = Trie.from_sequences(items, attributes={"lift": np.arange(len(items)) % 3})
         narrowed = trie.filter(where={"lift": {"$lt": 2}}, exclude=range(50))
+        beams = 10 if ON_GPU else 2
         for options in (
+            {"boost": "lift"},
             {"boost": "lift", "max_per_prefix": (1, 2)},
             {"boost": {100: 9.0}, "score_eos": False, "renormalize": True},
             {"do_sample": True, "seed": 1},
-            {"exact": True, "max_nodes": 50_000},
+            {"exact": True, "max_nodes": 50_000 if ON_GPU else 20},
         ):
 
             def searched(model, options=options):
-                return search(model, [trie, narrowed], [PROMPT, [20, 21]], **options)
+                return search(
+                    model, [trie, narrowed], [PROMPT, [20, 21]], num_beams=beams, **options
+                )
 
-            with self.subTest(**options), cpu_path():
+            with self.subTest(**options), without("" if ON_GPU else "tree"):
                 model = subject("tiny-llama").model
                 expected = check_search.on_the_cpu_path(model, searched)
-                with as_on_cuda():
+                with launches_made() as launches:
                     self.assert_same_hits(searched(model), expected)
+                self.assertIn("score_moves", kernel_names(launches))
+
+    def test_a_model_with_fp8_activations_takes_the_tree(self):
+        model = subject.__wrapped__("tiny-llama").model.to(DEVICE, HALF)
+        with fp8_inputs(model), self.assertLogs("gen_plugins.hf", "INFO") as log:
+            (hits,) = search(model, Trie.from_sequences(MIXED), [PROMPT], num_beams=3)
+        self.assertIn("takes the tree path, and looks ahead", log.output[-1])
+        self.assertEqual(len(hits), 3)
 
     def test_a_shortlist_for_vllm_s_steps_never_waits(self):
         logits = torch.zeros(1, 300, device=DEVICE)

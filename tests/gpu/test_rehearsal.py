@@ -41,6 +41,12 @@ def test_the_benchmark_checks_its_results_and_writes_its_tables(tmp_path):
     assert "A rehearsal on a CPU" in page
     assert re.findall("^### .*", page, re.M) == re.findall("^### .*", output, re.M)
     assert re.search(r"^\| 20 tokens, 4 beams (\| [\d.]+ [µm]?s ){3,}\| 17.6 ms \|$", page, re.M)
+    for stage in "All ranking", "The same with a `where`, 100 exclusions and a boost":
+        launches, operations, waits = re.search(
+            rf"{stage} \| (\d+) \| (\d+) \| (\d+)", page
+        ).groups()
+        assert (launches, waits) == ("3", "3") and int(operations) <= 47
+    assert "| FP8 inputs | The tree |" in page
     # Tokens, beams, launches if flat and if nested, programs, and programs with work.
     assert "| 1,000 | 32 | 1 | 2 | 128 | 64 |" in page
 
