@@ -19,7 +19,7 @@ QUICK_CORE := tests/beam tests/runtime tests/trie tests/vllm/catalogs tests/kern
 QUICK_HF := $(addprefix tests/hf/test_,runners.py search.py beam_search.py processor.py)
 
 .PHONY: demo test quick lint test-main test-transformers test-tokenizers test-vllm test-gpu
-.PHONY: bench bench-gpu gpu-wheels gpu-ready fuzz
+.PHONY: test-vllm-newest bench bench-gpu gpu-wheels gpu-ready fuzz
 
 demo: $(NEWEST)/.ready
 	$(NEWEST)/bin/python examples/demo.py
@@ -49,6 +49,11 @@ test-tokenizers: $(BARE)/.ready
 # The vLLM tests on another release: make test-vllm VLLM=0.34.0
 test-vllm: $(OTHER)/.ready
 	$(OTHER)/bin/pytest -q -n 2 tests/vllm
+
+# The newest release is looked up and then pinned, since a resolver would fall back on an older one.
+test-vllm-newest: | $(UV)
+	$(MAKE) test-vllm VLLM=$$(.venv-tools/bin/pip index versions --ignore-requires-python vllm \
+		| sed -n 's/^vllm (\(.*\))$$/\1/p')
 
 # For a GPU machine with no network: see docs/gpu.md. The last two use $(PYTHON) with its own torch
 # and Triton, and fetch nothing. DEVICE=cpu rehearses them in miniature, in Triton's interpreter.
@@ -96,8 +101,9 @@ endef
 $(MAIN)/.ready: pyproject.toml $(CORE) | $(UV)
 	$(call install,$(MAIN),--group lint --group examples --group test-engines -e '.[vllm]' vllm==0.36.0)
 
+# Without the vllm extra, whose range would refuse a newer release.
 $(OTHER)/.ready: pyproject.toml $(CORE) | $(UV)
-	$(call install,$(OTHER),--group test-engines -e '.[vllm]' vllm==$(VLLM))
+	$(call install,$(OTHER),--group test-engines -e . msgspec vllm==$(VLLM))
 
 # The torch that vLLM pins, so that it is downloaded once.
 $(NEWEST)/.ready: pyproject.toml $(CORE) | $(UV)
