@@ -19,7 +19,7 @@ QUICK_CORE := tests/beam tests/runtime tests/trie tests/vllm/catalogs tests/kern
 QUICK_HF := $(addprefix tests/hf/test_,runners.py search.py beam_search.py processor.py)
 
 .PHONY: demo test quick lint test-main test-transformers test-tokenizers test-vllm test-gpu
-.PHONY: test-vllm-newest bench bench-gpu gpu-wheels gpu-ready fuzz
+.PHONY: test-vllm-newest docs bench bench-gpu gpu-wheels gpu-ready fuzz
 
 demo: $(NEWEST)/.ready
 	$(NEWEST)/bin/python examples/demo.py
@@ -36,6 +36,12 @@ lint: $(MAIN)/.ready
 	$(MAIN)/bin/ruff format --check
 	$(MAIN)/bin/mypy
 	$(MAIN)/bin/lint-imports
+
+# The manual as a site, in build/site. A broken link or anchor fails it. It needs no torch.
+docs: $(BARE)/.ready
+	$(UV) pip install -q -p $(BARE) --group docs
+	$(BARE)/bin/python docs/gather.py
+	$(BARE)/bin/zensical build --clean --strict
 
 test-main: $(MAIN)/.ready
 	$(MAIN)/bin/pytest -q -n 2 --durations=10

@@ -13,7 +13,7 @@ class GenPluginsError(Exception):
 
     Each such error is also the built-in type that a caller would expect, such as `ValueError`.
 
-    Example:
+    Examples:
         >>> from gen_plugins import Trie
         >>> try:
         ...     Trie.from_sequences([[-1]])

@@ -20,9 +20,11 @@ def evaluate(hits: Iterable[Any], targets: Iterable[Any], *, k: int = 10) -> dic
         k: How many items count.
 
     Returns:
-        `recall`, `ndcg` and `mrr`, each a mean over the prompts.
+        Three of trec_eval's measures, each a mean over the prompts. `recall` is the share of the
+        targets that are in the top k. `ndcg` is the sum of `1 / log2(rank + 1)` over those, divided
+        by its greatest possible value. `mrr` is `1 / rank` of the first of them, or 0.
 
-    Example:
+    Examples:
         >>> evaluate([["saw", "nail"], ["vise"]], ["nail", ["saw", "awl"]], k=2)["mrr"]
         0.25
     """

@@ -34,7 +34,7 @@ class Hit:
 
     Only the first four are compared.
 
-    Example:
+    Examples:
         >>> hit = Hit(["sku-17"], [5, 9], logprob=-3.0, score=-1.0)
         >>> hit.items[0], hit.proven
         ('sku-17', False)

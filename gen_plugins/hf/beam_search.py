@@ -40,20 +40,21 @@ class TrieBeamSearch:
     """The trie's beam search as `generate`'s decoding method, given as `custom_generate`.
 
     `generate` supplies the width, the lengths, sampling and any logits processors. Unless they are
-    set, the length covers the longest item and `length_penalty` is 0. Rows for which the trie has
-    no item left hold only padding, and score -inf.
+    set, the length covers the longest item and `length_penalty` is 0. `max_new_tokens` counts a
+    forced BOS. A row ends with EOS, unless `score_eos=False` or the length is reached. Rows for
+    which the trie has no item left hold only padding, and score -inf.
+
+    The other arguments are the options of `search` that `generate` has no name for.
 
     Args:
         trie: The catalog, or a list with one for each prompt.
-        score_eos, renormalize, seed, boost, max_per_prefix, beam_widths, exact, max_nodes: The
-            options of `search` that `generate` has no name for.
         tokenizer: The model's, or its name. The trie is checked against it.
 
     Raises:
         GenPluginsError: For a bad option and, within `generate`, for one of its own that the
             search cannot honour, or a trie that does not fit the model.
 
-    Example:
+    Examples:
         >>> from transformers import AutoModelForCausalLM, AutoTokenizer
         >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")

@@ -40,13 +40,14 @@ class TrieLogitsProcessor(LogitsProcessor):
     Args:
         trie: A trie or a pattern, or a list with one for each prompt.
         eos_token_id: The token that may follow an item, or several.
-        prompt_length: Where the item begins in each row. By default, after the prompt.
+        prompt_length: Where the item begins in each row. By default, after the prompt and any
+            forced BOS.
 
     Raises:
         GenPluginsError: If an item holds EOS. When it is called, if an item holds a token that the
             model lacks, or if `generate` is set to return what is no item.
 
-    Example:
+    Examples:
         >>> processor = TrieLogitsProcessor(Trie.from_sequences([[7, 8], [9]]), eos_token_id=2)
         >>> scores = processor(torch.tensor([[4, 5]]), torch.zeros(1, 10))
         >>> scores[0].isfinite().nonzero().flatten().tolist()
@@ -90,7 +91,8 @@ class TrieLogitsProcessor(LogitsProcessor):
 
         Args:
             model: A transformers model that generates.
-            trie, prompt_length: As for the class.
+            trie: A trie or a pattern, or a list with one for each prompt.
+            prompt_length: As for the class.
             tokenizer: The model's, or its name. The trie is checked against it.
 
         Returns:
@@ -100,7 +102,7 @@ class TrieLogitsProcessor(LogitsProcessor):
             GenPluginsError: If the model does not generate or has no EOS, if an item holds EOS, or
                 if the trie is another tokenizer's.
 
-        Example:
+        Examples:
             >>> from transformers import AutoModelForCausalLM
             >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
             >>> processor = TrieLogitsProcessor.for_model(model, Trie.from_sequences([[7, 8]]))

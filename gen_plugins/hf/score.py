@@ -41,12 +41,13 @@ def score(
     """The exact log-probability of chosen items after each prompt, with gradients.
 
     The prompt and each prefix that items share run once. Gradients flow unless they are turned off.
+    The other arguments are those of `search`.
 
     Args:
         items: Item ids, or a list of them for each prompt, of any lengths. By default every id,
-            in catalog order. An id with several sequences gets the sum of their probabilities.
-        model, trie, input_ids, tokenizer, attention_mask, score_eos, renormalize, batch_size,
-        progress, **model_inputs: As for `search`.
+            in catalog order. An id with several sequences gets the sum of their probabilities;
+            where no end is scored, a sequence that extends another of its id adds nothing. Ids that
+            share a sequence each get its whole probability.
 
     Returns:
         float32 [prompts, items]: what `search` gives as each item's `logprob`. A shorter list's
@@ -55,7 +56,7 @@ def score(
     Raises:
         GenPluginsError: For an id that the trie lacks, and whatever `search` refuses.
 
-    Example:
+    Examples:
         >>> from transformers import AutoModelForCausalLM, AutoTokenizer
         >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")

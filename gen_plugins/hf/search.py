@@ -61,39 +61,59 @@ def search(
 ) -> list[list[Hit]]:
     """Find the catalog's best items after each prompt, by beam search.
 
-    Scores are the model's own: of its generation config, only the special tokens are read.
+    Scores are the model's own: of its generation config, only the special tokens are read, and
+    dropout is off even in training mode. A forced BOS, as BART has, counts as part of the prompt.
 
     Args:
         model: A transformers model that generates, or a PEFT model around one.
         trie: The catalog, or a list with one for each prompt.
         input_ids: The prompts: [prompts, length] padded on either side, or lists of any lengths.
             With `tokenizer`, also texts or chats, one or several. A chat is a list of messages, or
-            `{"messages": [...]}` with options such as `chat_template_kwargs`.
-        tokenizer: The model's, or its name. The trie is checked against it.
-        attention_mask: The same shape, with 0 for padding.
+            `{"messages": [...]}` with any of `chat_template_kwargs`, `chat_template`, `tools`,
+            `add_generation_prompt` and `continue_final_message`.
+        tokenizer: The model's tokenizer, or its name. The trie is checked against it.
+        attention_mask: The same shape as `input_ids`, with 0 for padding.
         num_beams: How many hits to return and, without `beam_widths`, how many beams stay live.
-        max_new_tokens: Longer items are left out. One of just this length ends without EOS.
-        length_penalty: A hit's score is its log-probability over `length ** length_penalty`.
+            At most 65,536.
+        max_new_tokens: Longer items are left out, and no end is scored for one of just this
+            length. By default every item fits. If none fits, there are no hits, with a warning.
+        length_penalty: A hit's score is its log-probability over `length ** length_penalty`, where
+            a scored end counts as a token. From -50 to 50.
         renormalize: What each softmax is over: the whole vocabulary (False), the tokens allowed
-            there (True), or all the tokens of the catalog ("catalog").
-        score_eos: Whether EOS is scored after an item. By default, an item's end is scored as suits
-            the catalog: after a text, a full stop, a comma or a newline may stand for EOS.
-        do_sample: Draw distinct items at this `temperature`, in place of ranking them.
-        seed: For the draws and the thoughts. One, or a list with one for each prompt.
+            there (True), or the unfiltered trie's tokens and those that end an item ("catalog").
+            The last two run only those rows of the output layer.
+        score_eos: True scores EOS after each item, and False nothing. By default, the end is scored
+            as suits the catalog: after a text, a full stop, a comma or a newline may stand for EOS.
+        do_sample: Draw distinct items without replacement (Gumbel top-k), each step among the
+            allowed tokens. An id with several sequences is drawn by their sum, and takes a beam for
+            each. Where no end is scored, an item that starts longer items is drawn as often as all
+            of those together.
+        temperature: From 1e-6 to 1e6. It changes the draw, but not the reported scores.
+        seed: For the draws and the thoughts. One, or a list with one for each prompt. It is mixed
+            with the prompt, so a prompt draws the same items in any batch and in both engines, and
+            different prompts draw independently.
         boost: `{item id: bonus}`, or a numeric attribute's name. Or a list, one for each prompt.
         max_per_prefix: `(depth, count)`. At most `count` hits share their first `depth` tokens.
         beam_widths: How many beams stay live after 1, 2, ... tokens. The last value repeats.
         exact: Go on until the hits are provably the best of the catalog.
-        max_nodes: The most nodes that `exact` may run for a prompt, after which it warns. By
-            default 64 times `num_beams`, and at least 4,096.
-        think: `{"n": 1, "max_tokens": ..., "until": ..., "then": [], "temperature": 1.0}`. Sample
-            `n` free thoughts, and search after each. A thought ends with the token id `until`,
-            which is added if EOS or `max_tokens` comes first, and then with the ids `then`. With
-            `tokenizer`, both may be text. An item keeps its best score, and `Hit.thought_ids` has
-            the thought that gave it.
-        batch_size: How many prompts run at once. By default, as many as fit a bounded memory.
+        max_nodes: The most nodes that `exact` may run for a prompt or a thought, after which it
+            warns. By default 64 times `num_beams`, and at least 4,096.
+        think: Sample free thoughts, and search after each. It is a dict with these keys:
+
+            - `max_tokens` (required): the most tokens to sample for a thought.
+            - `until` (required): the token id that ends a thought. It is added if `max_tokens` or
+              EOS comes first, and that EOS is dropped.
+            - `then`: token ids that follow `until`. With `tokenizer`, both may be text.
+            - `n`: how many thoughts to sample, from 1 (the default) to 256.
+            - `temperature`: from 0 (greedy) to 2, and by default 1. There is no top-k or top-p.
+        batch_size: The most prompts that run at once. By default, prompts of like lengths run
+            together, within 1 GiB on a CPU or half of a GPU's free memory.
         progress: Show a bar on standard error.
-        **model_inputs: The model's other inputs, such as `input_features` or `pixel_values`.
+        **model_inputs: The model's other inputs, such as `pixel_values`, `input_features`,
+            `inputs_embeds`, `encoder_outputs` or `decoder_input_ids`. If one lacks a row for each
+            prompt, as joined image patches do, all prompts run in one batch. `adapter_names` gives
+            each prompt's LoRA adapter or `"__base__"`; activated LoRA is refused. `eos_token_id`,
+            `forced_bos_token_id`, `decoder_start_token_id` and `use_cache` replace the config's.
 
     Returns:
         For each prompt, up to `num_beams` distinct `Hit`s, best first.
@@ -102,7 +122,7 @@ def search(
         GenPluginsError: For a bad option or input, a trie that does not fit the model, or a logit
             that is NaN.
 
-    Example:
+    Examples:
         >>> from transformers import AutoModelForCausalLM, AutoTokenizer
         >>> tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
         >>> model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")

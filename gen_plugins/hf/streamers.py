@@ -26,7 +26,7 @@ class TextStreamer(transformers.TextStreamer):
     Raises:
         GenPluginsError: From `put`, for a batch of several rows or an id that cannot be decoded.
 
-    Example:
+    Examples:
         >>> import torch
         >>> tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
         >>> streamer = TextStreamer(tokenizer)  # For `generate(..., streamer=streamer)`.
@@ -80,11 +80,10 @@ class TextStreamer(transformers.TextStreamer):
 class TextIteratorStreamer(transformers.TextIteratorStreamer, TextStreamer):
     """An iterator over the text, for a `generate` that runs in another thread.
 
-    Args:
-        tokenizer, skip_prompt, **decode_kwargs: As for `TextStreamer`.
-        timeout: The seconds to wait for more text, after which iterating raises `queue.Empty`.
+    It takes the arguments of `TextStreamer`, and `timeout`: the seconds to wait for more text,
+    after which iterating raises `queue.Empty`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
         >>> streamer = TextIteratorStreamer(tokenizer)

@@ -29,6 +29,7 @@ def apply_bitmask(
     Args:
         logits: [batch, vocabulary], or one row. float32, float16 or bfloat16.
         bitmask: int32 [batch, words], as xgrammar makes it: low bit first, and 1 means allowed.
+            Unlike xgrammar's kernel, this one also masks the columns past its end.
         rows: The rows to mask, each by the same row of the bitmask. By default, all.
         backend: "auto", "cpu", "triton" or "torch".
 
@@ -39,7 +40,7 @@ def apply_bitmask(
         GenPluginsError: An argument has the wrong type, shape, device or value, or the backend
             cannot run on the device. It is also a TypeError, ValueError or ImportError.
 
-    Example:
+    Examples:
         >>> import torch
         >>> logits = torch.zeros(1, 4)
         >>> apply_bitmask(logits, torch.tensor([[0b0101]], dtype=torch.int32))
@@ -89,7 +90,7 @@ def mask_logits(
             tokens outside the vocabulary, or the backend cannot run on the device. It is also a
             TypeError, ValueError or ImportError.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gen_plugins import Trie
         >>> logits = torch.zeros(1, 4)
@@ -121,18 +122,19 @@ def token_logprobs(
         logits: [rows, positions, vocabulary], where `logits[i, t]` predicts `tokens[i, t]`.
         trie: The items that the tokens were kept to.
         tokens: [rows, positions], from the first token of each item.
-        lengths: [rows], how many of each row's tokens count. The rest are padding.
+        lengths: [rows], how many of each row's tokens count, with EOS. The rest are padding.
         eos_token_ids: The tokens that may follow a whole item.
 
     Returns:
-        [rows, positions], with gradients, and 0 from `lengths[i]` on. If `tokens` is on a device,
-        where a check would have to wait, a token that the trie does not allow gets -inf.
+        [rows, positions] in float32 (float64 for such logits), with gradients, and 0 from
+        `lengths[i]` on. If `tokens` or `lengths` is on a device, where a check would have to wait,
+        a token that the trie does not allow gets -inf. After EOS, only EOS is allowed.
 
     Raises:
         GenPluginsError: An argument has the wrong type, shape, device or value, or `tokens` is on
             the host and leaves the trie. It is also a TypeError or ValueError.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from gen_plugins import Trie
         >>> trie = Trie.from_sequences([[1, 2], [1, 3]])

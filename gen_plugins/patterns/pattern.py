@@ -29,7 +29,7 @@ class Pattern:
     Make one with `json`, `list` or `spans`, and give it to `TrieLogitsProcessor` in place of a
     trie.
 
-    Example:
+    Examples:
         >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
         >>> Pattern.list(cities, "openai-community/gpt2")
         <Pattern: list>
@@ -61,7 +61,7 @@ class Pattern:
             TypeError: An argument or a keyword has the wrong type.
             ImportError: The `xgrammar` extra is not installed.
 
-        Example:
+        Examples:
             >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
             >>> schema = {"type": "array", "items": {"type": "string", "x-trie": "cities"}}
             >>> Pattern.json(schema, "openai-community/gpt2", tries={"cities": cities})
@@ -109,7 +109,7 @@ class Pattern:
             ValueError: The bounds cannot be met, or the trie is for another tokenizer.
             TypeError: An argument has the wrong type.
 
-        Example:
+        Examples:
             >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
             >>> Pattern.list(cities, "openai-community/gpt2", separator="; ", min_items=2)
             <Pattern: list>
@@ -139,7 +139,7 @@ class Pattern:
                 for another tokenizer.
             TypeError: An argument has the wrong type.
 
-        Example:
+        Examples:
             >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
             >>> Pattern.spans(cities, "openai-community/gpt2", start="Answer: ", end=None)
             <Pattern: spans>
@@ -163,7 +163,7 @@ class Pattern:
             ValueError: The answer does not fit the pattern.
             TypeError: `token_ids` is not a flat list of integers.
 
-        Example:
+        Examples:
             >>> cities = Trie.from_strings(["Paris", "Rome"], "openai-community/gpt2")
             >>> pattern = Pattern.spans(cities, "openai-community/gpt2")
             >>> pattern.items([2514, 685, 40313, 60])  # "To [Paris]"

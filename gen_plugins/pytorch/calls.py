@@ -64,6 +64,8 @@ def search(
         state: A tensor, or tuples, lists and dicts of tensors, each with a row for each prompt.
             The search runs on its device.
         eos_token_id: The column of the logits that ends an item, if items differ in length.
+        batch_size: How many prompts run together. A call of `step` has at most 4,096 rows on a CPU
+            and 32,768 on a GPU, and fewer if the state is large.
 
     Returns:
         For each prompt, up to `num_beams` distinct `Hit`s, best first.
@@ -71,7 +73,7 @@ def search(
     Raises:
         GenPluginsError: For a bad option or state, or logits that are NaN or of the wrong shape.
 
-    Example:
+    Examples:
         >>> trie = Trie.from_sequences([[0, 1], [1, 0], [1, 1]], item_ids=["hat", "cap", "wig"])
         >>> liked = torch.tensor([[[0.0, 2.0], [1.0, 0.0]]])  # [prompts, levels, codes]
         >>> def step(prefixes, liked):
@@ -121,7 +123,7 @@ def score(
     Raises:
         GenPluginsError: For an id that the trie lacks, and whatever `search` refuses.
 
-    Example:
+    Examples:
         >>> trie = Trie.from_sequences([[0], [1]], item_ids=["hat", "cap"])
         >>> score(lambda _, logits: logits, trie, torch.zeros(1, 2), items=["cap"]).exp()
         tensor([[0.5000]])

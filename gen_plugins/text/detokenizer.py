@@ -23,7 +23,7 @@ class Detokenizer:
 
     It never changes, so threads may share it, and it can be pickled for worker processes.
 
-    Example:
+    Examples:
         >>> detok = Detokenizer.from_pretrained("openai-community/gpt2")
     """
 
@@ -45,11 +45,14 @@ class Detokenizer:
 
         Args:
             tokenizer: From transformers, tokenizers, tiktoken, sentencepiece or mistral-common.
+
         Returns:
             A detokenizer that gives the text of the tokenizer's own `decode`.
+
         Raises:
             TypeError: It is not such a tokenizer.
-        Example:
+
+        Examples:
             >>> from tokenizers import Tokenizer
             >>> gpt2 = Tokenizer.from_pretrained("openai-community/gpt2")
             >>> detok = Detokenizer.from_tokenizer(gpt2)
@@ -65,11 +68,14 @@ class Detokenizer:
         Args:
             name_or_path: A Hub name, a folder, a tokenizer.json, rank file, .model or tekken.json.
             revision: The branch, tag or commit of a name on the Hub.
+
         Returns:
             A detokenizer for that tokenizer.
+
         Raises:
             OSError, ValueError, ImportError: The file is missing, is broken, or needs an extra.
-        Example:
+
+        Examples:
             >>> detok = Detokenizer.from_pretrained("openai-community/gpt2")
         """
         path = files.choose(found := files.locate(name_or_path, revision))
@@ -94,11 +100,14 @@ class Detokenizer:
         Args:
             ids: A list, array or tensor of token ids, [tokens].
             skip_special_tokens: Hide special tokens, such as EOS.
+
         Returns:
             The text. Invalid bytes become U+FFFD, and an unknown id is empty.
+
         Raises:
             TypeError: An id is not an integer.
-        Example:
+
+        Examples:
             >>> Detokenizer.from_pretrained("openai-community/gpt2").decode([15496, 995])
             'Hello world'
         """
@@ -109,11 +118,14 @@ class Detokenizer:
 
         Args:
             token_id: The token's id. One outside the vocabulary is empty.
+
         Returns:
             The bytes that the token adds in the middle of a text.
+
         Raises:
             TypeError: The id is not an integer.
-        Example:
+
+        Examples:
             >>> Detokenizer.from_pretrained("openai-community/gpt2").token_bytes(995)
             b' world'
         """
@@ -124,11 +136,14 @@ class Detokenizer:
 
         Args:
             token_id: The token's id. One outside the vocabulary is empty.
+
         Returns:
             The token's bytes as text, or spelled out if they are not valid UTF-8.
+
         Raises:
             TypeError: The id is not an integer.
-        Example:
+
+        Examples:
             >>> print(Detokenizer.from_pretrained("openai-community/gpt2").token_text(47249))
             bytes:\xf0\x9f\x98
         """
@@ -151,16 +166,22 @@ class Detokenizer:
         """Start to decode one sequence, a token at a time.
 
         Args:
-            prompt_ids: The ids that the text follows. They give no text themselves.
+            prompt_ids: The ids that the text follows. They give no text themselves, but the text
+                keeps its leading space, and a character that they began comes out whole.
             skip_special_tokens: Hide special tokens, such as EOS.
-            stop, stop_token_ids: Strings and ids that end the stream. The first to complete wins.
-            include_stop: Show the stop string or stop token.
+            stop: One or more strings that end the stream. The first to complete wins, and of those
+                that end together, the first listed.
+            stop_token_ids: One or more ids that end the stream.
+            include_stop: Show the stop string or stop token, unless it is a skipped special token.
             min_tokens: Stops do not count in this many tokens at the start.
+
         Returns:
             A new `Stream`, for one thread at a time.
+
         Raises:
             TypeError, ValueError: A wrong type, an empty stop string, or stops over the limits.
-        Example:
+
+        Examples:
             >>> stream = Detokenizer.from_pretrained("openai-community/gpt2").stream(stop="!")
             >>> [stream.step(token) for token in (15496, 0)], stream.stop_reason
             (['Hello', ''], '!')

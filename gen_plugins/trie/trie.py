@@ -35,7 +35,7 @@ class Trie:
     Make one with `from_sequences`, `from_strings`, `from_catalog` or `load`. `len(trie)` counts
     the distinct sequences, and `tokens in trie` tells whether some item has exactly those tokens.
 
-    Example:
+    Examples:
         >>> trie = Trie.from_sequences([[7, 8], [7, 9]])
         >>> len(trie), [7, 8] in trie, [7] in trie
         (2, True, False)
@@ -72,7 +72,7 @@ class Trie:
             ValueError: The catalog or a row is empty, a token is out of range, or lengths differ.
             TypeError: A token, an id or an attribute has the wrong type.
 
-        Example:
+        Examples:
             >>> Trie.from_sequences([[7, 8], [7, 9]], item_ids=["drill", "saw"]).lookup([7, 9])
             ['saw']
         """
@@ -104,7 +104,7 @@ class Trie:
             item_ids: An integer or a string for each row. They default to the strings.
             prefix: Text before each item, such as the space that follows a prompt. With a
                 list, each item has each spelling: `["", " "]` suits both chats and raw prompts.
-            suffix: Text after each item.
+            suffix: Text after each item, such as a newline for a model that ends its lines.
             mid_text: Leave out the space that a tokenizer such as Llama 2's puts before a text.
                 A prefix does so too.
             attributes: For each name, a column with a value for each row, for `where` and `boost`.
@@ -116,7 +116,7 @@ class Trie:
             ValueError: The catalog is empty, a string cannot be tokenized, or lengths differ.
             TypeError: `strings` is not a list of strings.
 
-        Example:
+        Examples:
             >>> list(Trie.from_strings(["Paris"], "openai-community/gpt2", prefix=" ").items())
             [('Paris', [6342])]
         """
@@ -195,8 +195,8 @@ class Trie:
             date_format: How dates are written, such as "%d/%m/%Y". "" keeps them as text.
             decimal: "." or ",": the decimal mark of a table's numbers.
             list_separator: What stands between the entries of an attribute, such as "|".
-            header: Whether a table has a header.
-            delimiter: What separates a table's cells.
+            header: Whether a table has a header. In a text file, True skips the first line.
+            delimiter: What separates a table's cells: one character, or several.
             escape: Whether a backslash escapes a quote inside a quoted cell, as Spark writes.
             comment: Lines that start with this are left out.
             encoding: For text that is not UTF-8 or UTF-16.
@@ -207,9 +207,12 @@ class Trie:
             padding: The number or token that fills up shorter items, such as -1 or "nan".
             template: The token of a raw code, such as `<s_{level}_{code}>`, or one for each level.
             offsets: What to add to the raw codes of each level to get token ids.
-            prefix, suffix: Text before and after each item. `prefix` may be a list.
+            prefix: Text before each item, or a list of spellings. Around tokens or codes, each
+                `<token>` in it is looked up.
+            suffix: Text after each item, read as `prefix` is.
             mid_text: Leave out the space that a tokenizer such as Llama 2's puts before a text.
-            prefix_ids, suffix_ids: Token ids before and after all that.
+            prefix_ids: Token ids before the prefix.
+            suffix_ids: Token ids after the suffix.
             progress: Show a bar on standard error.
 
         Returns:
@@ -221,7 +224,7 @@ class Trie:
             TypeError: An option has the wrong type.
             ImportError: The format needs an extra that is not installed.
 
-        Example:
+        Examples:
             >>> from pathlib import Path
             >>> _ = Path("cities.txt").write_text("Paris\\nRome\\n")
             >>> Trie.from_catalog("cities.txt", tokenizer="openai-community/gpt2").lookup([40313])
@@ -251,7 +254,7 @@ class Trie:
             OSError: The file cannot be read.
             ValueError: It is not a trie file, is damaged, or has a newer format.
 
-        Example:
+        Examples:
             >>> Trie.from_sequences([[7, 8]]).save("shop.trie")
             >>> Trie.load("shop.trie")
             <Trie of 1 sequences, up to 2 tokens long>
@@ -267,7 +270,7 @@ class Trie:
         Raises:
             OSError: The file cannot be written.
 
-        Example:
+        Examples:
             >>> Trie.from_sequences([[7, 8]]).save("shop.trie")
         """
         write_trie(as_path(path), self._view.compact())
@@ -289,7 +292,7 @@ class Trie:
     def max_length(self) -> int:
         """The number of tokens in the longest item, without EOS.
 
-        Example:
+        Examples:
             >>> Trie.from_sequences([[7], [7, 8, 9]]).max_length
             3
         """
@@ -307,7 +310,7 @@ class Trie:
         Raises:
             TypeError: `prefix` is not a list of token ids.
 
-        Example:
+        Examples:
             >>> Trie.from_sequences([[7, 8], [7, 9]]).next_tokens([7])
             [8, 9]
         """
@@ -325,7 +328,7 @@ class Trie:
         Raises:
             TypeError: `tokens` is not a list of token ids.
 
-        Example:
+        Examples:
             >>> Trie.from_sequences([[7], [8], [7]], item_ids=["a", "b", "c"]).lookup([7])
             ['a', 'c']
         """
@@ -337,7 +340,7 @@ class Trie:
         Returns:
             An iterator of the id and the tokens of each item, in catalog order.
 
-        Example:
+        Examples:
             >>> list(Trie.from_sequences([[7, 8], [5]]).items())
             [(0, [7, 8]), (1, [5])]
         """
@@ -361,7 +364,7 @@ class Trie:
         Raises:
             TypeError: `item_id` is neither an integer nor a string.
 
-        Example:
+        Examples:
             >>> Trie.from_sequences([[7, 8], [5]], item_ids=["saw", "saw"]).sequences("saw")
             [[7, 8], [5]]
         """
@@ -395,7 +398,7 @@ class Trie:
             ValueError: No item is left, or an attribute, an operator or a strict id is unknown.
             TypeError: An id, or a value in `where`, has the wrong type.
 
-        Example:
+        Examples:
             >>> trie = Trie.from_sequences([[5], [6], [7]], attributes={"price": [9, 25, 89]})
             >>> list(trie.filter(where={"price": {"$lt": 50}}, exclude=[0]).items())
             [(1, [6])]
@@ -428,7 +431,7 @@ class Trie:
             ValueError: The two differ in tokenizer or in spelling, or `other` was given no ids.
             TypeError: `other` is no trie, or an attribute has another type in it.
 
-        Example:
+        Examples:
             >>> old = Trie.from_sequences([[5], [6]], item_ids=["rake", "saw"])
             >>> list(old.merge(Trie.from_sequences([[7]], item_ids=["saw"])).items())
             [('rake', [5]), ('saw', [7])]

@@ -22,7 +22,7 @@ def score(
 ) -> list[list[float]]:
     """The exact log-probability of chosen items after each prompt, with an offline vLLM engine.
 
-    The prompt and each prefix that items share run once.
+    The prompt and each prefix that items share run once. The other arguments are those of `search`.
 
     Args:
         trie: The name of one of the engine's tries, or None with `choices`.
@@ -30,8 +30,7 @@ def score(
             every id, in catalog order. An id with several sequences gets the sum of their
             probabilities.
         choices: Texts to score in place of a trie's items, or a list of them for each prompt. No
-            space is put in front of them.
-        llm, prompts, score_eos, renormalize, lora_request, batch_size: As for `search`.
+            space is put in front of them, and one that the tokenizer would alter is refused.
 
     Returns:
         For each prompt, a float for each of its items: what `search` gives as its `logprob`.
@@ -40,7 +39,7 @@ def score(
         GenPluginsError: For a bad option, an unknown trie or id, an item that does not fit within
             `max_model_len`, or a score that the engine could not finish.
 
-    Example:
+    Examples:
         >>> config = {"gen_plugins": {"tries": {"shop": "catalog.trie"}}}
         >>> llm = vllm.LLM(MODEL, additional_config=config)  # doctest: +SKIP
         >>> (row,) = score(llm, "shop", ["Next:"], items=["sku-17", "sku-4"])  # doctest: +SKIP

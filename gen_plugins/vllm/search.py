@@ -41,12 +41,15 @@ def search(
 ) -> list[list[Hit]]:
     """Find the catalog's best items after each prompt, with an offline vLLM engine.
 
+    The options that are not listed here are those of `gen_plugins.hf.search`.
+
     Args:
         llm: A `vllm.LLM` whose `additional_config` names its tries.
         trie: The name of one of those.
         prompts: One or several. Each is a prompt as for `LLM.generate`, or a chat: a list of
-            messages, or `{"messages": [...]}` with options of `LLM.chat` such as
-            `chat_template_kwargs`.
+            messages, or `{"messages": [...]}` with any of `chat_template`, `chat_template_kwargs`,
+            `chat_template_content_format`, `add_generation_prompt`, `continue_final_message`,
+            `tools`, `mm_processor_kwargs` and `cache_salt`. A chat may hold images.
         include: Search only the items with these ids.
         exclude: Leave out the items with these ids.
         where: Search only the items whose attributes match, as for `Trie.filter`. Each of these
@@ -55,8 +58,6 @@ def search(
         lora_request: One adapter, or a list with one for each prompt.
         think: As for `gen_plugins.hf.search`, but `until` and `then` may also be text.
         batch_size: The most prompts that the engine is given at once.
-        num_beams, max_new_tokens, length_penalty, renormalize, score_eos, do_sample, temperature,
-        seed, boost, max_per_prefix, beam_widths, exact, max_nodes: As for `gen_plugins.hf.search`.
 
     Returns:
         For each prompt, up to `num_beams` distinct `Hit`s, best first.
@@ -65,7 +66,7 @@ def search(
         GenPluginsError: For a bad option, an unknown trie, a filter that leaves no item, a prompt
             that leaves no room for the longest item, or a search that the engine could not finish.
 
-    Example:
+    Examples:
         >>> config = {"gen_plugins": {"tries": {"shop": "catalog.trie"}}}
         >>> llm = vllm.LLM(MODEL, additional_config=config)  # doctest: +SKIP
         >>> (hits,) = search(llm, "shop", ["Next:"], exclude=["sku-17"])  # doctest: +SKIP
@@ -106,15 +107,13 @@ async def search_async(
     """Find the catalog's best items after one prompt, with an `AsyncLLM`.
 
     Calls that run at the same time share the model's passes. Cancelling one aborts its requests.
-    It needs no worker extension, so a trainer may set its own.
+    It needs no worker extension, so a trainer may set its own. The other arguments are those
+    of `search`.
 
     Args:
         engine: An `AsyncLLM` whose `additional_config` names its tries.
         prompt: One prompt or chat, as for `search`.
         priority: The lowest goes first, in our line of searches and as for `AsyncLLM.generate`.
-        trie, include, exclude, where, strict, lora_request, num_beams, max_new_tokens,
-        length_penalty, renormalize, score_eos, do_sample, temperature, seed, boost, max_per_prefix,
-        beam_widths, exact, max_nodes, think: As for `search`.
 
     Returns:
         Up to `num_beams` distinct `Hit`s, best first.
@@ -122,7 +121,7 @@ async def search_async(
     Raises:
         GenPluginsError: As for `search`.
 
-    Example:
+    Examples:
         >>> config = {"gen_plugins": {"tries": {"shop": "catalog.trie"}}}
         >>> arguments = vllm.AsyncEngineArgs(MODEL, additional_config=config)  # doctest: +SKIP
         >>> engine = vllm.AsyncLLMEngine.from_engine_args(arguments)  # doctest: +SKIP
