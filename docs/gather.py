@@ -3,14 +3,22 @@
 The pages keep their places in the repository, so that one link works both there and in the site.
 """
 
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 PAGES = ROOT / "build/pages"
-FILES = "README.md", "CHANGELOG.md", "docs/*.md", "docs/*.svg", "examples/**/*.py"
+CODE = re.compile(r"```.*?```|`[^`]*`", re.DOTALL)
+RELATIVE_LINK = re.compile(r"\]\(([^)#:\s]+)[)#]")
+
+
+def copy(file: Path) -> None:
+    target = PAGES / file.resolve().relative_to(ROOT)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, target)
 
 
 def help_of_commands() -> str:
@@ -22,9 +30,12 @@ def help_of_commands() -> str:
 
 if __name__ == "__main__":
     shutil.rmtree(PAGES, ignore_errors=True)
-    for file in (file for pattern in FILES for file in ROOT.glob(pattern)):
-        copy = PAGES / file.relative_to(ROOT)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    with (PAGES / "docs/commands.md").open("a", encoding="utf-8") as page:
-        page.write(help_of_commands())
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "CHANGELOG.md":
+        copy(page)
+        # Zensical checks links to pages and anchors, but not those to files such as the examples.
+        for link in RELATIVE_LINK.findall(CODE.sub("", page.read_text(encoding="utf-8"))):
+            if not (page.parent / link).is_file():
+                sys.exit(f"{page.relative_to(ROOT)} links to {link}, which is not a file")
+            copy(page.parent / link)
+    with (PAGES / "docs/commands.md").open("a", encoding="utf-8") as commands:
+        commands.write(help_of_commands())

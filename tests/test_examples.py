@@ -88,6 +88,7 @@ def test_grpo_s_rollouts_from_vllm_follow_the_trainer_s_weights():
         "docs/exact.md",
         "docs/pytorch.md",
         "docs/thinking.md",
+        "docs/detokenizer.md",
     ],
 )
 def test_python_blocks_run_and_print_what_their_comments_say(page, capsys):
@@ -99,7 +100,7 @@ def test_python_blocks_run_and_print_what_their_comments_say(page, capsys):
 
 
 def test_the_readme_s_commands_build_and_serve_a_catalog(tmp_path):
-    make, commands = blocks((ROOT / "README.md").read_text(), "sh")
+    _install, commands, make = blocks((ROOT / "README.md").read_text(), "sh")
     for line in make.splitlines():  # This run is `make test`, and the demo has its test above.
         subprocess.run(["make", "-n", line.split()[1]], cwd=ROOT, check=True, capture_output=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -104,3 +104,11 @@ def test_only_the_trie_and_the_kernels_reach_a_trie_s_arrays():
     sources = (*root.glob("gen_plugins/**/*.py"), *root.glob("entrypoints/**/*.py"))
     users = {path.parent.name for path in sources if "contents_of" in path.read_text()}
     assert users == {"trie", "kernels"}
+
+
+def test_the_reference_lists_every_public_name():
+    page = (Path(__file__).parents[1] / "docs/reference.md").read_text()
+    for suffix in MODULES:
+        module = importlib.import_module(f"gen_plugins{suffix}")
+        for name in module.__all__:
+            assert f"::: {module.__name__}.{name}" in page or f"::: gen_plugins.{name}" in page
