@@ -297,12 +297,16 @@ class _SelfCheck:
         self._probe.compare(found, self.expected, dtype_of(self._model))
 
     def padding(self, fastest: type[ModelRunner] | None) -> None:
-        def pad(batch: Tensor) -> Tensor:
-            return torch.cat([batch.new_zeros(len(batch), _PADDING, *batch.shape[2:]), batch], 1)
+        """It pads with a real token, since a pad token's embedding of zeros would hide a leak."""
 
+        def pad(batch: Tensor) -> Tensor:
+            return torch.cat([batch[:, :1]] * _PADDING + [batch], 1)
+
+        padded = self._prompts.with_tokens(pad)
+        padded.mask[:, :_PADDING] = 0
         for kind, expected in (fastest, self.expected), (ForcedRunner, self._uncached):
             if kind is not None and expected is not None:
-                self._probe.check(self._runner(kind, self._prompts.with_tokens(pad)), expected)
+                self._probe.check(self._runner(kind, padded), expected)
 
     def narrow_head(self) -> None:
         if hasattr(self._model.config, "vocabulary_map"):  # As Chameleon, which bans image tokens.

@@ -275,7 +275,7 @@ def test_gradients_reach_whisper_s_encoder():
         model(features, decoder_input_ids=ids).logits[0, 3:], item, [tokenizer.eos_token_id]
     )
     trie, given = Trie.from_strings(COMMANDS, tokenizer), {"language": "en", "task": "transcribe"}
-    found = score(model, trie, input_features=features, items=COMMANDS[:1], **given)
+    found = score(model, trie, input_features=features, items=COMMANDS[:1], score_eos=True, **given)
     assert_same(model, found, right.view(1, 1))
 
 
