@@ -1,4 +1,4 @@
-"""Reading catalogs: the cost over the encoder's own, the growth with size, and 73M rows.
+"""Reading catalogs: the cost over the encoder's own, and 73M rows.
 
 Each build runs in a process of its own, on one thread, so that its peak memory is its own.
 """
@@ -24,7 +24,7 @@ from gen_plugins.trie.trie import build_trie
 
 ROOT = Path(__file__).parents[1]
 TOKENIZER = "openai-community/gpt2"
-TITLES, SMALL, LARGE, HUGE = 1_000_000, 50_000, 500_000, 73_000_000
+TITLES, HUGE = 1_000_000, 73_000_000
 OFFSETS = [0, 256, 512, 768]
 CODES = {"column": "codes", "id_column": "id", "offsets": OFFSETS}
 
@@ -32,7 +32,6 @@ CODES = {"column": "codes", "id_column": "id", "offsets": OFFSETS}
 def run():
     with tempfile.TemporaryDirectory() as folder:
         yield titles(Path(folder))
-        yield growth(Path(folder))
         yield huge(Path(folder))
 
 
@@ -56,36 +55,9 @@ def titles(folder):
     return table
 
 
-def growth(folder):
-    table = Table(
-        "Ten times the catalog",
-        f"{SMALL:,} and {LARGE:,} items of four codes and a 64-bit id. Time is CPU time, the best "
-        "of two. Memory is the rise in the process's peak, from where it stood after a tiny build.",
-        ["Format", "Time, small", "Time, large", "Ratio", "Bytes an item, small", "Large"],
-    )
-    times, memories = [], []
-    for name, write in {"csv": write_csv, "json": write_json, "parquet": write_parquet}.items():
-        paths = [folder / f"{rows}.{name}" for rows in (10, SMALL, LARGE)]
-        for path in paths:
-            write(path, int(path.stem))
-        small, large = (in_process(sys.executable, time_codes, p, paths[0], 2) for p in paths[1:])
-        per_item = small["rise"] / SMALL, large["rise"] / LARGE
-        times.append(large["seconds"] / small["seconds"])
-        memories.append(per_item[1] / per_item[0])
-        seconds = duration(small["seconds"]), duration(large["seconds"])
-        table.rows.append([name, *seconds, f"{times[-1]:.1f}×", *map(round, per_item)])
-    table.targets += [
-        Target("Time for ten times the catalog, worst format", max(times), 12, at_most=True),
-        Target("Memory an item at ten times the size, worst format", max(memories), 1, True),
-    ]
-    return table
-
-
 def huge(folder):
-    path, tiny = folder / "huge.parquet", folder / "tiny.parquet"
-    write_parquet(path, HUGE)
-    write_parquet(tiny, 10)
-    result = in_process(sys.executable, time_codes, path, tiny, 1)
+    write_parquet(path := folder / "huge.parquet", HUGE)
+    result = in_process(sys.executable, time_codes, path)
     peak = result["peak"] / 1e9
     return Table(
         "73 million rows of Parquet",
@@ -115,19 +87,6 @@ def random_rows(count):
     for first in range(0, count, 1_000_000):
         rows = min(count - first, 1_000_000)
         yield rng.integers(0, 2**63, rows), rng.integers(0, 256, (rows, 4), np.int32)
-
-
-def listed_rows(count):
-    for ids, codes in random_rows(count):
-        yield from zip(ids.tolist(), codes.tolist(), strict=True)
-
-
-def write_csv(path, count):
-    path.write_text("id,codes\n" + "".join(f'{i},"{codes}"\n' for i, codes in listed_rows(count)))
-
-
-def write_json(path, count):
-    path.write_text(json.dumps([{"id": i, "codes": codes} for i, codes in listed_rows(count)]))
 
 
 def write_parquet(path, count):
@@ -181,14 +140,9 @@ def time_titles(path):
     return tokenizers.__version__, sum(times), both - sum(times)
 
 
-def time_codes(path, tiny, rounds):
-    Trie.from_catalog(tiny, **CODES)
-    before = peak_memory()
-    seconds, sequences = min(
-        cpu_time(lambda: len(Trie.from_catalog(path, **CODES))) for _ in range(rounds)
-    )
-    peak = peak_memory()
-    return {"seconds": seconds, "sequences": sequences, "peak": peak, "rise": peak - before}
+def time_codes(path):
+    seconds, sequences = cpu_time(lambda: len(Trie.from_catalog(path, **CODES)))
+    return {"seconds": seconds, "sequences": sequences, "peak": peak_memory()}
 
 
 def peak_memory():

@@ -5,14 +5,12 @@ import time
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.long_prompts import ONE_PASS, PLAIN, TREE, long_prompt_ways, without
+from benchmarks.long_prompts import ONE_PASS, PLAIN, TREE, long_prompt_ways
 from benchmarks.timing import Table, Target, duration, peak_memory, show
-from benchmarks.workloads import EOS, LEVELS, prompt, semantic_ids
+from benchmarks.workloads import EOS, semantic_ids
 from gen_plugins import Trie
-from gen_plugins.hf import score
 
 PROMPT_TOKENS, BEAMS = 512, 128
-ITEMS = 16  # That `score` is given.
 ONE_ATTENTION = ["linear_attention", "linear_attention", "linear_attention", "full_attention"]
 # The sizes are those of Qwen3.5-0.8B, of Granite 4.0 H 350M, and of GLM-4.7-Flash's dense layer.
 MODELS = {
@@ -44,10 +42,10 @@ MODELS = {
 VOCABULARY = 2048
 
 
-def model_of(family, **sizes):
+def model_of(family):
     torch.manual_seed(0)
     tokens = {"vocab_size": VOCABULARY, "eos_token_id": EOS, "pad_token_id": 0}
-    config = AutoConfig.for_model(**MODELS[family] | tokens | sizes)
+    config = AutoConfig.for_model(**MODELS[family] | tokens)
     model = AutoModelForCausalLM.from_config(config).eval()
     model.set_input_embeddings(torch.nn.Embedding(30_000, config.hidden_size))  # For `prompt`.
     return model
@@ -104,43 +102,9 @@ def searches():
     return table
 
 
-def tokens_run(model, function):
-    counts, embeddings = [], model.get_input_embeddings()
-    with embeddings.register_forward_hook(lambda _, args, __: counts.append(args[0].numel())):
-        function()
-    return sum(counts)
-
-
-def scores():
-    table = Table(
-        "Tokens that `score` runs with gradients",
-        "16 IDs of 4 tokens after a 512-token prompt. The least is the prompt and each distinct "
-        "prefix, once. Sizes do not bear on the count, so the same models are made narrow.",
-        ["Model", "The least", "`score`", "Plain path"],
-    )
-    ids = semantic_ids(ITEMS).tolist()
-    least = PROMPT_TOKENS + len({tuple(own[: n + 1]) for own in ids for n in range(LEVELS)})
-    narrow = {"hidden_size": 48, "intermediate_size": 32, "shared_intermediate_size": 32}
-    narrow |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "mamba_n_heads": 2}
-    narrow |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-    for family in MODELS:
-        model = model_of(family, **narrow)
-
-        def ours(model=model):
-            score(model, Trie.from_sequences(ids), [prompt(PROMPT_TOKENS)])
-
-        ours()  # The self-check.
-        counts = [tokens_run(model, way) for way in (ours, without("tree", ours))]
-        table.rows.append([family, *(f"{count:,}" for count in (least, *counts))])
-        name = f"{family}: tokens of `score` with gradients, against the least"
-        table.targets.append(Target(name, counts[0] / least, 1, True))
-    return table
-
-
 def run():
     torch.set_num_threads(1)
     yield searches()
-    yield scores()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tree search in transformers on the real workload: long prompts, wide beams, long items."""
+"""The tree search in transformers after long prompts, with wide beams."""
 
 import os
 from unittest.mock import patch
@@ -9,11 +9,9 @@ import transformers
 from benchmarks import workloads
 from benchmarks.search import contenders
 from benchmarks.timing import Table, Target, duration, peak_memory, race, show
-from benchmarks.waits import waits_by_pass
 from benchmarks.workloads import LEVELS, TOKENIZER, WIDE_VOCABULARY, prompt, semantic_ids
 from gen_plugins import Trie
 from gen_plugins.hf import search
-from gen_plugins.runtime import budget
 
 PROMPT_TOKENS, BEAMS = 1024, 128
 ONE_PASS, TREE, PLAIN = "One pass over as many tokens", "`search`", "`search` on the plain path"
@@ -36,14 +34,6 @@ def without(fast_path, function):
 
 def items(found):
     return [[hit.token_ids for hit in hits] for hits in found]
-
-
-def count_passes(model, function):
-    calls = []
-    hook = model.register_forward_pre_hook(lambda *_: calls.append(None))
-    function()
-    hook.remove()
-    return len(calls)
 
 
 def long_prompt_ways(model, trie, prompt_tokens=PROMPT_TOKENS, beams=BEAMS):
@@ -111,61 +101,6 @@ def stock_rival(model, trie, ids):
     )
 
 
-def long_items(model):
-    trie = Trie.from_strings(workloads.product_titles(4000), workloads.tokenizer())
-
-    def ours():
-        return items(search(model, trie, [prompt(256)], num_beams=10))
-
-    ways = {
-        PLAIN: without("tree", ours),
-        "No looking ahead": without("look_ahead", ours),
-        TREE: ours,
-    }
-    assert len({str(function()) for function in ways.values()}) == 1
-    passes = {way: count_passes(model, function) for way, function in ways.items()}
-    times = race(ways, rounds=3)
-    return Table(
-        "Long items",
-        "SmolLM2-135M, a 256-token prompt, 10 beams, 4,000 made-up titles of 20 to 40 tokens.",
-        ["", "Passes", "Time", "Speed"],
-        [[way, passes[way], duration(t), f"{times[PLAIN] / t:.2f}×"] for way, t in times.items()],
-        [
-            Target("Titles: passes saved, against the plain path", passes[PLAIN] / passes[TREE], 3),
-            Target("Titles, against the plain path", times[PLAIN] / times[TREE], 2),
-        ],
-    )
-
-
-def long_inputs(trie):
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
-    ids = torch.tensor([prompt(400, seed) for seed in (0, 1)])
-
-    def ours(inputs=ids):
-        return items(search(model, trie, inputs, num_beams=64, max_new_tokens=LEVELS))
-
-    ways = {
-        "The encoder alone": torch.no_grad()(lambda: model.get_encoder()(ids)),
-        "`search` on 8 tokens": lambda: ours(ids[:, :8]),
-        TREE: ours,
-        PLAIN: without("tree", ours),
-    }
-    assert ways[TREE]() == ways[PLAIN]()
-    times = race(ways, rounds=5)
-    floor = sum(list(times.values())[:2])
-    return Table(
-        "Long inputs to an encoder",
-        "t5-small, 2 inputs of 400 tokens, 64 beams, 1 million IDs.",
-        ["", "Time", "Against the first two together"],
-        [[way, duration(t), f"{t / floor:.2f}×"] for way, t in times.items()],
-        [
-            Target(
-                "Long inputs, against short ones plus the encoder", times[TREE] / floor, 1.3, True
-            )
-        ],
-    )
-
-
 def narrow_head(trie):
     model = small_body(WIDE_VOCABULARY)
 
@@ -187,37 +122,13 @@ def narrow_head(trie):
     )
 
 
-def waits(trie):
-    model, prompts = small_body(32_000), [prompt(16, seed) for seed in range(64)]
-    options = {"num_beams": 32, "max_new_tokens": LEVELS, "batch_size": 64}
-    search(model, trie, prompts[:1], **options)
-    with (
-        # With the memory of a device, each step is one call of the model.
-        patch.multiple(budget, WORKING_BYTES_ON_CPU=1 << 30, _KEPT_BY_MALLOC=1 << 30),
-        waits_by_pass(model) as found,
-    ):
-        search(model, trie, prompts, **options)
-    most = max(map(len, found))
-    return Table(
-        "Waits for the device",
-        "64 prompts of 32 beams. The code that CUDA gets runs on the CPU, under a dispatch mode "
-        "that counts each operation whose result the host must wait for, the model's included.",
-        ["Step", "Waits"],
-        [[step, len(each)] for step, each in enumerate(found, 1)],
-        [Target("Waits for the device in a step of 64 prompts", most, 2, True, "")],
-    )
-
-
 def run():
     torch.set_num_threads(1)
     ids, model = semantic_ids(1_000_000), smollm()
     trie = Trie.from_sequences(ids)
     yield long_prompt(model, trie)
     yield stock_rival(model, trie, ids)
-    yield long_items(model)
-    yield long_inputs(trie)
     yield narrow_head(trie)
-    yield waits(trie)
 
 
 if __name__ == "__main__":

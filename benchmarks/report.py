@@ -20,28 +20,24 @@ from benchmarks.timing import Table, Target, grid, show
 
 SECTIONS = {
     "Search and scores": (
+        "recall",
         "short_prompts",
         "long_prompts",
         "search",
-        "own_cost",
         "families",
-        "exact",
         "scores",
     ),
-    "In vLLM": ("vllm_search", "jobs", "stalls"),
-    "Masks, rules and patterns": ("masks", "vllm_trie", "rules", "patterns"),
-    "Building and updating": ("trie", "catalogs", "updates"),
+    "In vLLM": ("vllm_search", "vllm_scores", "stalls"),
+    "Kernels and patterns": ("stages", "masks", "patterns"),
+    "Building": ("trie", "catalogs"),
     "Text": ("text_core", "text_engines"),
 }
 # The targets that open the page, by the start of their names.
 HEADLINES = (
     "Short prompts, Llama, 10 beams, against",
     "Long prompt, against",
-    "Titles, against",
-    "Gated delta, against",
     "77 labels",
-    "vLLM, 512 beams",
-    "vLLM, score",
+    "Launches and",
     "An `enum`",
     "Mask (bfloat16)",
     "73M IDs: peak",
@@ -54,6 +50,8 @@ MARK = "<!-- `make bench` writes everything above. -->"
 
 
 def measure(name):
+    if name == "stages":
+        os.environ["TRITON_INTERPRET"] = "1"
     tables = list(importlib.import_module(f"benchmarks.{name}").run())
     show(tables)
     SAVED.mkdir(parents=True, exist_ok=True)

@@ -350,9 +350,7 @@ def exact():
     work = Llama()
     work.model = recommender.new_model(len(work.ids))
     recommender.load_model(work.model, os.environ["BEAUTY_WEIGHTS"])
-    work.prompts = [
-        recommender.spelled([seen[-20:]], work.ids)[0].tolist() for seen in work.histories
-    ]
+    work.prompts = recommender.prompts_of(work.histories, work.ids)
     (search := partial(work.ours, 10, exact=True))()
     tokens = work.tokens_run(search)
     ours, least = race({"ours": search, "least": partial(work.least, tokens)}, rounds=3).values()

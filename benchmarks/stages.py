@@ -139,5 +139,9 @@ def stage_counts(items=10_000_000, codes=8192, beams=256, vocabulary=WIDE_VOCABU
     )
 
 
+def run():
+    yield stage_counts()
+
+
 if __name__ == "__main__":
-    show([stage_counts()])
+    show(run())

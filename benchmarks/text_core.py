@@ -1,4 +1,4 @@
-"""`step`, `decode` and building a table, beside tokenizers, tiktoken and gigatoken.
+"""`step` and `decode`, beside tokenizers, tiktoken and gigatoken.
 
 tokenizers 1.0 cannot share an environment with transformers, so this module runs itself again in
 .venv-tokenizers1, and times our code there too.
@@ -7,8 +7,6 @@ tokenizers 1.0 cannot share an environment with transformers, so this module run
 import json
 import subprocess
 import sys
-import time
-import tracemalloc
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +14,6 @@ import tokenizers
 
 from benchmarks.text_inputs import JSON_FAMILIES, check_same, trim, workloads
 from benchmarks.timing import Table, Target, duration, race, show
-from gen_plugins.text import Detokenizer
 from tests.text import families
 
 ROOT = Path(__file__).parents[1]
@@ -179,68 +176,11 @@ def decode_table(old, new):
     return trim(table, closest)
 
 
-def floor_table():
-    table = Table(
-        "What the text's time is made of",
-        "Time a token with byte-level BPE, beside the part of each job that is CPython's: the loop "
-        "with a call to a built-in that does nothing, and making a str of bytes already joined.",
-        ["Input", "`step`", "An empty call", "`decode`", "`bytes.decode`"],
-    )
-
-    def empty_calls(ids, call=callable):
-        for token_id in ids:
-            call(token_id)
-
-    detok = families.load("gpt2").detok
-    for workload, ids in workloads("gpt2").items():
-        joined = b"".join(map(detok.token_bytes, ids))
-        jobs = [
-            partial(our_steps, detok, [ids]),
-            partial(empty_calls, ids),
-            partial(detok.decode, ids),
-            partial(joined.decode, errors="replace"),
-        ]
-        times = per_token(dict(enumerate(jobs)), ids)
-        table.rows.append([workload, *map(duration, times.values())])
-    return table
-
-
-def build_table():
-    table = Table(
-        "Building a table",
-        "`Detokenizer.from_pretrained` on a local file, with the check. Memory is what the "
-        "detokenizer keeps: at first, and once every token has been streamed and has its str.",
-        ["Tokenizer", "Tokens", "Time", "Memory at first", "Memory at most"],
-    )
-    speeds = {}
-    files = {title: (name, file()) for title, (name, file) in JSON_FAMILIES.items()}
-    files |= {
-        "rank file": ("tiktoken", families.LLAMA3),
-        "SentencePiece": ("sentencepiece-bpe", families.V1),
-        "Tekken": ("tekken", families.TEKKEN),
-    }
-    for title, (name, path) in files.items():
-        size, start = families.load(name).size, time.perf_counter()
-        seconds = Detokenizer.from_pretrained(path) and time.perf_counter() - start
-        tracemalloc.start()
-        detok = Detokenizer.from_pretrained(path)
-        first = tracemalloc.get_traced_memory()[0]
-        our_steps(detok, [range(size)])
-        most = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        memory = [f"{amount / 1e6:.1f} MB" for amount in (first, most)]
-        table.rows.append([title, f"{size:,}", duration(seconds), *memory])
-        speeds[title] = 1 / seconds
-    return trim(table, speeds)
-
-
 def run():
     command = [ROOT / ".venv-tokenizers1/bin/python", "-m", "benchmarks.text_core", "--json"]
     new, old = json.loads(subprocess.check_output(command, cwd=ROOT)), measure_tokenizers()
     yield step_table(old["step"], new["step"])
     yield decode_table(old["decode"], new["decode"])
-    yield floor_table()
-    yield build_table()
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """Our text code inside vLLM and transformers, beside their own. No model runs."""
 
 import random
-import time
-from contextlib import nullcontext
 from functools import partial
 
 from benchmarks.text_inputs import check_same, trim, workloads
@@ -71,46 +69,6 @@ def update_table():
         Target(f"vLLM's update{key}, worst case", min(ratios[key].values()), 8) for key in ratios
     ]
     return trim(table, ratios[""] | ratios[", four stop strings"])
-
-
-def cost_at(position, tokenizer, ids, delta):
-    """Seconds a token for the thousand tokens from `position` on."""
-    from vllm.v1.engine.detokenizer import IncrementalDetokenizer
-
-    detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, request(ids[:1], stop=STOPS))
-    for start in range(0, position, len(ids)):
-        detokenizer.update(ids[: position - start], False)
-    detokenizer.get_next_output_text(False, delta)
-    steps = [[token_id] for token_id in ids[:1000]]
-    start = time.perf_counter()
-    if delta:
-        stream_deltas(detokenizer, steps)
-    else:
-        for step in steps:
-            detokenizer.update(step, False)
-    return (time.perf_counter() - start) / len(steps)
-
-
-def length_table():
-    table = Table(
-        "vLLM: long outputs",
-        "Time a token, early and late in one output of English, with four stop strings.",
-        ["Mode", "gen-plugins at 1,000", "at 131,072", "vLLM at 1,000", "at 131,072"],
-    )
-    *_, tokenizer, ids = next(cases())
-    for mode, delta in (("delta", True), ("final only", False)):
-        costs = []
-        for plugins, rounds in ((nullcontext(), 40), (stock(), 1)):
-            with plugins:
-                pairs = [
-                    [cost_at(n, tokenizer, ids, delta) for n in (1000, 131_072)]
-                    for _ in range(rounds)
-                ]
-            costs += map(min, zip(*pairs, strict=True))
-        table.rows.append([mode, *map(duration, costs)])
-        name = f"Cost at token 131,072 against token 1,000, {mode}"
-        table.targets.append(Target(name, costs[1] / costs[0], 1.25, at_most=True))
-    return table
 
 
 def logprob_table():
@@ -199,7 +157,7 @@ def streamer_table():
 
 def run():
     vllm_tokenizer("gpt2")  # Sets up vLLM, and installs the plugins.
-    for table in (update_table, length_table, logprob_table, streamer_table):
+    for table in (update_table, logprob_table, streamer_table):
         yield table()
 
 

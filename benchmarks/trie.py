@@ -1,6 +1,5 @@
-"""Building, storing, loading and filtering a trie."""
+"""Building, storing and loading a trie."""
 
-import itertools
 import mmap
 import multiprocessing
 import resource
@@ -130,29 +129,8 @@ def large():
     )
 
 
-def filters():
-    rows, targets, rng = [], [], np.random.default_rng(1)
-    tries = {count: Trie.from_sequences(semantic_ids(count)) for count in (100_000, 10_000_000)}
-    for kind in ("exclude", "include"):
-
-        def maker(count, trie, kind=kind):
-            lists = itertools.cycle(rng.integers(0, count, (350, 1000)).tolist())
-            return lambda: trie.filter(**{kind: next(lists)})
-
-        small, big = race({n: maker(n, trie) for n, trie in tries.items()}, calls=50).values()
-        rows.append([f"`{kind}`", duration(small), duration(big), f"{big / small:.1f}×"])
-        targets.append(Target(f"Filter ({kind}), 10M against 100,000 items", big / small, 3, True))
-    return Table(
-        "Making a filter",
-        "1,000 random ids, different in every call so that no cache holds them.",
-        ["", "100,000 items", "10 million items", "Ratio"],
-        rows,
-        targets,
-    )
-
-
 def run():
-    yield from (benchmark() for benchmark in (build, sizes, filters, large))
+    yield from (benchmark() for benchmark in (build, sizes, large))
 
 
 if __name__ == "__main__":

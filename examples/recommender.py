@@ -63,6 +63,10 @@ def spelled(histories, ids, is_named=True, start=IN_ORDER):
     return np.insert(tokens.reshape(len(tokens), -1), 0, start, axis=1)
 
 
+def prompts_of(histories, ids):
+    return [spelled([seen[-HISTORY:]], ids)[0].tolist() for seen in histories]
+
+
 def batches(histories, rng):
     """Histories of one length go together, so that nothing is padded."""
     shuffled = [histories[n] for n in rng.permutation(len(histories))]
@@ -140,8 +144,11 @@ def constrained(model, catalog, histories, prompts, **options):
     return search(model, unseen, prompts, **options)
 
 
-def unconstrained(model, catalog, histories, prompts):
-    """transformers' own 10 beams. Those that name no item, or one already seen, are dropped."""
+def stock_beams(model, catalog, histories, prompts, num_beams=10, allowed=None):
+    """transformers' own beams. Those that name no item, or one already seen, are dropped.
+
+    `allowed` makes a `prefix_allowed_tokens_fn` from the prompts' length.
+    """
     found = {}
     by_length = sorted(range(len(prompts)), key=lambda n: len(prompts[n]))
     for _, alike in groupby(by_length, key=lambda n: len(prompts[n])):
@@ -150,11 +157,12 @@ def unconstrained(model, catalog, histories, prompts):
             rows = model.generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
-                num_beams=10,
-                num_return_sequences=10,
+                num_beams=num_beams,
+                num_return_sequences=num_beams,
                 max_new_tokens=LEVELS,
+                prefix_allowed_tokens_fn=allowed and allowed(inputs.shape[1]),
             )
-            for n, beams in zip(batch.tolist(), rows[:, -LEVELS:].split(10), strict=True):
+            for n, beams in zip(batch.tolist(), rows[:, -LEVELS:].split(num_beams), strict=True):
                 named = (item for beam in beams for item in catalog.lookup(beam))
                 found[n] = [item for item in named if item not in histories[n]]
     return [found[n] for n in range(len(prompts))]
@@ -182,10 +190,10 @@ def main():
     catalog, held_out = Trie.from_sequences(ids), -2 if args.validate else -1
     histories = [seen[:held_out] for seen in users[: args.users]]
     targets = [seen[held_out] for seen in users[: args.users]]
-    prompts = [spelled([seen[-HISTORY:]], ids)[0].tolist() for seen in histories]
+    prompts = prompts_of(histories, ids)
     print(f"\n{len(prompts):,} users    Recall@10  NDCG@10  ms a user")
     for name, recommend, options in [
-        ("unconstrained", unconstrained, {}),
+        ("unconstrained", stock_beams, {}),
         ("10 beams", constrained, {}),
         ("50 beams", constrained, {"num_beams": 50}),
         ("exact", constrained, {"exact": True}),
