@@ -15,8 +15,9 @@ from benchmarks.workloads import EOS, titles, tokenizer
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.matcher import Matcher
+from gen_plugins.vllm.catalogs.recipes import Model
 from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest
-from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+from gen_plugins.vllm.catalogs.resolver import Resolver
 from gen_plugins.vllm.catalogs.store import Observer, TrieStore
 from gen_plugins.vllm.engine.grammar import TrieGrammar
 

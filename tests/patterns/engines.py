@@ -111,7 +111,8 @@ def resolver(folder):
     from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 
     from gen_plugins.vllm.catalogs.patterns import Grammars
-    from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+    from gen_plugins.vllm.catalogs.recipes import Model
+    from gen_plugins.vllm.catalogs.resolver import Resolver
     from gen_plugins.vllm.catalogs.store import TrieStore
 
     for name, trie in tries().items():

@@ -37,9 +37,8 @@ class SentBonuses(NamedTuple):
 
     def received(self, recipes: RecipeBook, recipe: Recipe, limit: int | None) -> Bonuses:
         """Rebuild them for the trie of `recipe`, and a search of at most `limit` new tokens."""
-        made = (
-            Booster(self.attribute).on(recipes.matching(recipe), limit) if self.attribute else None
-        )
+        booster = Booster(self.attribute) if self.attribute else None
+        made = booster and booster.on(recipes.matching(recipe), limit)
         return Bonuses(_layer(self.top), made.shared if made else _layer(self.shared))
 
 

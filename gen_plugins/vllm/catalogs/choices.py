@@ -12,25 +12,17 @@ from gen_plugins.errors import GenPluginsError, InputError, InputTypeError
 from gen_plugins.patterns.schemas import MAX_LITERAL
 from gen_plugins.rows.arrays import Ragged, pieces
 from gen_plugins.rows.encoder import Encoder
-from gen_plugins.text import Detokenizer
 from gen_plugins.trie.fit import check_model
 from gen_plugins.trie.nodes import End
 from gen_plugins.trie.trie import Trie, assemble
+from gen_plugins.vllm.catalogs.recipes import Model
 
 MAX_CHOICES, MAX_CHOICE_CHARACTERS = 500_000, 32_000_000
 
 
 class ChoiceBuilder:
-    def __init__(
-        self,
-        tokenizer: Any,
-        backend: Any,
-        detokenizer: Detokenizer | None,
-        eos_token_ids: tuple[int, ...],
-        vocab_size: int,
-    ) -> None:
-        self._tokenizer, self._backend, self._detokenizer = tokenizer, backend, detokenizer
-        self._model = eos_token_ids, vocab_size
+    def __init__(self, model: Model) -> None:
+        self._model = model
 
     def build(self, choices: list[str]) -> Trie | None:
         """A trie of the choices, or None if the tokenizer alters one, as by lowercasing.
@@ -47,10 +39,9 @@ class ChoiceBuilder:
     def _built(self, choices: list[str]) -> Trie | None:
         try:
             rows = self._encoder.encode(choices)
-            trie = assemble(
-                rows, None, None, text_end=End.of_text(self._encoder.marks, has_suffix=False)
-            )
-            check_model(trie, *self._model)
+            end = End.of_text(self._encoder.marks, has_suffix=False)
+            trie = assemble(rows, None, None, text_end=end)
+            check_model(trie, self._model.eos_token_ids, self._model.vocab_size)
         except GenPluginsError:
             return None
         return trie if self._decodes_to(rows, choices) else None
@@ -58,8 +49,8 @@ class ChoiceBuilder:
     @cached_property
     def _encoder(self) -> Encoder:
         """A copy of the tokenizer that puts no space in front, and reads `<s>` as plain text."""
-        if (backend := self._backend) is None:
-            return Encoder(self._tokenizer)
+        if (backend := self._model.backend) is None:
+            return Encoder(self._model.tokenizer)
         parts = json.loads(backend.to_str()) | {"padding": None, "truncation": None}
         for stage in ("normalizer", "pre_tokenizer"):
             parts[stage] = json.loads(json.dumps(parts[stage]), object_hook=_without_prefix)
@@ -68,7 +59,7 @@ class ChoiceBuilder:
         return Encoder(copy)
 
     def _decodes_to(self, rows: Ragged, choices: list[str]) -> bool:
-        if (detokenizer := self._detokenizer) is None:
+        if (detokenizer := self._model.detokenizer) is None:
             return False
         lead = self._encoder.encode(["a"]).values  # At the very start, decoders drop a space.
         text = detokenizer.decode(np.concatenate([lead, rows.values]), skip_special_tokens=True)

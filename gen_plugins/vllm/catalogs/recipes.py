@@ -1,15 +1,18 @@
-"""The trie that one request is held to, and how it reaches the processes that run the model."""
+"""The trie that one request is held to: the model it must fit, and how it reaches the workers."""
 
 import hashlib
 import threading
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import TTLCache
 
 from gen_plugins.errors import InputError, MissingFileError
 from gen_plugins.patterns.matcher import Matcher
+from gen_plugins.text import Detokenizer
+from gen_plugins.trie.fit import check_model, check_tokenizer
 from gen_plugins.trie.outline import from_outline
 from gen_plugins.trie.trie import Trie
 from gen_plugins.trie.where import from_json
@@ -17,6 +20,28 @@ from gen_plugins.vllm.catalogs.shared_files import Blob, SharedFile
 from gen_plugins.vllm.catalogs.snapshots import Snapshot, version_of
 
 _IDLE_SECONDS = 5
+
+
+class Model(NamedTuple):
+    """What a trie must fit."""
+
+    tokenizer: Any
+    backend: Any  # Its `tokenizers.Tokenizer`, if it has one.
+    detokenizer: Detokenizer | None
+    eos_token_ids: tuple[int, ...]
+    vocab_size: int
+
+    def check(self, trie: Trie) -> None:
+        check_tokenizer(trie, self.tokenizer)
+        check_model(trie, self.eos_token_ids, self.vocab_size)
+
+    def spell(self, token: int, hides_special_tokens: bool) -> bytes:
+        if self.detokenizer is None:
+            return self.tokenizer.decode([token], skip_special_tokens=hides_special_tokens).encode()
+        decode = partial(self.detokenizer.decode, [token])
+        if hides_special_tokens and decode() and not decode(skip_special_tokens=True):
+            return b""
+        return self.detokenizer.token_bytes(token)
 
 
 @dataclass(frozen=True)
@@ -29,15 +54,12 @@ class Recipe:
     path: str = ""
     served_since: int = 0  # In nanoseconds. Versions are checksums, so only this orders them.
     where: str = ""  # As JSON. Each process works it out for itself, once.
-    outline: Blob = field(
-        default_factory=Blob
-    )  # The arrays that lists of ids or a choice have made.
+    outline: Blob = field(default_factory=Blob)  # The arrays that lists of ids or a choice made.
 
     def served(self) -> "Recipe":
         """The recipe of the served trie alone, without the request's filter."""
-        return (
-            replace(self, where="", outline=Blob()) if self.outline.digest or self.where else self
-        )
+        is_filtered = self.outline.digest or self.where
+        return replace(self, where="", outline=Blob()) if is_filtered else self
 
     def matching(self, served: Trie) -> Trie:
         """The items that its `where` keeps."""
@@ -104,18 +126,16 @@ class RecipeBook:
         with self._lock:
             trie = self._made.get(recipe.key)
         if trie is None:
-            trie = from_outline(
-                recipe.outline.read(), self.matching(recipe) if recipe.version else None
-            )
+            matching = self.matching(recipe) if recipe.version else None
+            trie = from_outline(recipe.outline.read(), matching)
         with self._lock:
             self._made[recipe.key] = trie
         return trie
 
     def _known(self, recipe: Recipe) -> Snapshot | None:
         with self._lock:
-            snapshot = (
-                self._versions.get(recipe.version) or self._latest.get(recipe.name, (None,))[0]
-            )
+            latest = self._latest.get(recipe.name, (None,))[0]
+            snapshot = self._versions.get(recipe.version) or latest
         return snapshot if snapshot and snapshot.version == recipe.version else None
 
     def matching(self, recipe: Recipe) -> Trie:

@@ -22,13 +22,7 @@ ARGUMENTS = ("trie", "trie_include", "trie_exclude", "trie_where", *_OF_LISTS, *
 _LOOKS_LIKE_OURS = re.compile(
     r"(guided.)?trie($|[\W_]|include|exclude|where|name|path)", re.IGNORECASE
 )
-_CONTRADICTING = (
-    "min_tokens",
-    "ignore_eos",
-    "allowed_token_ids",
-    "bad_words",
-    "repetition_detection",
-)
+_CONTRADICTING = "min_tokens ignore_eos allowed_token_ids bad_words repetition_detection".split()
 
 
 @dataclass(frozen=True)
@@ -100,14 +94,8 @@ class TrieRequest:
                 )
         name = checked_name(arguments.get("trie"))
         include, exclude = (id_list(key, arguments.get(key)) for key in ARGUMENTS[1:3])
-        return TrieRequest(
-            name,
-            include,
-            exclude,
-            where_text("trie_where", arguments.get("trie_where")),
-            marks=_marks(arguments),
-            **rest,
-        )
+        where = where_text("trie_where", arguments.get("trie_where"))
+        return TrieRequest(name, include, exclude, where, marks=_marks(arguments), **rest)
 
 
 def requests_of_each(request: Request, prompts: int) -> list[TrieRequest]:
@@ -139,14 +127,9 @@ def checked_name(name: Any) -> str | None:
 
 
 def _marks(arguments: Mapping[str, Any]) -> Plan | None:
-    listed, marked = (
-        {
-            key.removeprefix("trie_"): arguments[key]
-            for key in keys
-            if arguments.get(key) is not None
-        }
-        for keys in (_OF_LISTS, _OF_SPANS)
-    )
+    given = {key: value for key, value in arguments.items() if value is not None}
+    listed = {key.removeprefix("trie_"): given[key] for key in _OF_LISTS if key in given}
+    marked = {key.removeprefix("trie_"): given[key] for key in _OF_SPANS if key in given}
     if marked and (listed or "start" not in marked):
         raise InputError("spans need trie_start, and cannot be combined with a list's arguments")
     return list_plan(**listed) if listed else spans_plan(**marked) if marked else None
@@ -185,9 +168,8 @@ def where_text(key: str, where: Any) -> str:
         raise InputError(
             f"{key} has {len(text):,} characters, and the limit is {MAX_WHERE_CHARS:,}"
         )
-    return (
-        text if text.isascii() else json.dumps(from_json(text))
-    )  # UTF-8 could not hold a lone surrogate.
+    # As ASCII, since UTF-8 could not hold a lone surrogate.
+    return text if text.isascii() else json.dumps(from_json(text))
 
 
 def _as_json(value: Any) -> Any:

@@ -8,7 +8,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache, cached
@@ -17,13 +17,11 @@ from gen_plugins.errors import InputError
 from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS
 from gen_plugins.patterns.schemas import OutOfTime
 from gen_plugins.rows.ids import Ids, as_ids
-from gen_plugins.text import Detokenizer
-from gen_plugins.trie.fit import check_model, check_tokenizer
 from gen_plugins.trie.outline import outline_of
-from gen_plugins.trie.trie import Trie, view_of
+from gen_plugins.trie.trie import view_of
 from gen_plugins.vllm.catalogs import choices
 from gen_plugins.vllm.catalogs.patterns import Grammars, Patterns
-from gen_plugins.vllm.catalogs.recipes import Constraint, Recipe
+from gen_plugins.vllm.catalogs.recipes import Constraint, Model, Recipe
 from gen_plugins.vllm.catalogs.requests import TrieRequest, checked_name
 from gen_plugins.vllm.catalogs.shared_files import Blob
 from gen_plugins.vllm.catalogs.snapshots import Snapshot
@@ -37,54 +35,23 @@ FEW_IDS, _FEW_CHARACTERS = 1000, 2000
 
 _BRIEF_SECONDS = 0.05  # Of CPU time, for the first try at a schema.
 
-_PLAIN_GRAMMARS = Grammars({}, lambda _: False, takes_enums=True)
+_PLAIN = Grammars({}, lambda _: False, takes_enums=True)
 
 Result = TypeVar("Result")
-
-
-class Model(NamedTuple):
-    """What a trie must fit."""
-
-    tokenizer: Any
-    backend: Any  # Its `tokenizers.Tokenizer`, if it has one.
-    detokenizer: Detokenizer | None
-    eos_token_ids: tuple[int, ...]
-    vocab_size: int
-
-    def check(self, trie: Trie) -> None:
-        check_tokenizer(trie, self.tokenizer)
-        check_model(trie, self.eos_token_ids, self.vocab_size)
-
-    def spell(self, token: int, hides_special_tokens: bool) -> bytes:
-        if self.detokenizer is None:
-            return self.tokenizer.decode([token], skip_special_tokens=hides_special_tokens).encode()
-        decode = self.detokenizer.decode
-        if (
-            hides_special_tokens
-            and decode([token])
-            and not decode([token], skip_special_tokens=True)
-        ):
-            return b""
-        return self.detokenizer.token_bytes(token)
 
 
 class Resolver:
     """`one_machine` says that the engines can read this process's temporary files."""
 
     def __init__(
-        self,
-        store: TrieStore,
-        model: Model,
-        *,
-        one_machine: bool,
-        grammars: Grammars = _PLAIN_GRAMMARS,
+        self, store: TrieStore, model: Model, *, one_machine: bool, grammars: Grammars = _PLAIN
     ) -> None:
         self._store, self._one_machine = store, one_machine
         self._stops = StopCheck(model.spell)
         self._built = LRUCache[bytes, Constraint | None](CHOICE_CACHE_BYTES, _size)
         # Of the threads that ask for one list at the same time, one builds it and the rest wait.
         once = cached(self._built, key=lambda key, _: key, condition=threading.Condition())
-        self._choice = once(partial(_choice, choices.ChoiceBuilder(*model), one_machine))
+        self._choice = once(partial(_choice, choices.ChoiceBuilder(model), one_machine))
         self._filtered = WeakValueDictionary[tuple[str, str, str, bytes], Constraint]()
         # Long work has threads of its own, so that nothing short ever waits for a thread.
         self._slow = ThreadPoolExecutor(2, "trie-build")
@@ -148,13 +115,9 @@ class Resolver:
         elif request.choice is not None:
             is_small = choices.has_at_most(request.choice, _FEW_CHARACTERS)
             key = await run_aside(choices.digest, request.choice, inline=is_small)
-            is_slow = not is_small and key not in self._built
+            threads = None if is_small or key in self._built else self._slow
             constraint = await run_aside(
-                self._choice,
-                key,
-                request.choice,
-                inline=is_small,
-                threads=self._slow if is_slow else None,
+                self._choice, key, request.choice, inline=is_small, threads=threads
             )
         if constraint is None:
             return None
@@ -196,10 +159,8 @@ class Resolver:
         recipe = self._store.recipe(name, snapshot)
         if not request.is_filtered:
             return Constraint(snapshot.trie, recipe, snapshot)
-        include, exclude = (
-            None if ids is None else as_ids(ids, key)
-            for key, ids in (("include", request.include), ("exclude", request.exclude))
-        )
+        include = None if request.include is None else as_ids(request.include, "include")
+        exclude = None if request.exclude is None else as_ids(request.exclude, "exclude")
         for listed, ids in (("include", include), ("exclude", exclude)):
             if request.strict and ids is not None:
                 view_of(snapshot.trie).check_known(ids, listed)

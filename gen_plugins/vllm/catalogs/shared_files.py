@@ -91,10 +91,8 @@ class Blob(NamedTuple):
         """The bytes. A mapped file stays readable after it is removed."""
         if self.data or not self.digest:
             return self.data
-        with (
-            file_errors("read", path := folder() / f"{self.digest}.blob"),
-            open(path, "rb") as file,
-        ):
+        path = folder() / f"{self.digest}.blob"
+        with file_errors("read", path), open(path, "rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 

@@ -125,7 +125,6 @@ def _some_item_matches(trie: Trie, tokens: Array, table: Array) -> bool:
             return True
         nodes, states = moves.targets[moves.onward].astype(np.int64), states[moves.onward]
         cuts = range(_NODES_AT_ONCE, len(nodes), _NODES_AT_ONCE)
-        waiting += (
-            zip(np.split(nodes, cuts), np.split(states, cuts), strict=True) if len(nodes) else ()
-        )
+        if len(nodes):
+            waiting += zip(np.split(nodes, cuts), np.split(states, cuts), strict=True)
     return False

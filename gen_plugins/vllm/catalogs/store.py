@@ -141,20 +141,13 @@ class TrieStore:
     def _warn_of_changes(self, name: str, new: Trie) -> None:
         """Warn of changes that break a client: of the ids' type, or of an attribute."""
         before, after = schema_of(self.current[name].trie), schema_of(new)
-        if before["id_type"] != after["id_type"]:
-            self._observer.logger.warning(
-                "The ids of the trie %r change from %s to %s. Build it with --id-type to hold them",
-                *(name, before["id_type"], after["id_type"]),
-            )
-        for attribute, kind in before["attributes"].items():
-            if (now := after["attributes"].get(attribute, "nothing")) != kind:
-                self._observer.logger.warning(
-                    "The attribute %r of the trie %r changes from %s to %s",
-                    attribute,
-                    name,
-                    kind,
-                    now,
-                )
+        warn = self._observer.logger.warning
+        if (was := before["id_type"]) != (now := after["id_type"]):
+            advice = "Build it with --id-type to hold them"
+            warn("The ids of the trie %r change from %s to %s. %s", name, was, now, advice)
+        for key, was in before["attributes"].items():
+            if (now := after["attributes"].get(key, "nothing")) != was:
+                warn("The attribute %r of the trie %r changes from %s to %s", key, name, was, now)
 
     def _add(self, name: str, source: Trie | Path) -> None:
         if isinstance(source, Path):
@@ -170,10 +163,8 @@ class TrieStore:
         self._watched.pop(name, None)
 
     def _announce(self, name: str) -> None:
-        snapshot = self.current[name]
-        self._observer.logger.info(
-            "Serving %r, version %s: %r", name, snapshot.version, snapshot.trie
-        )
+        served = self.current[name]
+        self._observer.logger.info("Serving %r, version %s: %r", name, served.version, served.trie)
 
 
 def _state(path: Path) -> object:

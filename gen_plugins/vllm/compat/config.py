@@ -18,15 +18,14 @@ def why_no_search(config: Any) -> str | None:
     """What this engine has that rules out constrained beams altogether."""
     with _strictly():
         drafts = config.speculative_config
-        return _first(
-            {
-                # Only the device knows which rows of the logits are whose.
-                "speculative decoding with adaptive verification": drafts is not None
-                and drafts.enable_adaptive_verification,
-                "batch-sharded sampling": config.parallel_config.enable_batch_sharded_sampling,
-                "--return-sampling-mask": config.model_config.return_sampling_mask,
-            }
-        )
+        is_adaptive = drafts is not None and drafts.enable_adaptive_verification
+        reasons = {
+            # Only the device knows which rows of the logits are whose.
+            "speculative decoding with adaptive verification": is_adaptive,
+            "batch-sharded sampling": config.parallel_config.enable_batch_sharded_sampling,
+            "--return-sampling-mask": config.model_config.return_sampling_mask,
+        }
+        return _first(reasons)
 
 
 def why_not_in_worker(config: Any) -> str | None:
@@ -64,16 +63,14 @@ def why_no_prefix_cache(config: Any) -> str | None:
     """Why a beam that is sent as a request would compute much of its prompt again."""
     model, cache = config.model_config, config.cache_config
     with _strictly():
-        return _first(
-            {
-                "this model has no prefix cache": model.is_encoder_decoder
-                | model.is_attention_free,
-                "the prefix cache is off": not cache.enable_prefix_caching,
-                "a hybrid model caches only whole, large blocks": model.is_hybrid,
-                f"the cache's blocks hold {cache.block_size} tokens": (cache.block_size or 0)
-                > _LARGE_BLOCK,
-            }
-        )
+        size = cache.block_size or 0
+        reasons = {
+            "this model has no prefix cache": model.is_encoder_decoder | model.is_attention_free,
+            "the prefix cache is off": not cache.enable_prefix_caching,
+            "a hybrid model caches only whole, large blocks": model.is_hybrid,
+            f"the cache's blocks hold {size} tokens": size > _LARGE_BLOCK,
+        }
+        return _first(reasons)
 
 
 @contextmanager

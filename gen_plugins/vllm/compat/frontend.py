@@ -12,6 +12,9 @@ _SCALE_OUT = "vllm.entrypoints.scale_out"
 _INPUTS = "vllm.v1.engine.input_processor"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _LOGPROBS = "vllm.v1.engine.logprobs"
+_ASYNC = "vllm.v1.engine.async_llm"
+_PARAMS = "vllm.sampling_params"
+_XGRAMMAR = "vllm.v1.structured_output.backend_xgrammar"
 
 AT_LOAD = (
     *imports("vllm.config.structured_outputs", "StructuredOutputsBackend"),
@@ -53,13 +56,11 @@ WITH_TRIES = (
     *imports("vllm.platforms", "current_platform"),
     *imports("vllm.reasoning", "ReasoningParserManager"),
     *imports("vllm.renderers.inputs.preprocess", "prompt_to_seq"),
-    *imports("vllm.sampling_params", "RequestOutputKind StructuredOutputsParams"),
+    *imports(_PARAMS, "RequestOutputKind StructuredOutputsParams"),
     *imports("vllm.tokenizers", "cached_tokenizer_from_config"),
     *imports("vllm.v1.engine", "FinishReason"),
     *imports(_LOGPROBS, "LogprobsProcessor convert_ids_list_to_tokens"),
-    *imports(
-        "vllm.v1.structured_output.backend_xgrammar", "has_xgrammar_unsupported_json_features"
-    ),
+    *imports(_XGRAMMAR, "has_xgrammar_unsupported_json_features"),
     # A server's requests
     *(Wraps(*at, "request raw_request", by="frontend.handlers:handle") for at in _HANDLERS),
     *(
@@ -122,8 +123,8 @@ WITH_TRIES = (
     # An `AsyncLLM`'s
     Calls("vllm.renderers", "BaseRenderer.render_cmpl_async", "prompts"),
     Calls("vllm.renderers", "BaseRenderer.render_chat_async", "conversations"),
-    Calls("vllm.v1.engine.async_llm", "AsyncLLM.check_admission", "n"),
-    Reads("vllm.v1.engine.async_llm", "AsyncLLM", "input_processor model_config renderer"),
+    Calls(_ASYNC, "AsyncLLM.check_admission", "n"),
+    Reads(_ASYNC, "AsyncLLM", "input_processor model_config renderer"),
     # The config, beyond what `config.py` reads
     Reads("vllm.config", "VllmConfig", "additional_config instance_id num_speculative_tokens"),
     Reads(
@@ -149,21 +150,17 @@ WITH_TRIES = (
         "is_reasoning_end reasoning_end_str reasoning_start_str",
     ),
     Reads(
-        "vllm.sampling_params",
+        _PARAMS,
         "SamplingParams",
         "allowed_token_ids bad_words extra_args ignore_eos min_tokens num_logprobs "
         "repetition_detection thinking_token_budget",
     ),
     # Schemas
-    Calls(
-        "vllm.v1.structured_output.backend_xgrammar",
-        "has_xgrammar_unsupported_json_features",
-        "schema",
-    ),
-    Reads("vllm.sampling_params", "StructuredOutputsParams", "json structural_tag"),
+    Calls(_XGRAMMAR, "has_xgrammar_unsupported_json_features", "schema"),
+    Reads(_PARAMS, "StructuredOutputsParams", "json structural_tag"),
     # Every request
     Wraps(
-        "vllm.v1.engine.async_llm",
+        _ASYNC,
         "AsyncLLM.add_request",
         "request_id prompt params",
         by="frontend.admission:add_request",
@@ -194,7 +191,7 @@ WITH_TRIES = (
     Reads(_OUTPUTS, "RequestState", "detokenizer request_id request_index"),
     # Beams
     Reads(
-        "vllm.sampling_params",
+        _PARAMS,
         "BeamSearchParams",
         "beam_width include_stop_str_in_output length_penalty max_tokens skip_special_tokens "
         "structured_outputs temperature",

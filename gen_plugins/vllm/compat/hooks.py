@@ -8,6 +8,8 @@ from typing import Any
 
 from gen_plugins.internals import Calls, Entry
 
+Original = Callable[..., Any]  # The function of vLLM's that a wrapper stands in for.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Wraps(Calls):

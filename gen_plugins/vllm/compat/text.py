@@ -20,13 +20,13 @@ DETOKENIZER = (
         _OUTPUTS,
         "OutputProcessor._trim_surplus_tokens",
         "req_state output",
-        by="text.failures:after_stop_string",
+        by="text.detokenizer:after_stop_string",
     ),
     Wraps(
         _OUTPUTS,
         "OutputProcessor._update_stats_from_finished",
         "req_state finish_reason",
-        by="text.failures:count_finished",
+        by="text.detokenizer:count_finished",
     ),
     Calls(
         _OUTPUTS,

@@ -1,13 +1,13 @@
 """Gives a request with a trie its grammar. Every other request only passes through."""
 
-from collections.abc import Callable
 from typing import Any
 
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat.hooks import Original
 
 
 def start_grammar(
-    original: Callable[..., None], manager: Any, request: Any, *args: Any, **kwargs: Any
+    original: Original, manager: Any, request: Any, *args: Any, **kwargs: Any
 ) -> None:
     """Ours never enter the manager's backends, of which releases before 0.35 allow just one."""
     mask = wire.received(getattr(request, "sampling_params", None))

@@ -1,7 +1,6 @@
 """Every request passes vLLM's input processor, where its constraint becomes a `wire` message."""
 
 import copy
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.catalogs.requests import ARGUMENTS, check_options
 from gen_plugins.vllm.compat import SamplingParams, StructuredOutputsParams
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.frontend import answers, arguments, mask_route, metrics
 from gen_plugins.vllm.frontend.front_end import FRONT_END, FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.refusals import refusals
@@ -29,7 +29,7 @@ def constrained_copy(params: Any, constrained: wire.Constrained) -> Any:
 
 
 async def add_request(
-    original: Callable[..., Awaitable[Any]],
+    original: Original,
     engine: Any,
     request_id: str,
     prompt: Any,
@@ -63,7 +63,7 @@ def _settled(params: Any, constraint: Constraint | None) -> Any:
 
 
 def process_inputs(
-    original: Callable[..., Any],
+    original: Original,
     processor: Any,
     request_id: str,
     prompt: Any,
@@ -123,7 +123,6 @@ def _constrain(front_end: FrontEnd, request: Any, constrained: wire.Constrained)
     if not on_device:
         params.structured_outputs = StructuredOutputsParams(grammar=wire.GRAMMAR)
         params.structured_outputs._backend = wire.GRAMMAR
-    answers.EXPECTED.set(
-        params, answers.Expected(constraint, is_closed, front_end.eos_token_ids, constrained.report)
-    )
+    expected = answers.Expected(constraint, is_closed, front_end.eos_token_ids, constrained.report)
+    answers.EXPECTED.set(params, expected)
     metrics.REQUESTS.labels(constraint.name, "device" if on_device else "host").inc()

@@ -8,8 +8,9 @@ from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.compat import FinishReason
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.frontend import metrics
-from gen_plugins.vllm.frontend.reasoning import IsClosed
+from gen_plugins.vllm.frontend.front_end import IsClosed
 from gen_plugins.vllm.log import logger
 
 _MOST_DRAFTED = 16  # The step that closes a reasoning block may bring more tokens.
@@ -59,7 +60,7 @@ EXPECTED = wire.AddedAttribute[Expected]("expected")  # On parameters, then on a
 
 
 def track(
-    original: Callable[..., None],
+    original: Original,
     outputs: Any,
     request: Any,
     prompt: Any,
@@ -75,7 +76,7 @@ def track(
 
 
 def make_output(
-    original: Callable[..., Any],
+    original: Original,
     state: Any,
     new_token_ids: list[int],
     pooling_output: Any,
@@ -85,9 +86,8 @@ def make_output(
     **kwargs: Any,
 ) -> Any:
     if finish_reason is not None and (expected := EXPECTED.get(state)):
-        if (
-            items := expected.items(list(state.detokenizer.output_token_ids), finish_reason)
-        ) is None:
+        items = expected.items(list(state.detokenizer.output_token_ids), finish_reason)
+        if items is None:
             logger.error("Request %s ends in error: its answer is not an item", state.request_id)
             metrics.ERRORS.labels("not_an_item").inc()
             finish_reason, stop_reason = FinishReason.ERROR, None

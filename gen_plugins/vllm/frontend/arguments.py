@@ -74,9 +74,8 @@ def of_params(params: Any, *, takes_default: bool = False) -> TrieRequest:
 def refuse_search_options(front_end: FrontEnd, arguments: dict[str, Any] | None) -> None:
     """Refuse them in a sampled request, unless another logits processor may own their names."""
     processors = front_end.config.model_config.logits_processors or ()
-    if (given := _SEARCH_ARGUMENTS & (arguments or {}).keys()) and all(
-        each == PROCESSOR for each in processors
-    ):
+    given = _SEARCH_ARGUMENTS & (arguments or {}).keys()
+    if given and all(each == PROCESSOR for each in processors):
         raise InputError(
             f"{min(given)} is an option of a beam search, and this request samples. "
             "Leave it out of the extra arguments, or ask for beams"
@@ -151,10 +150,9 @@ def adopt_ignored_fields(request: Any, body: dict[str, Any]) -> None:
     if not isinstance(ignored.get("guided_choice", []), list):
         raise InputTypeError("guided_choice must be a list of strings")
     old = {_OLD_FIELDS[name]: ignored[name] for name in names if name in _OLD_FIELDS}
+    new = ignored.get("structured_outputs", {})
     try:
-        request.structured_outputs = StructuredOutputsParams(
-            **old, **ignored.get("structured_outputs", {})
-        )
+        request.structured_outputs = StructuredOutputsParams(**old, **new)
     except (TypeError, ValueError, VLLMValidationError) as error:
         cause = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
         raise InputError(f"{listed}: {cause:.200}") from None
@@ -185,10 +183,8 @@ def _refuse_misplaced(ignored: dict[str, Any], place: str) -> None:
     for name, value in ignored.items():
         if meant := meant_argument(name):
             raise InputError(f'{name!r:.60} is no field: send "{place}": {{"{meant}": ...}}')
-        is_wrapper = name in _WRAPPERS and isinstance(value, dict)
-        if is_wrapper and any(
-            meant_argument(k) or k in (*_OLD_FIELDS, "vllm_xargs") for k in value
-        ):
+        inner = value if name in _WRAPPERS and isinstance(value, dict) else ()
+        if any(meant_argument(key) or key in (*_OLD_FIELDS, "vllm_xargs") for key in inner):
             raise InputError(
                 f"{name} is no field: send {place}, with {', '.join(ARGUMENTS)} in it, and any "
                 "structured output beside it"

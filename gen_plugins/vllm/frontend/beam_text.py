@@ -38,7 +38,6 @@ def logprobs_of(
 
     The last tokens may have been added without being scored, as EOS is after an ID. They get 0.
     """
-    positions = zip(
-        tokens, chain(logprobs, repeat(0.0)), token_texts(tokenizer, tokens), strict=False
-    )
+    values, texts = chain(logprobs, repeat(0.0)), token_texts(tokenizer, tokens)
+    positions = zip(tokens, values, texts, strict=False)
     return [{token: Logprob(value, None, text)} for token, value, text in positions]

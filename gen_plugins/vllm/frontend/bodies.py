@@ -21,12 +21,8 @@ Item = TypeVar("Item")
 # One error for a list, not one for each of its entries.
 List = Annotated[list[Item], Field(fail_fast=True)]
 TextOrIds = str | List[Annotated[StrictInt, Field(ge=0)]]
-_CHAT_FIELDS = {
-    "messages",
-    "chat_template_kwargs",
-    "add_generation_prompt",
-    "continue_final_message",
-}
+_ONLY_FOR_CHATS = {"messages", "add_generation_prompt", "continue_final_message"}
+_CHAT_FIELDS = {*_ONLY_FOR_CHATS, "chat_template_kwargs"}
 
 
 class Body(BaseModel):
@@ -92,11 +88,9 @@ class Declined(Exception):
 def count_prompts(body: Body) -> int:
     if [body.prompt, body.prompts, body.messages].count(None) != 2:
         raise InputError("give either prompt or messages, or a batch as prompts")
-    for_chats = _CHAT_FIELDS - {"chat_template_kwargs"}
-    if body.messages is None and (
-        given := body.model_dump(include=for_chats, exclude_defaults=True)
-    ):
-        raise InputError(f"{min(given)} is for messages, not for a prompt")
+    if body.messages is None:
+        for name in sorted(body.model_dump(include=_ONLY_FOR_CHATS, exclude_defaults=True)):
+            raise InputError(f"{name} is for messages, not for a prompt")
     return len(body.prompts or [None])
 
 
@@ -111,10 +105,8 @@ async def render(body: Body, state: Any, front_end: FrontEnd) -> list[Rendered]:
             rendered.append(Rendered(front_end, own))
             await asyncio.sleep(0)  # Token ids are rendered without any wait.
     else:
-        serving, chat = (
-            state.openai_serving_chat,
-            body.model_dump(include=_CHAT_FIELDS, exclude_unset=True),
-        )
+        serving = state.openai_serving_chat
+        chat = body.model_dump(include=_CHAT_FIELDS, exclude_unset=True)
         request = validated(ChatCompletionRequest.model_validate, chat | shared)
         _, (own,) = _accepted(await serving.render_chat_request(request))
         rendered = [Rendered(front_end, own, serving._effective_chat_template_kwargs(request))]

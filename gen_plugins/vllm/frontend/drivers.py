@@ -116,9 +116,8 @@ class AsyncDriver:
             is_first, outputs, pause = outputs is None, [None] * len(asks), 0.0
             while missing := [place for place, output in enumerate(outputs) if output is None]:
                 await asyncio.sleep(pause)
-                answered = await self._send(
-                    [asks[n] for n in missing], pinned, is_first and not pause
-                )
+                again = [asks[place] for place in missing]
+                answered = await self._send(again, pinned, is_first and not pause)
                 for place, output in zip(missing, answered, strict=True):
                     outputs[place] = output
                 pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)

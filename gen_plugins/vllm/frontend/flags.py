@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.settings import DEFAULT, KEY, NAME
 
 
-def add_cli_args(original: Callable[..., Any], parser: Any, *args: Any, **kwargs: Any) -> Any:
+def add_cli_args(original: Original, parser: Any, *args: Any, **kwargs: Any) -> Any:
     from gen_plugins.vllm.compat import StructuredOutputsBackend
 
     parser = original(parser, *args, **kwargs)
@@ -60,14 +61,12 @@ def _accepting_trie(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return parse_config
 
 
-def parse_args(original: Callable[..., Namespace], *args: Any, **kwargs: Any) -> Namespace:
+def parse_args(original: Original, *args: Any, **kwargs: Any) -> Namespace:
     """Translate at once: an API server's process reads the arguments before it loads plugins."""
     return _translate(original(*args, **kwargs))
 
 
-def from_cli_args(
-    original: Callable[..., Any], cls: Any, args: Namespace, *more: Any, **kwargs: Any
-) -> Any:
+def from_cli_args(original: Original, cls: Any, args: Namespace, *more: Any, **kwargs: Any) -> Any:
     _translate(args)  # Again, for a parser that is not vLLM's.
     engine_args = original(cls, args, *more, **kwargs)
     wire.COMMAND.set(engine_args, args)

@@ -1,6 +1,6 @@
 """What one engine's front end knows: its model, its tries, and how its beams run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
 
@@ -10,18 +10,56 @@ from gen_plugins.errors import InputError
 from gen_plugins.trie.fit import as_eos_ids
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.patterns import Grammars
-from gen_plugins.vllm.catalogs.recipes import Constraint
-from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+from gen_plugins.vllm.catalogs.recipes import Constraint, Model
+from gen_plugins.vllm.catalogs.resolver import Resolver
 from gen_plugins.vllm.catalogs.store import TrieStore
 from gen_plugins.vllm.compat import (
+    ReasoningParserManager,
     cached_tokenizer_from_config,
     has_xgrammar_unsupported_json_features,
 )
 from gen_plugins.vllm.compat.config import is_quantized, why_no_search, why_not_in_worker
 from gen_plugins.vllm.frontend.line import FairLine
-from gen_plugins.vllm.frontend.reasoning import Reasoning
 from gen_plugins.vllm.settings import Settings, check_widths
 from gen_plugins.vllm.text.detokenizers import backend_of, detokenizer_for
+
+# Whether these output tokens have closed a reasoning block.
+IsClosed = Callable[[list[int]], bool]
+
+
+class Reasoning:
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        settings, self._tokenizer = config.structured_outputs_config, tokenizer
+        self._parser_name = "" if settings.enable_in_reasoning else settings.reasoning_parser
+
+    def open_block(
+        self, prompt_ids: list[int], chat_template_kwargs: dict[str, Any] | None
+    ) -> IsClosed | None:
+        """If the prompt leaves a reasoning block open, a test of whether an answer closes it.
+
+        For a chat, the parser decides. A raw prompt is open only if it opens a block itself:
+        vLLM takes every raw prompt for open, and would leave its whole answer unconstrained.
+        """
+        if not self._parser_name:
+            return None
+        parser = self._parser(chat_template_kwargs)
+        if parser.is_reasoning_end(prompt_ids):
+            return None
+        if chat_template_kwargs is None:
+            text = self._tokenizer.decode(prompt_ids, skip_special_tokens=False)
+            if not parser.reasoning_start_str or parser.reasoning_start_str not in text:
+                return None
+        return lambda tokens: parser.is_reasoning_end([*prompt_ids, *tokens])
+
+    def end_token(self, chat_template_kwargs: dict[str, Any]) -> int | None:
+        """The token that closes a reasoning block. None if it takes several, or is not known."""
+        text = self._parser(chat_template_kwargs).reasoning_end_str
+        tokens = self._tokenizer.encode(text, add_special_tokens=False) if text else []
+        return tokens[0] if len(tokens) == 1 else None
+
+    def _parser(self, chat_template_kwargs: dict[str, Any] | None) -> Any:
+        kind = ReasoningParserManager.get_reasoning_parser(self._parser_name)
+        return kind(tokenizer=self._tokenizer, chat_template_kwargs=chat_template_kwargs or {})
 
 
 class FrontEnd:
@@ -42,9 +80,8 @@ class FrontEnd:
         self.one_machine = _is_one_machine(config.parallel_config)
         texts = tokenizer, backend_of(tokenizer), detokenizer_for(tokenizer)
         model = Model(*texts, self.eos_token_ids, self.vocab_size)
-        self.resolver = Resolver(
-            store, model, one_machine=self.one_machine, grammars=_grammars(config)
-        )
+        grammars = _grammars(config)
+        self.resolver = Resolver(store, model, one_machine=self.one_machine, grammars=grammars)
         store.start(model.check, settings.reload_interval)
 
         self.why_no_search, reason = why_no_search(config), why_not_in_worker(config)
@@ -61,19 +98,15 @@ class FrontEnd:
 
         # A request that ends in one step takes one seat, and a thought takes two. So the engine
         # has at most one full step running and one waiting. Half of its queue stays for others.
-        seats, queue = (
-            2 * ranks * config.scheduler_config.max_num_seqs,
-            config.scheduler_config.max_num_queued_reqs,
-        )
+        seats = 2 * ranks * config.scheduler_config.max_num_seqs
+        queue = config.scheduler_config.max_num_queued_reqs
         self.line = FairLine(max(min(seats, (queue or 2 * seats) // 2), 1), settings.search_tokens)
 
     def room_for(self, constraint: Constraint) -> int:
         """What an unset `max_tokens` means: the longest item, or for a pattern the context."""
-        return (
-            self.config.model_config.max_model_len
-            if constraint.matcher
-            else constraint.trie.max_length + 1
-        )
+        if constraint.matcher:
+            return self.config.model_config.max_model_len
+        return constraint.trie.max_length + 1
 
     def check_searchable(self, options: SearchOptions) -> None:
         check_widths(options)
@@ -110,20 +143,14 @@ def required_front_end(engine: Any) -> FrontEnd:
 
 def _grammars(config: Any) -> Grammars:
     settings = config.structured_outputs_config
-    style = (
-        {"any_whitespace": False, "separators": (",", ":")}
-        if settings.disable_any_whitespace
-        else {}
-    )
-    return Grammars(
-        style, has_xgrammar_unsupported_json_features, settings.backend in ("auto", "xgrammar")
-    )
+    compact = {"any_whitespace": False, "separators": (",", ":")}
+    style = compact if settings.disable_any_whitespace else {}
+    takes_enums = settings.backend in ("auto", "xgrammar")
+    return Grammars(style, has_xgrammar_unsupported_json_features, takes_enums)
 
 
 def _is_one_machine(parallel: Any) -> bool:
     backends = parallel.distributed_executor_backend, parallel.data_parallel_backend
-    is_local = (
-        parallel.local_engines_only
-        or parallel.data_parallel_size_local == parallel.data_parallel_size
-    )
+    has_all_ranks = parallel.data_parallel_size_local == parallel.data_parallel_size
+    is_local = parallel.local_engines_only or has_all_ranks
     return is_local and parallel.nnodes == 1 and all(each in ("uni", "mp") for each in backends)

@@ -9,7 +9,7 @@ search, which `online_beams.py` takes over. `HANDLED` carries what `handle` foun
 import copy
 import json
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -26,6 +26,7 @@ from gen_plugins.vllm.catalogs.recipes import Constraint
 from gen_plugins.vllm.catalogs.requests import Schema, TrieRequest, check_options
 from gen_plugins.vllm.catalogs.resolver import run_aside
 from gen_plugins.vllm.compat import StructuredOutputsParams
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.frontend import arguments, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
@@ -34,8 +35,6 @@ from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ID_LISTS = ("trie_include", "trie_exclude")
-
-Handler = Callable[..., Awaitable[Any]]
 
 
 @dataclass
@@ -71,7 +70,7 @@ HANDLED: ContextVar[Handled | None] = ContextVar("handled", default=None)
 
 
 async def handle(
-    original: Handler,
+    original: Original,
     serving: Any,
     request: Any,
     raw_request: Any = None,
@@ -123,10 +122,8 @@ async def _resolve(front_end: FrontEnd, serving: Any, request: Any, raw_request:
     arguments.adopt_ignored_fields(request, body)
     single, is_chat = arguments.single(request), _is_chat(request)
     chat = serving._effective_chat_template_kwargs(single) if is_chat else None
-    structured, extra = (
-        single.extract_structured_outputs(),
-        arguments.as_sent(single.vllm_xargs, body),
-    )
+    structured = single.extract_structured_outputs()
+    extra = arguments.as_sent(single.vllm_xargs, body)
     may_call_a_tool = is_chat and single.tools and single.tool_choice != "none"
     asked = arguments.trie_request(single, extra, structured, takes_default=not may_call_a_tool)
     wants_beams = not _is_response(request) and single.use_beam_search
@@ -148,9 +145,8 @@ async def _resolve(front_end: FrontEnd, serving: Any, request: Any, raw_request:
         arguments.refuse_top_level_rules(request.model_extra)
         # A completion's limit is 16 once it is parsed, so only the body shows that it is unset.
         given = vars(single) if is_chat or not body else body
-        if all(given.get(name) is None for name in _LIMITS) and not (
-            is_chat and constraint.matcher
-        ):
+        is_unset = all(given.get(name) is None for name in _LIMITS)
+        if is_unset and not (is_chat and constraint.matcher):
             enough = front_end.room_for(constraint)
             handled.unset_limit = min(enough, serving.override_max_tokens or enough)
     # A parser may still change a schema, so here it has only been checked.
@@ -188,7 +184,7 @@ async def _check_tool_schemas(
         await front_end.resolver.resolve_async(replace(own, schema=Schema(text)))
 
 
-def make_params(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+def make_params(original: Original, request: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `to_sampling_params`. By now vLLM's parsers have changed `request`."""
     if (handled := HANDLED.get()) is None:
         return original(request, *args, **kwargs)
@@ -232,7 +228,7 @@ def refuse_wrapped_answer(request: Any) -> None:
 
 
 async def handle_tokens(
-    original: Handler,
+    original: Original,
     serving: Any,
     request: Any,
     raw_request: Any = None,
@@ -251,7 +247,7 @@ async def handle_tokens(
 
 
 async def handle_speech(
-    original: Handler, serving: Any, audio_data: bytes, request: Any, *args: Any, **kwargs: Any
+    original: Original, serving: Any, audio_data: bytes, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Wraps transcriptions and translations."""
     if front_end := front_end_of(serving.engine_client):
@@ -272,7 +268,7 @@ async def _with_name(front_end: FrontEnd, asked: TrieRequest, options: Any, extr
 
 
 async def handle_rendering(
-    original: Handler, serving: Any, request: Any, *args: Any, **kwargs: Any
+    original: Original, serving: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Wraps the routes that make bodies for `/inference/v1/generate`.
 
@@ -286,7 +282,7 @@ async def handle_rendering(
     return await original(serving, request, *args, **kwargs)
 
 
-async def handle_realtime(original: Handler, connection: Any, *args: Any, **kwargs: Any) -> Any:
+async def handle_realtime(original: Original, connection: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `/v1/realtime`, which writes one endless answer, and takes no extra arguments."""
     front_end = front_end_of(connection.serving.engine_client)
     if front_end and await front_end.resolver.resolve_async(TrieRequest(takes_default=True)):

@@ -16,9 +16,8 @@ def add_processor(settings: Settings, config: Any) -> None:
     fits = not model.return_sampling_mask
     if settings.route == "device" and not fits:
         raise InputError("the device route cannot be combined with --return-sampling-mask")
-    if settings.route == "device" or (
-        settings.route == "auto" and fits and current_platform.is_cuda()
-    ):
+    suits = settings.route == "auto" and fits and current_platform.is_cuda()
+    if settings.route == "device" or suits:
         model.logits_processors = list(dict.fromkeys([*(model.logits_processors or []), PROCESSOR]))
 
 

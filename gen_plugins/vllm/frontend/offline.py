@@ -1,17 +1,14 @@
 """The methods of `LLM`: generate, chat and beam search."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gen_plugins.errors import InputError
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.requests import check_options
-from gen_plugins.vllm.compat import (
-    BeamSearchOutput,
-    BeamSearchSequence,
-    SamplingParams,
-)
+from gen_plugins.vllm.compat import BeamSearchOutput, BeamSearchSequence, SamplingParams
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.frontend import arguments, calls, drivers, prompts, tools
 from gen_plugins.vllm.frontend.admission import constrained_copy
 from gen_plugins.vllm.frontend.beam_text import logprobs_of
@@ -22,7 +19,7 @@ from gen_plugins.vllm.frontend.searches import PromptSearch
 _KNOWN = {"self", "prompts", "params", "lora_request", "use_tqdm", "concurrency_limit", "priority"}
 
 
-def handle(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+def handle(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
     """Applies the default trie, which nothing deeper does."""
     if (front_end := front_end_of(llm.llm_engine)) is None:
         return original(llm, *args, **kwargs)
@@ -51,7 +48,7 @@ def _constrained(front_end: FrontEnd, params: Any, given: dict[str, Any]) -> Any
     return constrained_copy(params, wire.Constrained(constraint, chat, limit))
 
 
-def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+def beam_search(original: Original, llm: Any, *args: Any, **kwargs: Any) -> Any:
     if (front_end := front_end_of(llm.llm_engine)) is None:
         return original(llm, *args, **kwargs)
     given = inspect.signature(original).bind(llm, *args, **kwargs).arguments
@@ -73,9 +70,8 @@ def beam_search(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: An
         passed_on = given.get("lora_request"), given.get("priority") or 0
         rendered = prompts.render(llm, front_end, given["prompts"], *passed_on)
         searches = [PromptSearch(prompt, constraint, options, boost) for prompt in rendered]
-    drivers.run(
-        llm, [own.run() for own in searches], given.get("concurrency_limit") or len(searches)
-    )
+    window = given.get("concurrency_limit") or len(searches)
+    drivers.run(llm, [own.run() for own in searches], window)
     calls.warned(list(map(calls.summary, searches)))
     return [BeamSearchOutput(list(_sequences(own, params.skip_special_tokens))) for own in searches]
 

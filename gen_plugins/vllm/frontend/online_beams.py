@@ -1,7 +1,7 @@
 """A constrained beam search on a server's OpenAI routes."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from typing import Any
 
 from gen_plugins.beam.query import Query
@@ -9,6 +9,7 @@ from gen_plugins.beam.thinking import Think
 from gen_plugins.errors import InputError
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import CompletionOutput, RequestOutput
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.frontend.beam_text import logprobs_of, text_after
 from gen_plugins.vllm.frontend.drivers import AsyncDriver
 from gen_plugins.vllm.frontend.front_end import required_front_end
@@ -19,41 +20,34 @@ from gen_plugins.vllm.frontend.refusals import refusals
 from gen_plugins.vllm.frontend.searches import FEW_BEAMS, PromptSearch
 
 
-def beam_search(original: Callable[..., Any], serving: Any, *args: Any, **kwargs: Any) -> Any:
+def beam_search(original: Original, serving: Any, *args: Any, **kwargs: Any) -> Any:
     """vLLM calls it for each prompt, and reads one `RequestOutput` from what it returns."""
     if (handled := HANDLED.get()) is None or handled.beams is None or handled.constraint is None:
         return original(serving, *args, **kwargs)
     refuse_wrapped_answer(request := handled.request)
     given = inspect.signature(original).bind(serving, *args, **kwargs).arguments
     _, prompt, request_id, params = map(given.pop, ("self", "prompt", "request_id", "params"))
-    engine, constrained, (options, boost, caller) = (
-        serving.engine_client,
-        handled.for_next_prompt(),
-        handled.beams,
-    )
+    engine, constrained = serving.engine_client, handled.for_next_prompt()
+    options, boost, caller = handled.beams
     caller.priority = given.get("priority", caller.priority)  # A header may have set it.
-    options = options.changed(
-        max_new_tokens=options.max_new_tokens or constrained.limit(params.max_tokens)
-    )
+    limit = options.max_new_tokens or constrained.limit(params.max_tokens)
+    options = options.changed(max_new_tokens=limit)
     with refusals():
         rendered = Rendered(required_front_end(engine), prompt, handled.chat_template_kwargs)
         rendered.passed_on = given  # As vLLM's own beam search passes them to each request.
-        think = _one_thought(
-            rendered, Query(handled.constraint.trie, options), request, params.temperature
-        )
+        query = Query(handled.constraint.trie, options)
+        think = _one_thought(rendered, query, request, params.temperature)
         options = options.with_seed(request.seed) if think and options.seed is None else options
         search = PromptSearch(rendered, handled.constraint, options, boost, think)
         search.refuse_if_empty()
-    job = _outputs(
-        search, constrained, params, request.logprobs is not None and request.logprobs is not False
-    )
+    wants_logprobs = request.logprobs is not None and request.logprobs is not False
+    job = _outputs(search, constrained, params, wants_logprobs)
     is_quick = options.num_beams <= FEW_BEAMS and not options.exact
 
     async def answer() -> AsyncIterator[RequestOutput]:
         try:
-            (outputs,) = await AsyncDriver(
-                engine, caller, is_quick=is_quick, request_id=request_id
-            ).run([job])
+            driver = AsyncDriver(engine, caller, is_quick=is_quick, request_id=request_id)
+            (outputs,) = await driver.run([job])
         except Interrupted as error:
             outputs = [CompletionOutput(0, "", [], None, [], finish_reason=error.finish_reason)]
         yield RequestOutput(request_id, rendered.text, rendered.token_ids, None, outputs, True)
@@ -87,26 +81,16 @@ def _outputs(
     yield from search.run(thought_logprobs=wants_logprobs)
     tokenizer, outputs = search.prompt.front_end.tokenizer, []
     thought = list(next(iter(search.thoughts), ()))
-    of_thought = (
-        logprobs_of(tokenizer, thought, search.thoughts[tuple(thought)])
-        if thought and wants_logprobs
-        else []
-    )
+    of_thought = []
+    if thought and wants_logprobs:
+        of_thought = logprobs_of(tokenizer, thought, search.thoughts[tuple(thought)])
+    prompt_ids, skip = search.prompt.token_ids, params.skip_special_tokens
     for index, (hit, tokens) in enumerate(search.generated()):
-        text = text_after(
-            tokenizer,
-            search.prompt.token_ids,
-            thought + hit.token_ids,
-            skip=params.skip_special_tokens,
-        )
-        logprobs = (
-            of_thought + logprobs_of(tokenizer, tokens, hit.token_logprobs or [])
-            if wants_logprobs
-            else None
-        )
+        text, logprobs = text_after(tokenizer, prompt_ids, thought + hit.token_ids, skip=skip), None
+        if wants_logprobs:
+            logprobs = of_thought + logprobs_of(tokenizer, tokens, hit.token_logprobs or [])
         shown = thought + (tokens if params.include_stop_str_in_output else hit.token_ids)
-        outputs.append(
-            CompletionOutput(index, text, shown, hit.logprob, logprobs, finish_reason="stop")
-        )
+        output = CompletionOutput(index, text, shown, hit.logprob, logprobs, finish_reason="stop")
+        outputs.append(output)
         constrained.report(index, [hit.items])
     return outputs

@@ -10,16 +10,8 @@ from gen_plugins.vllm.compat import LLM, prompt_to_seq
 from gen_plugins.vllm.frontend.front_end import FrontEnd
 
 # What a chat may hold besides `messages`. All but the last are arguments of `LLM.chat`.
-_CHAT_KEYS = (
-    "add_generation_prompt",
-    "chat_template",
-    "chat_template_content_format",
-    "chat_template_kwargs",
-    "continue_final_message",
-    "mm_processor_kwargs",
-    "tools",
-    "cache_salt",
-)
+_CHAT_KEYS = """add_generation_prompt chat_template chat_template_content_format
+    chat_template_kwargs continue_final_message mm_processor_kwargs tools cache_salt""".split()
 
 
 class Rendered:
@@ -30,14 +22,9 @@ class Rendered:
     ) -> None:
         if given["type"] == "embeds":
             raise InputError("a beam search or a score cannot take prompt embeddings")
-        self.front_end, self.given, self.chat_template_kwargs = (
-            front_end,
-            given,
-            chat_template_kwargs,
-        )
-        self.passed_on: dict[
-            str, Any
-        ] = {}  # To each of its requests: the LoRA, priority and so on.
+        self.front_end, self.given = front_end, given
+        self.chat_template_kwargs = chat_template_kwargs
+        self.passed_on: dict[str, Any] = {}  # To each of its requests: LoRA, priority and so on.
         decoder = given.get("decoder_prompt", given)
         self.text, self.token_ids = decoder.get("prompt"), list(decoder["prompt_token_ids"])
         forced = front_end.generation_config.get("forced_bos_token_id")

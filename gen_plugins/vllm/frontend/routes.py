@@ -114,9 +114,8 @@ async def _search(body: SearchRequest, raw_request: Request, front_end: FrontEnd
 
     prompts = await bodies.render(body, state, front_end)
     driver = AsyncDriver(state.engine_client, Caller(body.priority), is_quick=batch.is_quick)
-    results = await driver.run(
-        list(starmap(job, enumerate(prompts))), batch.window, batch.tokens_each
-    )
+    jobs = list(starmap(job, enumerate(prompts)))
+    results = await driver.run(jobs, batch.window, batch.tokens_each)
     return _reply(body, batch.served, results, prompts, written)
 
 
@@ -155,9 +154,8 @@ async def _score(body: ScoreRequest, raw_request: Request, front_end: FrontEnd) 
 
     prompts = await bodies.render(body, state, front_end)
     driver = AsyncDriver(state.engine_client, Caller(body.priority), is_quick=False)
-    results = await driver.run(
-        list(starmap(job, enumerate(prompts))), len(prompts), max(1, *batch.counts)
-    )
+    jobs = list(starmap(job, enumerate(prompts)))
+    results = await driver.run(jobs, len(prompts), max(1, *batch.counts))
     return _reply(body, batch.served, results, prompts, batch.written)
 
 
@@ -167,20 +165,12 @@ def _kept(result: dict[str, Any]) -> bytes:
 
 
 def _reply(
-    body: Body,
-    served: Constraint | None,
-    results: list[bytes],
-    prompts: list[Rendered],
-    written: int,
+    body: Body, served: Constraint | None, results: list[bytes], prompts: list[Rendered], wrote: int
 ) -> Response:
     read = sum(len(prompt.token_ids) for prompt in prompts)
     rest: dict[str, Any] = {"trie": served.name, "version": served.recipe.version} if served else {}
-    rest["usage"] = {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
-    }
-    end = b"," + msgspec.json.encode(rest)[1:]  # These fields, and the brace that closes the reply.
+    usage = {"prompt_tokens": read, "completion_tokens": wrote, "total_tokens": read + wrote}
+    end = b"," + msgspec.json.encode(rest | {"usage": usage})[1:]  # With the reply's closing brace.
     if body.prompts is None:
         return Response(zlib.decompress(results[0])[:-1] + end, media_type=JSONResponse.media_type)
 

@@ -1,7 +1,7 @@
 """A score on a served model: in the worker if it can be, and else as steps."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,19 +87,11 @@ class ScoreBatch:
         depth, turn = int(paths.lengths.max(initial=0)), front_end.settings.search_tokens
         fits = len(paths.values) <= turn or len(np.unique(paths.values)) <= turn
         turns = paths.starts[1:] // max(turn - depth + 1, 1)
-        parts = []
-        for rows in np.split(
-            np.arange(len(ends)), [] if fits else np.flatnonzero(np.diff(turns)) + 1
-        ):
-            nodes, packed = (
-                len(np.unique(paths.take(rows).values)),
-                ends[rows].astype(np.int32).tobytes(),
-            )
-            parts.append(
-                wire.Score(
-                    constraint.recipe, eos, self._options, ends=packed, nodes=nodes, depth=depth
-                )
-            )
+        cuts = np.flatnonzero(np.diff(turns)) + 1
+        part, parts = partial(wire.Score, constraint.recipe, eos, self._options, depth=depth), []
+        for rows in np.split(np.arange(len(ends)), [] if fits else cuts):
+            nodes = len(np.unique(paths.take(rows).values))
+            parts.append(part(ends=ends[rows].astype(np.int32).tobytes(), nodes=nodes))
         return _Candidates(constraint, parts, Ragged(places, of_each.starts))
 
     def job(self, number: int, prompt: Rendered) -> Job[Array]:
@@ -121,9 +113,8 @@ class ScoreBatch:
                     continue
             front_end.check_steps("score", why_steps)
             ends = np.frombuffer(part.ends, np.int32).astype(np.int64)
-            logprobs.append(
-                (yield from score_as_steps(prompt, Query(constraint.trie, self._options), ends))
-            )
+            query = Query(constraint.trie, self._options)
+            logprobs.append((yield from score_as_steps(prompt, query, ends)))
         joined = np.concatenate(logprobs, dtype=np.float64)
         if np.isnan(joined).any():
             raise Interrupted("error", NOT_A_NUMBER)

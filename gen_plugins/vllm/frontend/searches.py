@@ -48,12 +48,8 @@ class PromptSearch:
         think: Think | None = None,
     ) -> None:
         front_end, trie = prompt.front_end, constraint.trie
-        self.prompt, self.constraint, self._think, self._seed = (
-            prompt,
-            constraint,
-            think,
-            options.seed,
-        )
+        self.prompt, self.constraint = prompt, constraint
+        self._think, self._seed = think, options.seed
         if constraint.matcher is not None:
             raise InputError(NOT_FOR_BEAMS)
         before = prompt.token_ids + (think.closed([], ()) if think else [])
@@ -73,19 +69,14 @@ class PromptSearch:
         self.query = query = Query(trie, options, bonuses)
         self.why_empty = query.no_item_fits()
         if think is not None:
-            prompt.check_room(
-                "a thought and the longest item",
-                think.longest + query.longest_answer,
-                "max_tokens in think",
-            )
+            tokens = think.longest + query.longest_answer
+            prompt.check_room("a thought and the longest item", tokens, "max_tokens in think")
         elif not self.why_empty:
             prompt.check_room("the longest item", query.longest_answer, "max_new_tokens")
 
         self._sent, self._files = None, None
-        self._nodes, self._why_steps = (
-            query.most_nodes(front_end.eos_token_ids),
-            front_end.why_steps,
-        )
+        self._nodes = query.most_nodes(front_end.eos_token_ids)
+        self._why_steps = front_end.why_steps
         if self._nodes > (most := front_end.settings.search_tokens) and not self._why_steps:
             self._why_steps = f"it may run {self._nodes:,} tokens, and search_tokens is {most:,}"
         if bonuses and not self._why_steps:
@@ -203,9 +194,8 @@ class SearchBatch:
         thoughts = request.think.n if request.think else 1
         self.is_quick = is_light and not options.exact and options.num_beams * thoughts <= FEW_BEAMS
         self.window = prompts
-        if len(large) > 1 or (
-            self._filters_differ and request.include is not None and request.boost is not None
-        ):
+        boosts_own_lists = request.include is not None and request.boost is not None
+        if len(large) > 1 or (self._filters_differ and boosts_own_lists):
             self.window = max(_WINDOW_BYTES // (_BYTES_AN_ITEM * item_count(self.served.trie)), 2)
         self.tokens_each = max(options.num_beams, options.node_budget) * thoughts
 
@@ -225,6 +215,5 @@ class SearchBatch:
             raise type(error)(f"prompt {number}: {error}") from None
         options = self.request.options.with_seed(self._seeds[number])
         # The batch lets go of the boost, which holds the arrays that it has made.
-        return PromptSearch(
-            prompt, constraint, options, self._boosts.pop(number), self.request.think
-        )
+        boost = self._boosts.pop(number)
+        return PromptSearch(prompt, constraint, options, boost, self.request.think)

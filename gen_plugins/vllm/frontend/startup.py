@@ -13,6 +13,7 @@ from gen_plugins.switches import disabled
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import frontend as table
 from gen_plugins.vllm.compat import hooks, ledger
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.settings import KEY, NONE, Settings
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _waiting: dict[str, "FrontEnd"] = {}
 
 
-def make_config(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+def make_config(original: Original, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs before any weights load: in the launcher, and in each API server."""
     command = wire.COMMAND.get(engine_args)
     try:
@@ -40,9 +41,7 @@ def make_config(original: Callable[..., Any], engine_args: Any, *args: Any, **kw
     return front_end.config
 
 
-def start_input_processor(
-    original: Callable[..., None], processor: Any, *args: Any, **kwargs: Any
-) -> None:
+def start_input_processor(original: Original, processor: Any, *args: Any, **kwargs: Any) -> None:
     """Every front end has one, wherever and however its config was made."""
     config = wire.config_among(*args, *kwargs.values())
     if (settings := wire.settings_of(config)) is not None:
@@ -54,7 +53,7 @@ def start_input_processor(
 
 
 def refuse_without_tries(
-    original: Callable[..., Any],
+    original: Original,
     processor: Any,
     request_id: str,
     prompt: Any,
@@ -63,10 +62,8 @@ def refuse_without_tries(
     **kwargs: Any,
 ) -> Any:
     """On an engine that was given no tries, a request that needs one would run unconstrained."""
-    extra, structured = (
-        getattr(params, "extra_args", None),
-        getattr(params, "structured_outputs", None),
-    )
+    extra = getattr(params, "extra_args", None)
+    structured = getattr(params, "structured_outputs", None)
     if (extra or structured) and wire.settings_of(processor.vllm_config) is None:
         from gen_plugins.vllm.catalogs.requests import ARGUMENTS, Schema
         from gen_plugins.vllm.compat import VLLMValidationError
@@ -125,7 +122,7 @@ def attach_routes(app: Any) -> None:
         app.include_router(router)
 
 
-def load_endpoint_plugins(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def load_endpoint_plugins(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Adds our routes to those that VLLM_PLUGINS names, if any."""
     from importlib.metadata import entry_points
 

@@ -1,13 +1,11 @@
 """Corrects the fields of responses that vLLM works out from a token's text, not from its id."""
 
-from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 from gen_plugins.text.detokenizer import SPELLING
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.text.detokenizers import detokenizer_for
-
-Original = Callable[..., Any]
 
 
 def chat(

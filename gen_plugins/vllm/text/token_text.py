@@ -4,25 +4,23 @@ vLLM decodes each candidate alone, and then revisits those that end in U+FFFD, w
 before them. We answer both questions, unless vLLM passes an argument that we do not know.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from gen_plugins.text import Detokenizer
 from gen_plugins.text.detokenizer import decoder_of, spell
 from gen_plugins.vllm.compat import Logprob
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.text.detokenizers import announce, detokenizer_for
 
 
-def start(
-    original: Callable[..., None], self: Any, tokenizer: Any, *args: Any, **kwargs: Any
-) -> None:
+def start(original: Original, self: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
     original(self, tokenizer, *args, **kwargs)
     announce("token_text", tokenizer)
 
 
 def append_rows(
-    original: Callable[..., None],
+    original: Original,
     self: Any,
     container: Any,
     num_logprobs: int,
@@ -40,9 +38,8 @@ def append_rows(
             self, container, num_logprobs, token_ids, logprobs, ranks, detokenize, *args, **kwargs
         )
     width = None if num_logprobs == -1 else num_logprobs + 1
-    for ids, values, rank in zip(
-        token_ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True
-    ):
+    rows = zip(token_ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True)
+    for ids, values, rank in rows:
         ids = ids[:width]
         texts = decoder_of(detokenizer).whole_texts(ids)
         if "\ufffd" in texts:
@@ -52,7 +49,7 @@ def append_rows(
 
 
 def candidate_texts(
-    original: Callable[..., Any], tokenizer: Any, token_ids: Any, *args: Any, **kwargs: Any
+    original: Original, tokenizer: Any, token_ids: Any, *args: Any, **kwargs: Any
 ) -> list[str]:
     if args or kwargs or (detokenizer := detokenizer_for(tokenizer)) is None:
         return original(tokenizer, token_ids, *args, **kwargs)
@@ -60,7 +57,7 @@ def candidate_texts(
 
 
 def partial_texts(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     decoded_tokens_list: list[str],
     tokens: list[int],

@@ -4,7 +4,7 @@ vLLM sorts the rows by adapter on the device, and reads the result back. We know
 host, so while we set them, that function is given a copy on the host to sort.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,12 +14,13 @@ from torch import Tensor
 
 from gen_plugins.rows.arrays import Array
 from gen_plugins.vllm.compat import get_num_active_loras_for_dispatch
+from gen_plugins.vllm.compat.hooks import Original
 
 _on_host: ContextVar[Tensor | None] = ContextVar("adapter_of_each_row", default=None)
 
 
 def prepare_tensors(
-    original: Callable[..., None], meta: Any, token_lora_mapping: Tensor, *args: Any, **kwargs: Any
+    original: Original, meta: Any, token_lora_mapping: Tensor, *args: Any, **kwargs: Any
 ) -> None:
     if (rows := _on_host.get()) is not None:
         token_lora_mapping = rows[: len(token_lora_mapping)].to(token_lora_mapping.dtype)
@@ -51,10 +52,8 @@ class Adapters:
         # Their prompts have just run, so the adapters are loaded, and stay where they are.
         loaded = runner.lora_manager._adapter_manager.lora_index_to_id
         places = np.array([loaded.index(own) if own else -1 for own in self.ids.tolist()])
-        rows, active = (
-            tuple(self.ids[prompts].tolist()),
-            runner.lora_state.get_activate_loras(self._request_ids),
-        )
+        rows = tuple(self.ids[prompts].tolist())
+        active = runner.lora_state.get_activate_loras(self._request_ids)
         previous = _on_host.set(torch.from_numpy(places[prompts]))
         try:
             runner._set_active_loras(rows[: runner.max_num_reqs], rows, active)

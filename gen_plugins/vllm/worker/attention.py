@@ -35,9 +35,8 @@ class TreeAttention(StandIn):
 
     def resize(self, slots: int) -> None:
         heads, size = self._layer.num_kv_heads, self._layer.head_size
-        self._nodes = NodeCache.empty(
-            heads, 0 if self.source else slots, (size, size), **self._like
-        )
+        slots = 0 if self.source else slots
+        self._nodes = NodeCache.empty(heads, slots, (size, size), **self._like)
 
     def check_cache(self) -> None:
         layer, cache = self._layer, self._layer.kv_cache

@@ -53,9 +53,8 @@ class NarrowHead:
             logits = (logits / cap).tanh() * cap
         if self._processor.scale != 1:
             logits *= self._processor.scale
-        return (
-            logits if self._is_banned is None else logits.masked_fill_(self._is_banned, -torch.inf)
-        )
+        banned = self._is_banned
+        return logits if banned is None else logits.masked_fill_(banned, -torch.inf)
 
 
 def _check_plain(head: Any) -> None:

@@ -1,13 +1,13 @@
 """Which layers and caches the worker's search is known to be right for. Any other rules it out."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import AttentionLayerBase
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.compat.worker import LAYER_KINDS
 
 FP8_CACHES = dict.fromkeys(("fp8", "fp8_e4m3"), torch.float8_e4m3fn)
@@ -40,7 +40,7 @@ _HANDLED = {
 _ARGUMENTS = wire.AddedAttribute[set[str]]("arguments")  # On a layer: those off their defaults.
 
 
-def note_arguments(original: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+def note_arguments(original: Original, layer: Any, *args: Any, **kwargs: Any) -> None:
     """Wraps an attention's `__init__`. A layer hands some arguments on without keeping them."""
     original(layer, *args, **kwargs)
     call = inspect.signature(original).bind(layer, *args, **kwargs)

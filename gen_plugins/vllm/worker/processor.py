@@ -67,9 +67,8 @@ class TrieProcessor(LogitsProcessor):
         if most == 1:
             return places[:, None]
         owners = (ctx.expanded_local_pos == 0).cumsum(0) - 1
-        rows = torch.searchsorted(owners, places)[:, None] + torch.arange(
-            most, device=places.device
-        )
+        firsts = torch.searchsorted(owners, places)
+        rows = firsts[:, None] + torch.arange(most, device=places.device)
         is_own = (rows < count) & (owners[rows.clip(max=count - 1)] == places[:, None])
         return torch.where(is_own, rows, -1)
 
@@ -92,6 +91,5 @@ def _backend(device: torch.device, vocab_size: int) -> str:
         from gen_plugins.kernels.triton_backend import INTERPRETED
 
         return "triton" if INTERPRETED else "cpu"
-    return automatic(
-        device, MaskShape.of("trie", torch.float32, vocab_size, vocab_size, by_index=True)
-    )
+    shape = MaskShape.of("trie", torch.float32, vocab_size, vocab_size, by_index=True)
+    return automatic(device, shape)

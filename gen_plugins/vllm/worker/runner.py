@@ -90,9 +90,8 @@ class WorkerRunner(TreeRunner):
     def forward(self, batch: MicroBatch, head: Head) -> Iterator[Tensor]:
         self._adapters.use(batch.nodes.prompts)
         ranks.agree_on(batch.nodes)
-        return self._logits(
-            batch.nodes, self._model.hidden(batch, self._adapters.active_count), head
-        )
+        hidden = self._model.hidden(batch, self._adapters.active_count)
+        return self._logits(batch.nodes, hidden, head)
 
     def _logits(self, nodes: NodeBatch, hidden: Tensor, head: Head) -> Iterator[Tensor]:
         most = budget.rows_of_logits(self.working_bytes, head.width, self._model.logit_bytes)

@@ -1,7 +1,7 @@
 """Answers beam steps with the exact log-probabilities of their best candidates."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -15,18 +15,14 @@ from gen_plugins.kernels.shortlist import shortlist
 from gen_plugins.kernels.totals import log_totals
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import LogprobsTensors
+from gen_plugins.vllm.compat.hooks import Original
 
 # On a sampler: each request's message, by its row in the model runner's tables.
 MESSAGES = wire.AddedAttribute[dict[int, wire.Message]]("messages")
 
 
 def add_request(
-    original: Callable[..., Any],
-    sampler: Any,
-    req_idx: int,
-    sampling_params: Any,
-    *args: Any,
-    **kwargs: Any,
+    original: Original, sampler: Any, req_idx: int, sampling_params: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Notes each request's beam step or search by its row in the runner's tables."""
     if (known := MESSAGES.get(sampler)) is None:
@@ -40,12 +36,7 @@ def add_request(
 
 
 def sample(
-    original: Callable[..., Any],
-    sampler: Any,
-    logits: Tensor,
-    input_batch: Any,
-    *args: Any,
-    **kwargs: Any,
+    original: Original, sampler: Any, logits: Tensor, input_batch: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Wraps the sampler, and the one that checks drafts, which holds the first."""
     known = MESSAGES.get(getattr(sampler, "sampler", sampler)) or {}

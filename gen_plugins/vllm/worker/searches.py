@@ -7,13 +7,14 @@ vLLM sizes its cache to fill the device, and leaves free only what it measured a
 memory that searches will need is taken before it measures.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from cachetools import TTLCache
 
 from gen_plugins.beam.query import Query
 from gen_plugins.beam.search import BeamSearch
@@ -23,13 +24,15 @@ from gen_plugins.rows.packed import pack
 from gen_plugins.runtime import budget
 from gen_plugins.runtime.score import run_scores
 from gen_plugins.runtime.search import run_search
+from gen_plugins.trie.bonuses import Bonuses
+from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm import wire
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.settings import Settings
 from gen_plugins.vllm.wire import SEARCHES
 from gen_plugins.vllm.worker import ranks
-from gen_plugins.vllm.worker.device_tries import DeviceTries
-from gen_plugins.vllm.worker.rules import PendingRules, Ruled
+from gen_plugins.vllm.worker.device_tries import RECIPES, DeviceTries
 from gen_plugins.vllm.worker.runner import Prompt, WorkerRunner
 from gen_plugins.vllm.worker.sampler import MESSAGES
 from gen_plugins.vllm.worker.tree_model import TreeModel
@@ -38,6 +41,9 @@ from gen_plugins.vllm.worker.tree_model import TreeModel
 _NODE_SHARE, _WORKING_SHARE, _MOST_WORKING_BYTES = 0.02, 0.01, 512 << 20
 _RULES_SECONDS = 0.025  # How long a step waits for the rules of all of its searches.
 _BUSY, _DECLINED = 1, 2  # What a rank says of a search that it cannot run. The highest holds.
+_IDLE_SECONDS = 5  # Longer than a front end waits before it asks again.
+
+Ruled = tuple[Trie, Bonuses | None]
 
 
 class _Ready(NamedTuple):
@@ -50,7 +56,7 @@ class _Ready(NamedTuple):
     score: wire.Score | None  # None for a search.
 
 
-def sample_tokens(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+def sample_tokens(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps the end of a step. Once vLLM has sampled, the model runner's input buffers are free."""
     searches: Searches | None = SEARCHES.get(runner)
     ready = _ended_prompts(runner) if searches else []
@@ -74,9 +80,8 @@ def _ended_prompts(runner: Any) -> list[tuple[Prompt, wire.Search]]:
             length = int(batch.prefill_len_np[place])
             left = length - batch.num_computed_tokens_np[place]
             if 0 < left <= batch.num_scheduled_tokens[place]:  # Blank drafts may follow its end.
-                ready.append(
-                    (batch.query_start_loc_np[place] + left - 1, place, row, length, search)
-                )
+                end = batch.query_start_loc_np[place] + left - 1
+                ready.append((end, place, row, length, search))
     if not ready:
         return []
     last = np.array([end for end, *_ in ready], np.int64)
@@ -85,6 +90,41 @@ def _ended_prompts(runner: Any) -> list[tuple[Prompt, wire.Search]]:
         (Prompt(batch.req_ids[place], row, length, own), search)
         for (_, place, row, length, search), own in zip(ready, hidden.split(1), strict=True)
     ]
+
+
+class PendingRules:
+    """Works out each search's `where` and bonuses in threads, while the worker's steps go on.
+
+    Searches with the same rules share one result. Only the engine's own thread may call it.
+    """
+
+    def __init__(self) -> None:
+        self._started = TTLCache[object, Future[Ruled]](8192, _IDLE_SECONDS)
+        self._threads = ThreadPoolExecutor(4, "trie-rules")
+
+    def start(self, search: wire.Search) -> Future[Ruled]:
+        """The search's trie and bonuses. Only a `where` or bonuses need a thread."""
+        recipe, sent, limit = search.recipe, search.bonuses, search.options.max_new_tokens
+
+        def make() -> Ruled:
+            return RECIPES.get(recipe), sent and sent.received(RECIPES, recipe, limit)
+
+        self._started.expire()  # An idle entry would keep an old version of its trie mapped.
+        if not recipe.where and sent is None:
+            with suppress(Exception):  # The thread then meets the error too, and passes it on.
+                (future := Future[Ruled]()).set_result(make())
+                return future
+        key = _key(search)
+        future = self._started[key] = self._started.get(key) or self._threads.submit(make)
+        return future
+
+    def forget(self, search: wire.Search) -> None:
+        """Call it once a search is answered, so that only the trie's bounded cache keeps arrays."""
+        self._started.pop(_key(search), None)
+
+
+def _key(search: wire.Search) -> object:
+    return search.recipe.key, search.bonuses, search.options.max_new_tokens
 
 
 class Searches:
@@ -98,9 +138,8 @@ class Searches:
         self.model, self.settings, self._tries = TreeModel(runner), settings, tries
         device, room = runner.device, settings.search_memory
         room = budget.share_of_device(device, _NODE_SHARE) if room is None else room * 2**30
-        slots = min(
-            int(room) // sum(each.slot_bytes for each in self.model.layers), settings.search_tokens
-        )
+        slot_bytes = sum(each.slot_bytes for each in self.model.layers)
+        slots = min(int(room) // slot_bytes, settings.search_tokens)
         self.slots = -ranks.highest([-slots])[0]
         size = min(budget.share_of_device(device, _WORKING_SHARE), _MOST_WORKING_BYTES)
         self._working, self._has_slots = budget.Reserve(size, device), False

@@ -3,7 +3,6 @@
 It is imported for every user of vLLM, so it imports the rest only once a trie is configured.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +12,7 @@ from gen_plugins.vllm import wire
 from gen_plugins.vllm.compat import hooks, ledger
 from gen_plugins.vllm.compat import worker as table
 from gen_plugins.vllm.compat.config import why_no_prefix_cache, why_no_search, why_not_in_worker
+from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.log import logger
 from gen_plugins.vllm.wire import SEARCHES
 
@@ -23,7 +23,7 @@ _WHY_STEPS = wire.AddedAttribute[str | None]("why_steps")
 _BY_CHOICE = "the settings say so"
 
 
-def start_worker(original: Callable[..., None], worker: Any, *args: Any, **kwargs: Any) -> None:
+def start_worker(original: Original, worker: Any, *args: Any, **kwargs: Any) -> None:
     config = wire.config_among(*args, *kwargs.values())
     if wire.settings_of(config) is not None:
         ledger.check_fit("trie")
@@ -46,7 +46,7 @@ def _why_steps(config: Any) -> str | None:
     return None
 
 
-def load_model(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+def load_model(original: Original, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """Take our memory. vLLM measures its own next, so ours is counted.
 
     The weights are loaded into a pool of their own, which sleep may discard, and from which nothing
@@ -87,7 +87,7 @@ def _unsupported_model(runner: Any) -> str | None:
         return f"its layers are not known ({error!r})"
 
 
-def warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+def warm_up(original: Original, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """vLLM's warm-up ends by sizing its cache. So memory that we cannot use is freed before it."""
     config, runner = worker.vllm_config, worker.model_runner
     if (settings := wire.settings_of(config)) is None:
@@ -107,7 +107,7 @@ def warm_up(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any
     return result
 
 
-def capture_model(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+def capture_model(original: Original, runner: Any, *args: Any, **kwargs: Any) -> Any:
     """Our graphs are captured right after vLLM's, unless those are only for measuring."""
     result = original(runner, *args, **kwargs)
     if (check := _SELF_CHECK.get(runner)) is not None and not kwargs.get("profile_only"):
@@ -142,16 +142,14 @@ def _holders(worker: Any) -> list[Any]:
     return [each for each in held if each is not None]
 
 
-def sleep(original: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+def sleep(original: Original, worker: Any, *args: Any, **kwargs: Any) -> Any:
     """A sleeping engine leaves the device to a trainer, so our reserves go too. The tries stay."""
     for holder in _holders(worker):
         holder.release_memory()
     return original(worker, *args, **kwargs)
 
 
-def wake_up(
-    original: Callable[..., Any], worker: Any, tags: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def wake_up(original: Original, worker: Any, tags: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Our reserves come back with the cache. If there is no room, searches run as steps."""
     import torch
 

@@ -12,11 +12,7 @@ from gen_plugins.kernels.attention.inputs import Tree
 from gen_plugins.runtime.graphs import Graphs
 from gen_plugins.runtime.noise import Noise
 from gen_plugins.runtime.tree import Inputs, MicroBatch
-from gen_plugins.vllm.compat import (
-    BatchDescriptor,
-    CUDAGraphMode,
-    set_forward_context,
-)
+from gen_plugins.vllm.compat import BatchDescriptor, CUDAGraphMode, set_forward_context
 from gen_plugins.vllm.worker import layers
 from gen_plugins.vllm.worker.attention import TreeAttention, TreeLatentAttention
 from gen_plugins.vllm.worker.recurrent import TreeGatedDelta, TreeMamba2, TreeShortConvolution

@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 from gen_plugins import Detokenizer, Trie
 from gen_plugins.trie.trie import catalog_tokens
 from gen_plugins.vllm.catalogs import choices, resolver
-from gen_plugins.vllm.catalogs.recipes import RecipeBook
+from gen_plugins.vllm.catalogs.recipes import Model, RecipeBook
 from gen_plugins.vllm.catalogs.requests import Stops, TrieRequest, meant_argument
-from gen_plugins.vllm.catalogs.resolver import Model, Resolver
+from gen_plugins.vllm.catalogs.resolver import Resolver
 from gen_plugins.vllm.catalogs.store import TrieStore
 from tests import oracles
 from tests.oracles import catalogs, refused
