@@ -48,7 +48,7 @@ class Entry:
             return f"{self} cannot be inspected ({error!r})"
 
     def _compare(self, found: Any) -> str | None:
-        raise NotImplementedError
+        return None  # It only has to exist.
 
 
 class Imports(Entry):
@@ -57,9 +57,6 @@ class Imports(Entry):
     def find(self) -> tuple[Any, str, Any]:
         module = importlib.import_module(self.module)  # It may make its names on demand.
         return module, self.path, getattr(module, self.path)
-
-    def _compare(self, found: Any) -> str | None:
-        return None
 
 
 def imports(module: str, names: str) -> Iterator[Imports]:

@@ -133,12 +133,8 @@ async def _send(
     async def client() -> None:
         async with httpx.AsyncClient(verify=tls, timeout=timeout, trust_env=False) as http:
             for body in bodies:
-                method, sent, kind, message = (
-                    "POST" if body else "GET",
-                    time.perf_counter(),
-                    None,
-                    "",
-                )
+                method = "POST" if body else "GET"
+                sent, kind, message = time.perf_counter(), None, ""
                 try:
                     reply = await http.request(method, url, content=body, headers=headers)
                     if reply.status_code != 200:
@@ -177,13 +173,12 @@ def summary(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
 
 def _print_summary(figures: dict[str, Any]) -> None:
     latency, errors = figures["latency_seconds"].items(), figures["errors"].items()
-    print_table(
-        [
-            ("requests", f"{figures['requests']:,}"),
-            ("failed", f"{figures['failed']:,}"),
-            ("time", f"{figures['seconds']:,.2f} s"),
-            ("requests a second", f"{figures['requests_per_second']:,.2f}"),
-            *((f"latency, {name}", f"{1000 * seconds:,.1f} ms") for name, seconds in latency),
-            *((kind, f"{own['count']:,}; the first: {own['first']}") for kind, own in errors),
-        ]
-    )
+    rows = [
+        ("requests", f"{figures['requests']:,}"),
+        ("failed", f"{figures['failed']:,}"),
+        ("time", f"{figures['seconds']:,.2f} s"),
+        ("requests a second", f"{figures['requests_per_second']:,.2f}"),
+        *((f"latency, {name}", f"{1000 * seconds:,.1f} ms") for name, seconds in latency),
+        *((kind, f"{own['count']:,}; the first: {own['first']}") for kind, own in errors),
+    ]
+    print_table(rows)

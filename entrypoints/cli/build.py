@@ -1,7 +1,9 @@
+# ruff: noqa: B008
 """`gen-plugins build`: from a catalog file to a trie file."""
 
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,16 +21,13 @@ from .flags import integers, unescaped
 from .output import listed
 from .writing import changing, check_output, echo, print_summary
 
-_EITHER_WAY = ("header", "escape", "transpose")  # For other flags, False means "not given".
+
+def _option(panel: str, help: str, metavar: str | None = None, *, names: str = "") -> Any:
+    """An option that is None unless it is given. Only a switch needs its `names`."""
+    return typer.Option(None, *names.split(), help=help, metavar=metavar, rich_help_panel=panel)
 
 
-def _file(help: str, *names: str, metavar: str | None = None) -> Any:
-    panel = "Reading the file"
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
-
-
-def _tokens(help: str, metavar: str | None, *names: str) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Making tokens")
+_file, _tokens = partial(_option, "Reading the file"), partial(_option, "Making tokens")
 
 
 def build(
@@ -45,73 +44,52 @@ def build(
         Path | None,
         typer.Option(help="A trie to update as it was built. Items replace those with their ids."),
     ] = None,
-    tokenizer: Annotated[
-        str | None, _tokens("The model's tokenizer: a Hub name, a folder or a file.", "NAME")
-    ] = None,
-    revision: Annotated[str | None, _tokens("Of --tokenizer, on the Hub.", "NAME")] = None,
-    column: Annotated[
-        list[str] | None,
-        _file("The items' column, by name or number from 1. Repeat for a column a level."),
-    ] = None,
-    id_column: Annotated[str | None, _file("The column of item ids.")] = None,
-    id_type: Annotated[str | None, _file("The type of every id.", metavar="int|text")] = None,
-    attribute: Annotated[
-        list[str] | None,
-        _file("A column to filter or boost by. Repeat for more. NAME=3 names column 3."),
-    ] = None,
-    aliases: Annotated[
-        list[str] | None, _file("A column of more names for the row's id. Repeat for more.")
-    ] = None,
-    date_format: Annotated[
-        str | None, _file("How dates are written, such as %d/%m/%Y.", metavar="TEXT")
-    ] = None,
-    decimal: Annotated[
-        str | None, _file("The decimal mark of a table's numbers.", metavar=".|,")
-    ] = None,
-    list_separator: Annotated[
-        str | None, _file("What stands between the entries of an attribute.", metavar="TEXT")
-    ] = None,
-    header: Annotated[
-        bool | None, _file("Whether a table has a header.", "--header/--no-header")
-    ] = None,
-    delimiter: Annotated[str | None, _file("What separates cells.", metavar="TEXT")] = None,
-    escape: Annotated[
-        bool | None, _file("Whether a backslash escapes a quote.", "--escape/--no-escape")
-    ] = None,
-    comment: Annotated[
-        str | None, _file("What starts a line to leave out.", metavar="TEXT")
-    ] = None,
-    encoding: Annotated[str | None, _file("For text that is not Unicode, such as cp1252.")] = None,
-    transpose: Annotated[
-        bool | None, _file("Whether an array is levels x items.", "--transpose/--no-transpose")
-    ] = None,
-    skip_empty: Annotated[
-        bool, _file("Leave out rows that have no item or no id.", "--skip-empty")
-    ] = False,
-    skip_unknown: Annotated[
-        bool, _file("Leave out items with a character that the tokenizer lacks.", "--skip-unknown")
-    ] = False,
-    format: Annotated[str | None, _file("The reader, if not the extension's.")] = None,
-    kind: Annotated[str | None, _tokens("What the items are.", "text|tokens|ids")] = None,
-    padding: Annotated[
-        str | None, _tokens("What fills up shorter items, such as -1.", "N|nan|TOKEN")
-    ] = None,
-    template: Annotated[
-        list[str] | None,
-        _tokens("A code's token, such as '<s_{level}_{code}>'. Repeat for one a level.", "TEXT"),
-    ] = None,
-    offsets: Annotated[str | None, _tokens("What to add to each level's codes.", "N,N")] = None,
-    prefix: Annotated[
-        list[str] | None, _tokens("Text before each item. Repeat for more spellings.", "TEXT")
-    ] = None,
-    suffix: Annotated[
-        str | None, _tokens(r"Text after each item; \n is a newline.", "TEXT")
-    ] = None,
-    mid_text: Annotated[
-        bool, _tokens("Add no space before an item, as Llama 2's would.", None, "--mid-text")
-    ] = False,
-    prefix_ids: Annotated[str | None, _tokens("Token ids before each item.", "N,N")] = None,
-    suffix_ids: Annotated[str | None, _tokens("Token ids after each item.", "N,N")] = None,
+    tokenizer: str | None = _tokens(
+        "The model's tokenizer: a Hub name, a folder or a file.", "NAME"
+    ),
+    revision: str | None = _tokens("Of --tokenizer, on the Hub.", "NAME"),
+    column: list[str] | None = _file(
+        "The items' column, by name or number from 1. Repeat for a column a level."
+    ),
+    id_column: str | None = _file("The column of item ids."),
+    id_type: str | None = _file("The type of every id.", "int|text"),
+    attribute: list[str] | None = _file(
+        "A column to filter or boost by. Repeat for more. NAME=3 names column 3."
+    ),
+    aliases: list[str] | None = _file("A column of more names for the row's id. Repeat for more."),
+    date_format: str | None = _file("How dates are written, such as %d/%m/%Y.", "TEXT"),
+    decimal: str | None = _file("The decimal mark of a table's numbers.", ".|,"),
+    list_separator: str | None = _file("What stands between the entries of an attribute.", "TEXT"),
+    header: bool | None = _file("Whether a table has a header.", names="--header/--no-header"),
+    delimiter: str | None = _file("What separates cells.", "TEXT"),
+    escape: bool | None = _file(
+        "Whether a backslash escapes a quote.", names="--escape/--no-escape"
+    ),
+    comment: str | None = _file("What starts a line to leave out.", "TEXT"),
+    encoding: str | None = _file("For text that is not Unicode, such as cp1252."),
+    transpose: bool | None = _file(
+        "Whether an array is levels x items.", names="--transpose/--no-transpose"
+    ),
+    skip_empty: bool | None = _file(
+        "Leave out rows that have no item or no id.", names="--skip-empty"
+    ),
+    skip_unknown: bool | None = _file(
+        "Leave out items with a character that the tokenizer lacks.", names="--skip-unknown"
+    ),
+    format: str | None = _file("The reader, if not the extension's."),
+    kind: str | None = _tokens("What the items are.", "text|tokens|ids"),
+    padding: str | None = _tokens("What fills up shorter items, such as -1.", "N|nan|TOKEN"),
+    template: list[str] | None = _tokens(
+        "A code's token, such as '<s_{level}_{code}>'. Repeat for one a level.", "TEXT"
+    ),
+    offsets: str | None = _tokens("What to add to each level's codes.", "N,N"),
+    prefix: list[str] | None = _tokens("Text before each item. Repeat for more spellings.", "TEXT"),
+    suffix: str | None = _tokens(r"Text after each item; \n is a newline.", "TEXT"),
+    mid_text: bool | None = _tokens(
+        "Add no space before an item, as Llama 2's would.", names="--mid-text"
+    ),
+    prefix_ids: str | None = _tokens("Token ids before each item.", "N,N"),
+    suffix_ids: str | None = _tokens("Token ids after each item.", "N,N"),
 ) -> None:
     """Build a trie from a catalog."""
     given = {name: value for name, value in locals().items() if name in vars(Options())}
@@ -120,11 +98,9 @@ def build(
     for name in "offsets", "prefix_ids", "suffix_ids":
         given[name] = None if given[name] is None else integers(given[name], flag(name))
     given["prefix"] = prefix and list(map(unescaped, prefix))
-    given = {
-        n: v
-        for n, v in given.items()
-        if v not in (None, []) and (v is not False or n in _EITHER_WAY)
-    }
+    for name in "skip_empty", "skip_unknown", "mid_text":  # For these, False means "not given".
+        given[name] = given[name] or None
+    given = {name: value for name, value in given.items() if value not in (None, [])}
     options = Options(**given)
     if (output := output or onto) is None:
         raise typer.BadParameter("name the trie file to write", param_hint="'--output' / '-o'")

@@ -32,13 +32,8 @@ def doctor(
     revision: Annotated[str | None, typer.Option(help="Of --tokenizer, on the Hub.")] = None,
 ) -> None:
     """Show what will run here, and exit with 1 if something is wrong."""
-    findings = [
-        *_versions(),
-        *_hooks(),
-        *_kernels(),
-        *_entries(),
-        *_files(tokenizer, trie, revision),
-    ]
+    findings = [*_versions(), *_hooks(), *_kernels(), *_entries()]
+    findings += _files(tokenizer, trie, revision)
     print_table(findings)
     if any(text.startswith(PROBLEM) for _, text in findings):
         raise typer.Exit(1)
@@ -57,10 +52,8 @@ def _hooks() -> Iterator[Finding]:
     if find_spec("transformers") and find_spec("torch"):
         from gen_plugins.hf.ledger import misfit
 
-        yield (
-            "transformers' internals",
-            PROBLEM + reason if (reason := misfit(deep=True)) else "all fit",
-        )
+        reason = misfit(deep=True)
+        yield "transformers' internals", PROBLEM + reason if reason else "all fit"
     allowed = os.environ.get("VLLM_PLUGINS")
     for part in ledger.LEDGER if find_spec("vllm") else ():
         name = f"gen_plugins_{part}"
@@ -97,9 +90,7 @@ def _entries() -> Iterator[Finding]:
         yield group, ", ".join(working) or "none"
 
 
-def _files(
-    tokenizer: str | None, path: Path | None, revision: str | None = None
-) -> Iterator[Finding]:
+def _files(tokenizer: str | None, path: Path | None, revision: str | None) -> Iterator[Finding]:
     if tokenizer is not None:
         try:
             reason = Detokenizer.from_pretrained(tokenizer, revision=revision).fallback_reason

@@ -74,9 +74,8 @@ class Transformers:
 def _usable(device: str | None) -> Any:
     torch = require("torch", "transformers")
     try:
-        return torch.empty(
-            0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        usual = "cuda" if not device and torch.cuda.is_available() else "cpu"
+        return torch.empty(0, device=device or usual).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise InputError(f"--device {device}: {error!s:.200}") from None
 

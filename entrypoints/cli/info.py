@@ -1,22 +1,16 @@
 """`gen-plugins info`."""
 
 import json
-from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from gen_plugins.catalog.options import Options
 from gen_plugins.catalog.record import as_flags
 from gen_plugins.trie.facts import describe
 
+from .flags import AsJson, TrieFile
 from .output import listed, print_table
 
 
-def info(
-    trie: Annotated[Path, typer.Argument(help="A trie file.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
+def info(trie: TrieFile, as_json: AsJson = False) -> None:
     """Check a trie file, and show its size and shape."""
     facts = describe(trie)
     if as_json:
@@ -33,10 +27,8 @@ def info(
         for name, value in facts.items()
     )
     print()
-    print_table(
-        (
-            (n, f"{v['nodes']:,}", f"{v['mean_fan_out']:,.1f}", f"{v['max_fan_out']:,}")
-            for n, v in enumerate(levels)
-        ),
-        ("level", "nodes", "mean fan-out", "max fan-out"),
+    rows = (
+        (n, f"{v['nodes']:,}", f"{v['mean_fan_out']:,.1f}", f"{v['max_fan_out']:,}")
+        for n, v in enumerate(levels)
     )
+    print_table(rows, ("level", "nodes", "mean fan-out", "max fan-out"))

@@ -82,10 +82,8 @@ class Jobs:
         token_ids = self._encode(given.get("prompt"), given.get("messages"))
         trie = self._matching.filter(**{key: given[key] for key in FILTERS if key in given})
         filters = {key: given.get(key) for key in ("include", "exclude", "where")}
-        if own := filters["where"]:
-            filters["where"] = {"$and": [self._where, own]} if self._where else own
-        else:
-            filters["where"] = self._where
+        own, shared = filters["where"], self._where
+        filters["where"] = {"$and": [shared, own]} if shared and own else own or shared
         return Job(token_ids, given.get("boost", self._boost), trie, filters)
 
     def _encode(self, prompt: Any, messages: Any) -> list[int]:

@@ -84,9 +84,8 @@ class Lines:
     def _piped(self) -> Iterator[Line]:
         """Each line is handed on as soon as it comes."""
         with file_errors("read", self.path):
-            opened = (
-                nullcontext(sys.stdin.buffer) if str(self.path) == "-" else self.path.open("rb")
-            )
+            is_stdin = str(self.path) == "-"
+            opened = nullcontext(sys.stdin.buffer) if is_stdin else self.path.open("rb")
         with opened as file:
             for number, text in enumerate(file, 1):
                 if text.strip():
@@ -197,9 +196,8 @@ def _take_chat_apart(fields: dict[str, Any]) -> None:
 
 
 def _are_messages(given: Any) -> bool:
-    return isinstance(given, list) and {isinstance(m, dict) and "role" in m for m in given} == {
-        True
-    }
+    messages = given if isinstance(given, list) else []
+    return bool(messages) and all(isinstance(each, dict) and "role" in each for each in messages)
 
 
 def _as_text(content: Any) -> Any:

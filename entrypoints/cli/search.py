@@ -117,14 +117,8 @@ def _search_lines(
 
 
 def _print_hits(hits: list[dict[str, Any]]) -> None:
-    rows = (
-        (
-            rank,
-            f"{hit['score']:.3f}",
-            ", ".join(map(str, hit["items"])),
-            hit["text"] or "",
-            "yes" if hit["proven"] else "no",
-        )
-        for rank, hit in enumerate(hits, 1)
-    )
+    rows = []
+    for rank, hit in enumerate(hits, 1):
+        items, proven = ", ".join(map(str, hit["items"])), "yes" if hit["proven"] else "no"
+        rows.append((rank, f"{hit['score']:.3f}", items, hit["text"] or "", proven))
     print_table(rows, ("rank", "score", "items", "text", "proven"))

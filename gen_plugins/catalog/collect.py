@@ -64,10 +64,8 @@ def read_catalog(
         left = "".join(f". Left out: {line}" for line in account.left_out)
         raise InputError(f"{path}: the catalog is empty, and a trie needs at least one item{left}")
     catalog = rows.take(path, encoder, types := types or AttributeTypes(options))
-    if options.date_format and not types.has_dates and types.before is None:
-        raise InputError(
-            f"{path}: no --attribute has dates in the form {options.date_format!r:.40}"
-        )
+    if (form := options.date_format) and not types.has_dates and types.before is None:
+        raise InputError(f"{path}: no --attribute has dates in the form {form!r:.40}")
     return catalog
 
 

@@ -76,11 +76,9 @@ class Options:
                 raise InputError(f"{flag(name)} must be from {low} to {MAX_TOKEN_ID}")
             object.__setattr__(self, name, numbers)
         for name in ("column", "attribute", "aliases", "template", "prefix"):
-            entries = _listed(getattr(self, name))
-            for entry in entries:
-                _expect(
-                    name, entry, _SCALARS[str if name in ("template", "prefix") else Column | None]
-                )
+            kind = str if name in ("template", "prefix") else Column | None
+            for entry in (entries := _listed(getattr(self, name))):
+                _expect(name, entry, _SCALARS[kind])
             object.__setattr__(self, name, entries)
         object.__setattr__(self, "prefix", list(dict.fromkeys(self.prefix)) or [""])
         object.__setattr__(self, "aliases", [name for name in self.alias_columns if name != ""])

@@ -103,10 +103,8 @@ class Converter:
             spellings = [as_sequences(rows, place) for rows in spellings]
             around = [(list(options.prefix_ids), list(options.suffix_ids))] * len(spellings)
         else:
-            rows, around = (
-                (self._tokens if self.kind == "tokens" else self._ids_of)(items, place),
-                self._surround,
-            )
+            rows = (self._tokens if self.kind == "tokens" else self._ids_of)(items, place)
+            around = self._surround
             spellings = [rows] * len(around)
         for at, (before, after) in enumerate(around):
             if before or after:

@@ -123,9 +123,8 @@ class TrieBeamSearch:
             do_sample=bool(config.do_sample),
             temperature=1.0 if config.temperature is None else config.temperature,
         )
-        queries = replace(self._request, options=options).queries(
-            tries_of(self._tries, len(prompts))
-        )
+        tries = tries_of(self._tries, len(prompts))
+        queries = replace(self._request, options=options).queries(tries)
         rows = prompts.input_ids[:: prompts.copies] if inputs is None else inputs
         mask = prompts.kwargs.get("attention_mask")
 
@@ -146,13 +145,9 @@ def _search(
     warn_if_nothing_fits(queries)
     no_tree = why_inputs_miss_the_tree(prompts)
     kind = frozenset(prompts.kwargs), no_tree, prompts.has_history, prompts.copies
-    plan = choose_plan(
-        model,
-        remembered(model, kind, lambda: self_check(model, prompts)),
-        queries,
-        prompts.mask.shape[1] + int(answers.max()),
-        sees_every_logit=steps is not None,
-    )
+    plan = remembered(model, kind, lambda: self_check(model, prompts))
+    positions = prompts.mask.shape[1] + int(answers.max())
+    plan = choose_plan(model, plan, queries, positions, sees_every_logit=steps is not None)
     done = run_searches(model, prompts, queries, plan, steps.run_search if steps else run_search)
     warn_if_out_of_nodes(found := list(map(done.found, range(len(prompts)))))
     return found

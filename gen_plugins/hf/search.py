@@ -18,12 +18,7 @@ from gen_plugins.beam.thinking import Think, merged
 from gen_plugins.hf.inputs.model_inputs import ModelInputs
 from gen_plugins.hf.inputs.prompts import PromptBatch
 from gen_plugins.hf.inputs.texts import as_tokenizer
-from gen_plugins.hf.model import (
-    check_searchable,
-    check_tries,
-    in_eval_mode,
-    text_config,
-)
+from gen_plugins.hf.model import check_searchable, check_tries, in_eval_mode, text_config
 from gen_plugins.hf.plan import RunPlan
 from gen_plugins.hf.waves import Waves
 from gen_plugins.runtime.calls import seeds_of, tries_of, with_seeds
@@ -194,9 +189,8 @@ def _think_and_search(
         if own.can_split:  # If not, as with images, the other rows run too, and are thrown away.
             own, row = own.select(torch.tensor([row])), 0
         tokens = own.input_ids.new_tensor(thought.tokens).expand(len(own), -1)
-        return run_searches(model, own.followed_by(model, tokens), [query] * len(own), plan).found(
-            row
-        )
+        own = own.followed_by(model, tokens)
+        return run_searches(model, own, [query] * len(own), plan).found(row)
 
     runner = plan.runner(model, prompts)
     thoughts = sample_thoughts(runner, think, seeds, prompts.eos_token_ids)

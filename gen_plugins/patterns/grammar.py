@@ -189,6 +189,5 @@ class GrammarFrame:
             point = place.point.then(placeholder(self._lexicon, slot), not self._always_quoted)
             assert point is not None
             closed[slot] = point
-        return GrammarPlace(
-            closed[slot], (slot, walk, node) if self._slots[slot].distinct else None
-        )
+        last = (slot, walk, node) if self._slots[slot].distinct else None
+        return GrammarPlace(closed[slot], last)

@@ -64,15 +64,12 @@ class Matcher:
         frame = GrammarFrame if plan.kind == "grammar" else MarkFrame
         self._frame: Any = frame(plan, tries, lexicon)
         # For each slot, two spellings: one for an item's later tokens, and one for its first.
-        self._spellings = [
-            [
-                lexicon.spelling(p, slot.escaped)
-                for p in (lexicon.pieces, lexicon.first_pieces(slot))
-            ]
-            for slot in plan.slots
-        ]
-        for slot, spellings in zip(plan.slots, self._spellings, strict=True):
-            self._check_writable(slot, *spellings)
+        self._spellings: list[tuple[Spelling, Spelling]] = []
+        for slot in plan.slots:
+            later = lexicon.spelling(lexicon.pieces, slot.escaped)
+            opening = lexicon.spelling(lexicon.first_pieces(slot), slot.escaped)
+            self._check_writable(slot, later, opening)
+            self._spellings.append((later, opening))
 
     def _check_writable(self, slot: Slot, later: Spelling, opening: Spelling) -> None:
         trie = self.tries[slot.trie]

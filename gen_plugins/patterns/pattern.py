@@ -10,7 +10,8 @@ from gen_plugins.errors import InputError, InputTypeError
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.plan import Plan, list_plan, spans_plan
-from gen_plugins.patterns.schemas import KEYWORD, Marked
+from gen_plugins.patterns.schema.document import KEYWORD
+from gen_plugins.patterns.schemas import Marked
 from gen_plugins.rows.ids import ItemId
 from gen_plugins.text import Detokenizer
 from gen_plugins.text.cache import PerTokenizer
@@ -217,6 +218,4 @@ def _lexicon(tokenizer: Any) -> Lexicon:
     return Lexicon(Detokenizer.from_tokenizer(tokenizer))
 
 
-@PerTokenizer
-def _cached_lexicon(tokenizer: Any) -> Lexicon:
-    return Lexicon(Detokenizer.from_tokenizer(tokenizer))
+_cached_lexicon = PerTokenizer(lambda tokenizer: Lexicon(Detokenizer.from_tokenizer(tokenizer)))

@@ -13,10 +13,16 @@ from gen_plugins.patterns.distinct import distinct_count
 from gen_plugins.patterns.grammar import MAX_SLOTS, placeholder, xgrammar
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.plan import Plan, Slot
-from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS, Budget
-from gen_plugins.patterns.schema.budget import OutOfTime as OutOfTime
-from gen_plugins.patterns.schema.document import APPLICATORS, MISSPELLING, Document, Keyword, Node
-from gen_plugins.patterns.schema.document import KEYWORD as KEYWORD
+from gen_plugins.patterns.schema.document import (
+    APPLICATORS,
+    KEYWORD,
+    MAX_REWRITE_SECONDS,
+    MISSPELLING,
+    Budget,
+    Document,
+    Keyword,
+    Node,
+)
 from gen_plugins.patterns.schema.shapes import JsonShape, misplaced
 from gen_plugins.patterns.schema.writer import Writer, unreached
 from gen_plugins.trie.facts import is_spaced

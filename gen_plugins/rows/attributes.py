@@ -104,9 +104,8 @@ class Attribute:
         if not self.words:
             return self
         used, values = np.unique(self.values, return_inverse=True)
-        return replace(
-            self, values=values.astype(np.int32), words=Words(self.words.text.take(used))
-        )
+        words = Words(self.words.text.take(used))
+        return replace(self, values=values.astype(np.int32), words=words)
 
     def select(self, items: Array) -> "Attribute":
         """The column for some items, given as numbers (int [n]) or as a mask (bool [items])."""
@@ -127,11 +126,9 @@ class Attribute:
         lengths = np.diff(one.starts)
         differs |= lengths != np.diff(other.starts)
         lengths[differs] = 0
-        entries = (
-            each.values[spans(at[:-1], lengths)]
-            for each, at in ((one, one.starts), (other, other.starts))
-        )
-        differs[np.repeat(np.arange(len(items)), lengths)[np.not_equal(*entries)]] = True
+        entries = one.values[spans(one.starts[:-1], lengths)]
+        unequal = entries != other.values[spans(other.starts[:-1], lengths)]
+        differs[np.repeat(np.arange(len(items)), lengths)[unequal]] = True
         return differs
 
     def exact(self) -> Array:
@@ -240,12 +237,10 @@ def as_attribute(name: str, given: Any, place: Callable[[int], str] = "row {}".f
         array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
         if array.ndim == 1 and array.dtype.kind in "biuf" and not np.ma.is_masked(given):
             return _of_numbers(name, array)
-        is_datetime = array.dtype.kind == "M"
-        given = (
-            array.astype("M8[us]" if array.dtype != "M8[D]" else "M8[D]")
-            if is_datetime
-            else np.ma.asarray(given, object)
-        ).tolist()
+        if array.dtype.kind == "M":
+            given = array.astype("M8[us]" if array.dtype != "M8[D]" else "M8[D]").tolist()
+        else:
+            given = np.ma.asarray(given, object).tolist()
     values = [None if _is_missing(value) else value for value in given]
     kinds = {kind: _kind_of(kind) for kind in set(map(type, values)) - {type(None)}}
     for row, value in enumerate(values if None in kinds.values() else ()):
@@ -325,9 +320,8 @@ def _of_strings(
                 row = int(np.searchsorted(starts, at, "right")) - 1
                 raise _wrong(name, place(row), values[row])
     try:
-        texts = {
-            v: (v if isinstance(v, str) else v.isoformat()).encode() for v in set(flat) - {None}
-        }
+        used = set(flat) - {None}
+        texts = {v: (v if isinstance(v, str) else v.isoformat()).encode() for v in used}
     except UnicodeEncodeError as error:
         raise InputError(
             f"the attribute {name!r}: {error.object!r:.60} is not valid Unicode"

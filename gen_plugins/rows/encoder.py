@@ -14,7 +14,7 @@ import numpy as np
 
 from gen_plugins.errors import InputError, InputTypeError, MissingExtraError
 from gen_plugins.rows.arrays import Array, Ragged, distinct, distinct_tokens
-from gen_plugins.rows.fingerprint import Fingerprint, merged
+from gen_plugins.rows.fingerprint import Fingerprint
 from gen_plugins.rows.sequences import Place, as_sequences, row_number
 from gen_plugins.text import live
 from gen_plugins.text.families.hub_decoders import to_alphabet
@@ -184,9 +184,8 @@ class Encoder:
         def drops(text: str) -> bool:
             return len((data := text.encode()).translate(None, self._dropped_bytes)) < len(data)
 
-        return (
-            [row for row, text in enumerate(texts) if drops(text)] if drops("".join(texts)) else []
-        )
+        suspects = texts if drops("".join(texts)) else []
+        return [row for row, text in enumerate(suspects) if drops(text)]
 
     @cached_property
     def _dropped_bytes(self) -> bytes:
@@ -217,9 +216,6 @@ class Encoder:
 
     def fingerprint(self, tokens: Array) -> Fingerprint:
         return Fingerprint.of(tokens, self.spell, self._special)
-
-    def merged(self, *fingerprints: Fingerprint | None) -> Fingerprint | None:
-        return merged(*fingerprints, spell=self.spell)
 
 
 def unwritable(strings: Sequence[str], row: int, place: Place, advice: str = "") -> InputError:

@@ -27,9 +27,8 @@ class Fingerprint(NamedTuple):
         tokens: Array, spell: Callable[[int], str | None], special: Iterable[int] = ()
     ) -> "Fingerprint":
         digest = _digest(spelled := [spell(token) for token in tokens.tolist()])
-        table = {token: spell(token) for token in _SAMPLE} | dict(
-            zip(tokens.tolist(), spelled, strict=True)
-        )
+        table = {token: spell(token) for token in _SAMPLE}
+        table.update(zip(tokens.tolist(), spelled, strict=True))
         spellings = json.dumps(table, separators=(",", ":")).encode()
         return Fingerprint(digest, tokens, spellings, tuple(sorted(set(special))))
 

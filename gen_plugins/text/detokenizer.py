@@ -81,9 +81,8 @@ class Detokenizer:
         path = files.choose(found := files.locate(name_or_path, revision))
         with files.blame(path):
             # Rank files and Tekken list each token's bytes, so they need no AutoTokenizer.
-            if found.is_dir() and (
-                path == found or path.name == files.JSON or files.is_sentence_piece(path)
-            ):
+            may_have_a_class = path == found or path.name == files.JSON
+            if found.is_dir() and (may_have_a_class or files.is_sentence_piece(path)):
                 own = files.auto_tokenizer(os.path.expanduser(name_or_path), revision, found, path)
                 if own is not None:
                     return cls.from_tokenizer(own)
@@ -205,10 +204,9 @@ def decoder_of(detokenizer: Detokenizer) -> Table | Window:
     return detokenizer._decoder
 
 
-def _checked_stops(stop: object) -> list[str]:
-    stops: list[Any] = (
-        [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else [*stop]
-    )
+def _checked_stops(stop: Any) -> list[str]:
+    is_one = isinstance(stop, str) or not isinstance(stop, Iterable)
+    stops = [stop] if is_one else [*stop]
     if len(stops) > MAX_STOPS:
         raise InputError(f"got {len(stops):,} stop strings; the limit is {MAX_STOPS:,}")
     for string in stops:

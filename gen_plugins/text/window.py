@@ -48,9 +48,8 @@ class Window:
         rng, ids = random.Random(0), sorted(self._ids)
         samples = (rng.choices(ids, k=4) for _ in range(200 if ids else 0))
         texts = ((self._try(sample[:3], False), self._try(sample, False)) for sample in samples)
-        return any(
-            new and "\ufffd" not in old + new and not new.startswith(old) for old, new in texts
-        )
+        whole = ((old, new) for old, new in texts if new and "\ufffd" not in old + new)
+        return any(not new.startswith(old) for old, new in whole)
 
     def _try(self, ids: list[int], skip_special_tokens: bool) -> str:
         try:

@@ -38,9 +38,8 @@ class Bonuses(NamedTuple):
     """A node has the bonuses of the first layer that lists it, or else 0."""
 
     top: BonusLayer  # The paths of a few boosted items, or of those that a prompt excludes.
-    shared: BonusLayer = (
-        BonusLayer()
-    )  # An attribute or many ids, before any exclusions. Prompts share it.
+    # An attribute or many ids, before any exclusions. Prompts share it.
+    shared: BonusLayer = BonusLayer()
 
     def table(self, trie: Trie) -> BonusTable:
         """The same arrays, in the form that compiled code reads."""
@@ -133,9 +132,8 @@ def _of_all_nodes(view: View, name: str, limit: int) -> tuple[BonusLayer, int]:
         raise InputError(f"boost: {name} has a value that is not within ±{MAX_BONUS:g}")
     if kept is not None:
         values[~kept] = -math.inf
-    layer = BonusLayer(
-        own=np.full(len(nodes.tokens), -math.inf), below=np.empty(len(nodes.offsets) - 1)
-    )
+    own = np.full(len(nodes.tokens), -math.inf)
+    layer = BonusLayer(own=own, below=np.empty(len(nodes.offsets) - 1))
     np.maximum.at(layer.own, items.nodes, values)
     BonusTable(nodes.walker, layer, BonusLayer()).fill_below(layer.below, nodes.levels, limit)
     return layer, layer.own.nbytes + layer.below.nbytes

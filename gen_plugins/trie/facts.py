@@ -46,11 +46,7 @@ def describe(path: Path) -> dict[str, Any]:
         "version": header.metadata["checksum"],
         "tokenizer_fingerprint": fingerprint and fingerprint.digest,
         **schema_of(trie),
-        "end": "EOS or a mark"
-        if end.is_scored and end.marks
-        else "EOS"
-        if end.is_scored
-        else "not scored",
+        "end": ("EOS or a mark" if end.marks else "EOS") if end.is_scored else "not scored",
         "build": record and record.as_dict(),
         "levels": [
             {"nodes": counts[n], "mean_fan_out": counts[n + 1] / counts[n], "max_fan_out": most}

@@ -134,10 +134,8 @@ class _CheckedFile:
         offsets = self.array("offsets", np.int32, len(reach) + 1)
         self.need(0 < len(reach) < len(tokens), "it has no items")
         whole = offsets[0] == 1 and offsets[-1] == len(tokens)
-        self.scan(
-            lambda: whole and _check.ascends(offsets),
-            "the offsets do not run in order over the nodes",
-        )
+        problem = "the offsets do not run in order over the nodes"
+        self.scan(lambda: whole and _check.ascends(offsets), problem)
         previous, first, depth = 0, 1, 1
         while previous < first < len(reach) and depth < MAX_ITEM_TOKENS:
             previous, first, depth = first, int(offsets[first]), depth + 1

@@ -88,9 +88,8 @@ class Items:
             found = found.where(wanted.equals(firsts.repeat(found.lengths), self.ids, found.values))
         rows = np.full(len(wanted), len(found))  # One more row, for the ids that cannot fit.
         rows[order] = is_new.cumsum() - 1
-        return Ragged(
-            found.values.astype(np.int64), np.append(found.starts, found.starts[-1])
-        ), rows
+        starts = np.append(found.starts, found.starts[-1])
+        return Ragged(found.values.astype(np.int64), starts), rows
 
     def id_list(self, items: Array) -> list[ItemId]:
         """The ids of the items with these numbers (int [n]), as Python values."""

@@ -57,13 +57,10 @@ def from_outline(outline: Any, catalog: Trie | None) -> Trie:
     vars(items)["most_sequences"] = most_sequences
     is_shared = catalog is not None and arrays["tokens"] is shared["tokens"]
     nodes = _nodes(arrays, view_of(catalog).contents.nodes.unchanged if is_shared else None)
-    return from_view(
-        View(
-            Contents(nodes, items, None, End(bool(is_scored), tuple(marks))),
-            nodes.vocabulary if catalog is None else catalog_tokens(catalog),
-            Selection(arrays["kept"] if len(arrays["kept"]) else None, arrays["excluded"]),
-        )
-    )
+    contents = Contents(nodes, items, None, End(bool(is_scored), tuple(marks)))
+    vocabulary = nodes.vocabulary if catalog is None else catalog_tokens(catalog)
+    selection = Selection(arrays["kept"] if len(arrays["kept"]) else None, arrays["excluded"])
+    return from_view(View(contents, vocabulary, selection))
 
 
 def _nodes(arrays: dict[str, Any], nodes: Nodes | None) -> Nodes:

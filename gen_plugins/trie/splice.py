@@ -31,11 +31,10 @@ class Splice:
 
     def __init__(self, size: int, removed: Array, before: Array) -> None:
         self.size, self.removed = size, np.ascontiguousarray(removed, np.int64)
+        before = np.ascontiguousarray(before, np.int64)
         self.length = size - len(removed) + len(before)  # After the change.
         # The new position of each inserted entry is in `places`.
-        *self._runs, self.places = find_runs(
-            size, self.removed, np.ascontiguousarray(before, np.int64)
-        )
+        *self._runs, self.places = find_runs(size, self.removed, before)
 
     @cached_property
     def renumbering(self) -> Renumbering:

@@ -348,9 +348,8 @@ class Trie:
         for first in range(0, len(items), _ITEMS_AT_ONCE):
             some = np.arange(first, min(first + _ITEMS_AT_ONCE, len(items)))
             some = some[self._view.selection.shows(some)]
-            yield from zip(
-                items.id_list(some), nodes.sequences(items.nodes[some]).tolist(), strict=True
-            )
+            sequences = nodes.sequences(items.nodes[some]).tolist()
+            yield from zip(items.id_list(some), sequences, strict=True)
 
     def sequences(self, item_id: ItemId) -> list[list[int]]:
         """Finds the sequences that an id has.
@@ -448,8 +447,8 @@ class Trie:
         if own and theirs:
             check_spelled_alike(own.options, theirs.options, "the other's")
         columns = with_kept_attributes(self._view, ids, new.items.attributes, {})
-        join = merged if tokenizer is None else Encoder.of(tokenizer).merged
-        fingerprint = join(self._view.contents.fingerprint, new.fingerprint)
+        spell = None if tokenizer is None else Encoder.of(tokenizer).spell
+        fingerprint = merged(self._view.contents.fingerprint, new.fingerprint, spell=spell)
         nodes, items = self._view.merged(new.nodes, replace(new.items, attributes=columns))
         is_alike = new.end.is_text and new.end == self._view.contents.end
         end = new.end if is_alike else End.by_lengths(nodes)
@@ -474,9 +473,8 @@ def from_view(view: View) -> Trie:
 
 def from_contents(contents: Contents, vocabulary: Array | None = None) -> Trie:
     """Wraps finished arrays. `vocabulary` is that of the catalog they were filtered from."""
-    return from_view(
-        View(contents, contents.nodes.vocabulary if vocabulary is None else vocabulary)
-    )
+    vocabulary = contents.nodes.vocabulary if vocabulary is None else vocabulary
+    return from_view(View(contents, vocabulary))
 
 
 def assemble(

@@ -1,18 +1,20 @@
 """What a `Trie` holds: a catalog's arrays, and which of its items a filter shows."""
 
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from gen_plugins.errors import InputError
 from gen_plugins.rows.arrays import Array, Ragged, distinct
 from gen_plugins.rows.ids import Ids, ItemId
 from gen_plugins.trie import filters
 from gen_plugins.trie._aliases import Aliases
-from gen_plugins.trie.cache import Cache
 from gen_plugins.trie.file import Contents
 from gen_plugins.trie.filters import Selection
 from gen_plugins.trie.items import Items
@@ -21,6 +23,28 @@ from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.where import Where, evaluate
 
 _NOTHING_LEFT = "the filter leaves no item of the catalog"
+T = TypeVar("T")
+
+LEAST_BYTES, BYTES_AN_ITEM = 1 << 28, 32  # A cache may hold the larger of the two.
+MOST_ENTRIES = 1024
+
+
+class Cache:
+    """An LRU cache, bounded in bytes. If several threads ask for one key, only one makes it."""
+
+    def __init__(self, items: int, owner: "tuple[Cache, Hashable] | None" = None) -> None:
+        """`items` sets the size. A trie that is itself cached shares the cache of its `owner`."""
+        room = max(LEAST_BYTES, BYTES_AN_ITEM * items)
+        self._owner = owner and (weakref.ref(owner[0]), owner[1])
+        entries: Any = LRUCache(room, lambda entry: min(max(entry[1], room // MOST_ENTRIES), room))
+        once = cached(entries, key=lambda key, _: key, condition=threading.Condition())
+        self._entry = once(lambda _, make: make())
+
+    def get(self, key: Hashable, make: Callable[[], tuple[T, int]]) -> T:
+        """The value for a key. If it is new, `make` returns the value and its size in bytes."""
+        if self._owner and (owner := self._owner[0]()) is not None:
+            return owner.get((self._owner[1], key), make)
+        return self._entry(key, make)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,9 +173,8 @@ class View:
             raise InputError(_NOTHING_LEFT)
         nodes, items = self.contents[:2]
         earlier = self.selection.excluded
-        shown = Selection(
-            self.selection.kept, distinct(earlier, dropped) if len(earlier) else dropped
-        )
+        excluded = distinct(earlier, dropped) if len(earlier) else dropped
+        shown = Selection(self.selection.kept, excluded)
         if not filters.are_few(len(shown.excluded), items):
             return self._masked(shown.mask(len(items)))
         narrowed = self.contents._replace(nodes=filters.without(nodes, items, shown, dropped))

@@ -69,15 +69,11 @@ class Walk:
     def __init__(
         self, trie: Trie, eos_token_ids: tuple[int, ...], marks: tuple[int, ...] = ()
     ) -> None:
-        self._trie, self.walker = trie, contents_of(trie).nodes.walker
-        self.eos = (*eos_token_ids, *marks)
+        self._trie, self.eos = trie, (*eos_token_ids, *marks)
+        self.walker = walker = contents_of(trie).nodes.walker
         # The compiled methods themselves, as patterns call them for every token.
-        self.step, self.is_end, self.goes_on = (
-            self.walker.step,
-            self.walker.is_end,
-            self.walker.goes_on,
-        )
-        self.next_tokens, self.fill_spelled = self.walker.next_tokens, self.walker.fill_spelled
+        self.step, self.is_end, self.goes_on = walker.step, walker.is_end, walker.goes_on
+        self.next_tokens, self.fill_spelled = walker.next_tokens, walker.fill_spelled
 
     def without(self, node: int) -> "Walk | None":
         """This walk without the sequence that ends at `node`, or None if that was the last."""
@@ -85,9 +81,8 @@ class Walk:
         nodes = closing(contents.nodes, np.array([node]))
         if not nodes.walker.goes_on(ROOT):
             return None
-        return Walk(
-            from_contents(contents._replace(nodes=nodes), catalog_tokens(self._trie)), self.eos
-        )
+        trie = from_contents(contents._replace(nodes=nodes), catalog_tokens(self._trie))
+        return Walk(trie, self.eos)
 
     @property
     def shortest(self) -> int:

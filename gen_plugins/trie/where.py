@@ -43,9 +43,8 @@ Where = Condition | Junction  # Checked and hashable.
 
 def parse(where: Any, attributes: Attributes) -> Where | None:
     """Checks a filter against the attributes and the limits. None for one that asks nothing."""
-    return (
-        None if isinstance(where, Mapping) and not where else _Parser(attributes).all_of(where, 1)
-    )
+    is_empty = isinstance(where, Mapping) and not where
+    return None if is_empty else _Parser(attributes).all_of(where, 1)
 
 
 def from_json(text: str) -> Any:
@@ -93,9 +92,7 @@ class _Parser:
                 f"where: unknown operator {_shown(operator)} for {name}. There are {known}"
             )
         given = given.tolist() if hasattr(given, "tolist") else given
-        values = [given]
-        if operator in ("$in", "$nin"):
-            values = given
+        values = given if operator in ("$in", "$nin") else [given]
         if not isinstance(values, list | tuple | set | frozenset | range):
             raise InputTypeError(f"where: {operator} for {name} takes a list, not {_shown(given)}")
         self._conditions, self._values = self._conditions + 1, self._values + len(values)
@@ -122,20 +119,15 @@ def _checked(name: str, kind: str, value: Any) -> Any:
     if family is None or DESCRIPTIONS[family] != DESCRIPTIONS[kind]:
         hint = ". Use $in for any of several" if isinstance(value, list | tuple | set) else ""
         raise InputTypeError(f"where: {name} holds {DESCRIPTIONS[kind]}, not {_shown(value)}{hint}")
-    if (
-        family == "number"
-        and (abs(value) >= 2**1023 or math.isnan(value))
-        and abs(value) != math.inf
-    ):
+    if family == "number" and (2**1023 <= abs(value) < math.inf or value != value):
         raise InputError(f"where: {name} cannot be compared with {_shown(value)}")
     return value
 
 
 def _shown(value: Any) -> str:
     """A value as a message shows it: only its type, if it could be huge."""
-    is_plain = isinstance(value, str | float | bool | None) or (
-        isinstance(value, int) and abs(value) < 10**50
-    )
+    is_small = isinstance(value, int) and abs(value) < 10**50
+    is_plain = is_small or isinstance(value, str | float | None)
     return f"{value!r:.60}" if is_plain else f"a {type(value).__name__}"
 
 

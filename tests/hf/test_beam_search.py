@@ -203,14 +203,39 @@ def test_refuses_other_options_by_name(options, name):
         generate(subject("tiny-llama").model, Trie.from_sequences(MIXED), 2, **options)
 
 
+# Fields that are honoured by the search, by `generate` before it starts, or by a logits processor.
+HONOURED = frozenset(
+    """
+    bad_words_ids begin_suppress_tokens bos_token_id decoder_start_token_id do_sample
+    encoder_no_repeat_ngram_size encoder_repetition_penalty eos_token_id
+    exponential_decay_length_penalty forced_bos_token_id length_penalty max_length
+    max_new_tokens min_length min_new_tokens no_repeat_ngram_size num_beams num_return_sequences
+    output_logits output_scores pad_token_id prefill_chunk_size remove_invalid_values
+    renormalize_logits repetition_penalty return_dict_in_generate sequence_bias suppress_tokens
+    temperature use_cache
+    """.split()
+)
+
+# These would lose or cut items, or only tune a way of decoding that gives the same result.
+SET_ASIDE = frozenset(
+    """
+    early_stopping forced_eos_token_id top_k top_p assistant_confidence_threshold
+    assistant_early_exit assistant_ensemble_weight assistant_lookbehind is_assistant
+    max_matching_ngram_size num_assistant_tokens num_assistant_tokens_schedule
+    prompt_lookup_num_tokens speculation_type target_lookbehind use_mtp cache_config
+    compile_config continuous_batching_config disable_compile max_cache_len
+    """.split()
+)
+
+
 def test_every_field_of_the_generation_config_is_accounted_for_and_documented():
     fields = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
     refused_fields = generation_fields.REFUSED | generation_fields.REFUSED_WHEN_SAMPLING
-    known = [*generation_fields.HONOURED, *generation_fields.SET_ASIDE, *refused_fields]
+    known = [*HONOURED, *SET_ASIDE, *refused_fields]
     assert len(known) == len(set(known))
     assert fields - set(known) == {"transformers_version"}
     manual = (Path(__file__).parents[2] / "docs/transformers.md").read_text()
-    for row, names in ("Set aside", generation_fields.SET_ASIDE), ("Refused", refused_fields):
+    for row, names in ("Set aside", SET_ASIDE), ("Refused", refused_fields):
         assert set(names) <= set(
             re.findall(r"`(\w+)`", "".join(re.findall(f"\\| {row}.*", manual)))
         )

@@ -13,7 +13,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from gen_plugins import Trie
-from gen_plugins.trie import cache, view
+from gen_plugins.trie import view
 from gen_plugins.trie.fit import check_tokenizer
 from gen_plugins.trie.outline import from_outline, outline_of
 from gen_plugins.trie.trie import contents_of, item_count
@@ -346,7 +346,7 @@ def test_a_where_is_worked_out_once_and_the_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(
         view, "evaluate", lambda *a: (calls.append(time.sleep(0.05)), evaluate(*a))[1]
     )
-    monkeypatch.setattr(cache, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(view, "MOST_ENTRIES", 2)
     trie = Trie.from_sequences([[n] for n in range(9)], attributes={"n": range(9)})
 
     def above(n, exclude=None):

@@ -39,13 +39,10 @@ def read_table(path: Path, options: Options, account: Account, usual: str) -> It
     hint = f". It is split at {layout.delimiter!r}, which --delimiter changes"
     choice = choose(path, layout.names, options, hint=hint)
     body = islice(chain(sample, lines), layout.top - 1, None)
-    rows = records(
-        path, body, layout.delimiter, options, account, layout.top, one_column=layout.one_column
-    )
+    split = layout.delimiter, options, account, layout.top
+    rows = records(path, body, *split, one_column=layout.one_column)
+    tidy = str.strip if choice.keys is None else str  # A prompt keeps its last space or newline.
     for kept in in_batches(_data_rows(path, rows, layout, account)):
-        tidy = (
-            str.strip if choice.keys is None else str
-        )  # A prompt keeps its last space or newline.
         columns = {at: with_nulls([tidy(cells[at]) for _, cells in kept]) for at in choice.used}
         batch = choice.batch(columns.__getitem__, places(path, "line", [n for n, _ in kept]))
         batch.ids_are_untyped, batch.delimiter, batch.done = True, layout.delimiter, text.done

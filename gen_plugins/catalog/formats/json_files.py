@@ -70,9 +70,8 @@ def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     elif stream.opener and (head := list(islice(rest := iter(stream), MAX_WRAPPER_KEYS))):
         top = JsonObject(path, head, options, account)
         is_whole = isinstance(options, RowOptions)
-        if (
-            rows := [dict(head)] if is_whole and top.is_one_row() else top.wrapped_rows()
-        ) is not None:
+        rows = [dict(head)] if is_whole and top.is_one_row() else top.wrapped_rows()
+        if rows is not None:
             yield from _batches(text, "row", _numbered(rows), _numbered(rows), options)
         elif is_whole:
             yield from _batches(text, "key", _keyed(chain(head, rest)), _keyed(again), options)

@@ -141,11 +141,10 @@ def _header_row(path: Path, rows: list[Record], options: Options, account: Accou
     at = next((at for at, cells in enumerate(top) if _filled_width(cells) >= used), 0)
     # A header may leave its last cells empty, and then stands just above the first full row.
     while at and rows[at][0] == rows[at - 1][0] + 1 and not any(map(_is_usual_name, top[at])):
-        has_names = _filled_width(top[at - 1]) > 1 or any(map(_is_usual_name, top[at - 1]))
+        has_usual_name = any(map(_is_usual_name, above := top[at - 1]))
         has_numbers = any(cell and shape_of(cell) != "text" for cell in top[at])
-        if len(top[at - 1]) < width or not (
-            (has_names or has_numbers) if options.header else any(map(_is_usual_name, top[at - 1]))
-        ):
+        may_be_header = options.header and (_filled_width(above) > 1 or has_numbers)
+        if len(above) < width or not (has_usual_name or may_be_header):
             break
         at -= 1
     if width == 1 and (titled := _under_a_title(rows)) is not None:

@@ -34,11 +34,8 @@ def read(path: Path, options: Options, account: Account) -> Iterator[Batch]:
     if not options.wanted and not options.delimiter:
         return _lines(text, options, account)
     is_open = options.format is None and options.delimiter is None and options.header is None
-    if (
-        is_open
-        and _JSON.match(start := next(text.chunks(), ""))
-        and "\t" not in start.partition("\n")[0]
-    ):
+    start = next(text.chunks(), "") if is_open else ""
+    if _JSON.match(start) and "\t" not in start.partition("\n")[0]:
         return json_files.read(path, options, account)
     return read_table(path, options, account, "\t")
 

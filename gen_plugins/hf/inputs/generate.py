@@ -48,10 +48,8 @@ class GenerateCall(NamedTuple):
         """Read the innermost call in this thread from its frame, passing over an assistant's."""
         frame: Any = sys._getframe()
         while frame := frame.f_back:
-            if (frame.f_code.co_name, frame.f_globals.get("__name__")) != (
-                "generate",
-                GENERATE.module,
-            ):
+            module = frame.f_globals.get("__name__")
+            if frame.f_code.co_name != "generate" or module != GENERATE.module:
                 continue
             if missing := set(GENERATE.names.split()) - (own := frame.f_locals).keys():
                 raise InputError(
@@ -112,14 +110,12 @@ def in_generate(
             return result
         raise _Finished(result)
 
-    settings = _PLAIN | (
-        {"pad_token_id": 0} if model.generation_config.pad_token_id is None else {}
-    )
+    padding = {"pad_token_id": 0} if model.generation_config.pad_token_id is None else {}
     with hooks, uncompiled(inner):
         if gradients:
             _give_encoders_gradients(inner, hooks)
         try:
-            return model.generate(**inputs, custom_generate=method, **settings)
+            return model.generate(**inputs, custom_generate=method, **_PLAIN, **padding)
         except _Finished as finished:
             return finished.args[0]
         except BaseException:

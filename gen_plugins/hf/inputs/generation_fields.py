@@ -1,4 +1,4 @@
-"""What `TrieBeamSearch` does with each field of a generation config."""
+"""The fields of a generation config that `TrieBeamSearch` refuses, and the processors it skips."""
 
 from typing import Any
 
@@ -6,31 +6,7 @@ import transformers
 
 from gen_plugins.errors import InputError
 
-# By the search itself, by `generate` before it starts, or by a logits processor.
-HONOURED = frozenset(
-    """
-    bad_words_ids begin_suppress_tokens bos_token_id decoder_start_token_id do_sample
-    encoder_no_repeat_ngram_size encoder_repetition_penalty eos_token_id
-    exponential_decay_length_penalty forced_bos_token_id length_penalty max_length
-    max_new_tokens min_length min_new_tokens no_repeat_ngram_size num_beams num_return_sequences
-    output_logits output_scores pad_token_id prefill_chunk_size remove_invalid_values
-    renormalize_logits repetition_penalty return_dict_in_generate sequence_bias suppress_tokens
-    temperature use_cache
-    """.split()
-)
-
-# These would lose or cut items, or only tune a way of decoding that gives the same result.
-SET_ASIDE = frozenset(
-    """
-    early_stopping forced_eos_token_id top_k top_p assistant_confidence_threshold
-    assistant_early_exit assistant_ensemble_weight assistant_lookbehind is_assistant
-    max_matching_ngram_size num_assistant_tokens num_assistant_tokens_schedule
-    prompt_lookup_num_tokens speculation_type target_lookbehind use_mtp cache_config
-    compile_config continuous_batching_config disable_compile max_cache_len
-    """.split()
-)
-
-# Each with the values that leave it off.
+# Each with the values that leave it off. A test holds every other field to be honoured or harmless.
 REFUSED: dict[str, tuple[Any, ...]] = {
     "cache_implementation": (None, "dynamic"),
     "constraints": (None,),

@@ -82,10 +82,8 @@ class ModelInputs:
         if self.has_tokens:
             inputs |= self._padded(numbers, None if self._media else last_tokens)
         for name in self._per_prompt if self.can_split else ():
-            value = inputs[name]
-            inputs[name] = (
-                value[numbers] if isinstance(value, Tensor) else [value[n] for n in numbers]
-            )
+            own = inputs[name]
+            inputs[name] = own[numbers] if isinstance(own, Tensor) else [own[n] for n in numbers]
         device, dtype = self.model.device, self.model.dtype
         for name, value in inputs.items():
             if isinstance(value, Tensor):
@@ -135,9 +133,8 @@ class ModelInputs:
 
     def _encoder_lengths(self, caller: str) -> Array:
         name = self.model.main_input_name
-        if not isinstance(
-            main := self._others.get("encoder_outputs", self._others.get(name)), Tensor
-        ):
+        main = self._others.get("encoder_outputs", self._others.get(name))
+        if not isinstance(main, Tensor):
             raise InputTypeError(f"{caller} needs the model's input, {name}")
         positions = getattr(self.model.config, "max_source_positions", _ENCODER_POSITIONS)
         return np.full(len(main), positions)

@@ -25,6 +25,7 @@ CONSTRAINTS = {
 }
 SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 _BOUNDS = {*_OF_NUMBERS, *(side + size for side in ("min", "max") for size in SIZES.values())}
+_DECIDE_THE_TYPE = ("enum", "const", "$ref", "anyOf", "oneOf", "allOf")
 _TYPES = {str: "string", int: "integer", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -58,9 +59,7 @@ def stated_types(nodes: Nodes) -> list[str] | None:
         given = node.get("type", str | list)
         names = [given] if isinstance(given, str) else list(given)
         if unknown := [name for name in names if str(name) not in CONSTRAINTS]:
-            if node.keywords.keys().isdisjoint(
-                ("enum", "const", "$ref", "anyOf", "oneOf", "allOf")
-            ):
+            if node.keywords.keys().isdisjoint(_DECIDE_THE_TYPE):
                 raise InputError(f"{Keyword(node, 'type')} is no JSON type: {unknown[0]!r:.60}")
         elif names:
             names += ["integer"] * ("number" in names)

@@ -68,9 +68,8 @@ class Shapes:
         if key not in self._known:
             # A placeholder, so that a schema that refers to itself does not recurse for ever. It
             # allows any value, and reports `$ref` as a gap.
-            self._known[key] = [
-                JsonShape(ANY, nodes, gaps=tuple(Keyword(n, "$ref") for n in nodes))
-            ]
+            gaps = tuple(Keyword(node, "$ref") for node in nodes)
+            self._known[key] = [JsonShape(ANY, nodes, gaps=gaps)]
             found = []
             for branch in self._branches.of(*key):
                 shapes = list(self._typed(branch))
@@ -241,9 +240,8 @@ class Shapes:
             matches = partial(keywords.has_match, self._document, keyword, node.get(name, str))
             return list(filter(matches, values))
         if name == "multipleOf" and (divisor := node.get(name, int | float)):
-            with localcontext(
-                Context(prec=700, traps=[])
-            ):  # As floats, 0.5 would be no multiple of 0.1.
+            # As floats, 0.5 would be no multiple of 0.1.
+            with localcontext(Context(prec=700, traps=[])):
                 return [own for own in values if Decimal(str(own)) % Decimal(str(divisor)) == 0]
         if name == KEYWORD:
             texts, is_all = self._texts(node.keywords[name])

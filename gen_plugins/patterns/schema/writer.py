@@ -16,8 +16,15 @@ from typing import Any
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.distinct import MOST_IN_AN_ANSWER
 from gen_plugins.patterns.schema import keywords, regexes
-from gen_plugins.patterns.schema.budget import MAX_COMPILE_SECONDS, Budget
-from gen_plugins.patterns.schema.document import KEYWORD, NOTHING, Document, Keyword, Node
+from gen_plugins.patterns.schema.document import (
+    KEYWORD,
+    MAX_COMPILE_SECONDS,
+    NOTHING,
+    Budget,
+    Document,
+    Keyword,
+    Node,
+)
 from gen_plugins.patterns.schema.keywords import Nodes, UndecidedError, has_match, holders
 from gen_plugins.patterns.schema.shapes import ANY, JsonShape, Shapes, Texts
 
@@ -236,9 +243,8 @@ class Writer:
             keyword, low = Keyword(node, "contains"), keywords.bounds(nodes, "array")[0]
             wanted = self._document.child(*keyword)
             self._spare.update(wanted)
-            fits = [
-                self._shapes.are_within(entry, wanted, keyword) for entry in entries[: int(low)]
-            ]
+            needed = entries[: int(low)]
+            fits = [self._shapes.are_within(entry, wanted, keyword) for entry in needed]
             sure = sum(fits) + (low - len(fits)) * (fits[-1:] == [True])
             least = node.get("minContains", int | float, 1)
             if sure < least or node.get("maxContains", int | float, high) < high:

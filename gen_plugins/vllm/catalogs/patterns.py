@@ -8,8 +8,8 @@ from gen_plugins.errors import GenPluginsError, InputError
 from gen_plugins.patterns.lexicon import Lexicon
 from gen_plugins.patterns.matcher import Matcher
 from gen_plugins.patterns.plan import Plan
-from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS
-from gen_plugins.patterns.schemas import KEYWORD, Marked, OutOfTime
+from gen_plugins.patterns.schema.document import KEYWORD, MAX_REWRITE_SECONDS, OutOfTime
+from gen_plugins.patterns.schemas import Marked
 from gen_plugins.text import Detokenizer
 from gen_plugins.trie.trie import Trie
 from gen_plugins.vllm.catalogs.recipes import Constraint

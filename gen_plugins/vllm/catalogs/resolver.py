@@ -14,8 +14,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache, cached
 
 from gen_plugins.errors import InputError
-from gen_plugins.patterns.schema.budget import MAX_REWRITE_SECONDS
-from gen_plugins.patterns.schemas import OutOfTime
+from gen_plugins.patterns.schema.document import MAX_REWRITE_SECONDS, OutOfTime
 from gen_plugins.rows.ids import Ids, as_ids
 from gen_plugins.trie.outline import outline_of
 from gen_plugins.trie.trie import view_of

@@ -19,7 +19,8 @@ from typing import Any
 from gen_plugins.beam.options import SearchOptions
 from gen_plugins.errors import InputError
 from gen_plugins.patterns.pattern import NOT_FOR_BEAMS
-from gen_plugins.patterns.schemas import KEYWORD, as_text
+from gen_plugins.patterns.schema.document import KEYWORD
+from gen_plugins.patterns.schemas import as_text
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.boosts import ServedBoost
 from gen_plugins.vllm.catalogs.recipes import Constraint
