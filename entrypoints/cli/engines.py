@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from gen_plugins import vllm
 from gen_plugins.beam.hits import Hit
@@ -18,25 +18,13 @@ from .flags import EngineName, Precision, json_object
 from .jobs import Job, Jobs
 
 
-class Engine(Protocol):
-    """A loaded model."""
-
-    lines_at_once: int  # How many are searched together, and then written.
-
-    def search(self, jobs: list[Job], options: SearchOptions) -> list[list[Hit]]:
-        """The hits of each job. It raises a `GenPluginsError` if any job is bad."""
-
-    def forget_prompts(self) -> None:
-        """Empty any cache of prompts, so that the next search pays for its own."""
-
-
 def choose_engine(
     name: EngineName,
     arguments: str | None,
     device: str | None,
     dtype: Precision | None,
     searches: Iterable[SearchOptions],
-) -> Callable[[Jobs], Engine]:
+) -> Callable[[Jobs], "Engine"]:
     """Check an engine's flags and searches, which is quick. The result starts the engine."""
     if name is EngineName.transformers:
         if arguments is not None:
@@ -53,7 +41,7 @@ def choose_engine(
 class Transformers:
     """A transformers model, on one device."""
 
-    lines_at_once = 64
+    lines_at_once = 64  # How many are searched together, and then written.
 
     def __init__(self, jobs: Jobs, device: str | None, dtype: str | None) -> None:
         usable, is_seq2seq = _usable(device), jobs.model.load("AutoConfig").is_encoder_decoder
@@ -62,6 +50,7 @@ class Transformers:
         self._model = jobs.model.load(kind, dtype=dtype).to(usable)
 
     def search(self, jobs: list[Job], options: SearchOptions) -> list[list[Hit]]:
+        """The hits of each job. It raises a `GenPluginsError` if any job is bad."""
         from gen_plugins import hf
 
         prompts, boosts, tries, _ = map(list, zip(*jobs, strict=True))
@@ -113,7 +102,11 @@ class Vllm:
             raise InputError(str(error)) from error  # Such as a prompt that is too long.
 
     def forget_prompts(self) -> None:
+        """Empty the cache of prompts, so that the next search pays for its own."""
         self._llm.reset_prefix_cache()
+
+
+Engine = Transformers | Vllm
 
 
 @contextmanager

@@ -24,20 +24,8 @@ class Over(StrEnum):
         return "catalog" if self is Over.catalog else self is Over.allowed
 
 
-class Precision(StrEnum):
-    """What a model computes in."""
-
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-
-
-class EngineName(StrEnum):
-    """What runs the model."""
-
-    transformers = "transformers"
-    vllm = "vllm"
+Precision = StrEnum("Precision", "auto float32 bfloat16 float16")
+EngineName = StrEnum("EngineName", "transformers vllm")
 
 
 Model = Annotated[str, typer.Argument(help="A model's Hub name or folder.")]
