@@ -6,6 +6,13 @@ from libc.stdint cimport int64_t, uint8_t
 cdef extern from "Python.h":
     int PyGC_Disable()
     int PyGC_Enable()
+    void PyObject_GC_UnTrack(void*)
+
+
+cdef inline untracked(container):
+    """Hits hold only numbers and strings. Tracked, they would set off full collections."""
+    PyObject_GC_UnTrack(<void*>container)
+    return container
 
 
 def make_hits(type kind, list ids, const int64_t[::1] starts, found):
@@ -23,13 +30,15 @@ def make_hits(type kind, list ids, const int64_t[::1] starts, found):
     cdef bint was_collecting = PyGC_Disable()
     try:
         for row in range(lengths.shape[0]):
-            hit = new(kind)
-            set_field(hit, "items", ids[starts[row] : starts[row + 1]])
-            set_field(hit, "token_ids", [tokens[row, at] for at in range(lengths[row] - has_eos[row])])
+            hit = untracked(new(kind))
+            own_tokens = [tokens[row, at] for at in range(lengths[row] - has_eos[row])]
+            own_logprobs = [token_logprobs[row, at] for at in range(lengths[row])]
+            set_field(hit, "items", untracked(ids[starts[row] : starts[row + 1]]))
+            set_field(hit, "token_ids", untracked(own_tokens))
             set_field(hit, "logprob", logprobs[row])
             set_field(hit, "score", scores[row])
             set_field(hit, "proven", proven[row] != 0)
-            set_field(hit, "token_logprobs", [token_logprobs[row, at] for at in range(lengths[row])])
+            set_field(hit, "token_logprobs", untracked(own_logprobs))
             hits.append(hit)
     finally:
         if was_collecting:

@@ -59,7 +59,7 @@ class OutputLayer:
 
     def _check_tries(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
-        for query in self._search.queries:
+        for query in dict(zip(self._search.walks, self._search.queries, strict=True)).values():
             check_model(query.trie, query.eos(self._search.eos_token_ids), vocab_size)
             if max(query.marks, default=0) >= vocab_size:
                 raise InputError("the trie was built for a tokenizer larger than the model's")
