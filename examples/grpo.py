@@ -119,7 +119,7 @@ def rollout_with_vllm(llm, prompts, trainer):
     return {
         "prompt_ids": tokenizer(prompts).input_ids,
         "completion_ids": [[*hit.token_ids, EOS] for (hit,) in found],
-        "logprobs": [hit.token_logprobs for (hit,) in found],
+        "logprobs": [[*hit.token_logprobs, 0.0] for (hit,) in found],  # EOS is the only way on.
     }
 
 
