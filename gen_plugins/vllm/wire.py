@@ -11,7 +11,7 @@ No client can send an object or bytes, and the input processor refuses any other
 
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Generic, TypeVar
 
@@ -96,6 +96,8 @@ class Constrained:
     chat_template_kwargs: dict[str, Any] | None = None  # None unless the prompt is a chat.
     max_tokens: int | None = None  # What a limit that was left unset is raised to.
     on_answer: Callable[[int, Items], None] | None = None  # It takes a sample's index and items.
+    # By schema, the task that resolves it. The prompts of one HTTP request share this dictionary.
+    resolving: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def limit(self, max_tokens: int | None) -> int | None:
         return max_tokens and max(max_tokens, self.max_tokens or 0)

@@ -51,7 +51,7 @@ _REQUESTS = (
 WITH_TRIES = (
     *imports("vllm", "CompletionOutput LLM RequestOutput SamplingParams __version__"),
     *imports(f"{_BEAMS}.utils", "BeamSearchOutput BeamSearchSequence"),
-    *imports("vllm.exceptions", "QueueOverflowError VLLMValidationError"),
+    *imports("vllm.exceptions", "MaxQueuedTokensError QueueOverflowError VLLMValidationError"),
     *imports("vllm.logprobs", "Logprob"),
     *imports("vllm.platforms", "current_platform"),
     *imports("vllm.reasoning", "ReasoningParserManager"),
@@ -132,7 +132,9 @@ WITH_TRIES = (
         "ModelConfig",
         "get_vocab_size logits_processors max_model_len try_get_generation_config",
     ),
-    Reads("vllm.config", "SchedulerConfig", "max_num_queued_reqs max_num_seqs"),
+    Reads(
+        "vllm.config", "SchedulerConfig", "max_num_queued_reqs max_num_queued_tokens max_num_seqs"
+    ),
     Reads(
         "vllm.config",
         "ParallelConfig",

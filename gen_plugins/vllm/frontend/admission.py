@@ -1,5 +1,6 @@
 """Every request passes vLLM's input processor, where its constraint becomes a `wire` message."""
 
+import asyncio
 import copy
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,9 @@ from gen_plugins.vllm.compat.hooks import Original
 from gen_plugins.vllm.frontend import answers, arguments, mask_route, metrics
 from gen_plugins.vllm.frontend.front_end import FRONT_END, FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.refusals import refusals
+
+# On parameters whose structured output has turned out to be none of ours.
+_IS_LEFT_TO_VLLM = wire.AddedAttribute[bool]("is_left_to_vllm")
 
 
 def constrained_copy(params: Any, constrained: wire.Constrained) -> Any:
@@ -41,9 +45,20 @@ async def add_request(
     if (front_end := front_end_of(engine)) and isinstance(params, SamplingParams):
         with refusals():
             if _is_unsettled(params):
-                asked = arguments.of_params(params)
-                params = _settled(params, await front_end.resolver.resolve_async(asked))
+                params = _settled(params, constraint := await _resolved(front_end, params))
+                if constraint is None and params.structured_outputs is not None:
+                    # Or `process_inputs` would rewrite the schema again, on the event loop.
+                    _IS_LEFT_TO_VLLM.set(params := copy.copy(params), True)
     return await original(engine, request_id, prompt, params, *args, **kwargs)
+
+
+async def _resolved(front_end: FrontEnd, params: Any) -> Constraint | None:
+    asked, resolve = arguments.of_params(params), front_end.resolver.resolve_async
+    if not isinstance(ours := wire.attached(params), wire.Constrained):
+        return await resolve(asked)
+    if asked.schema not in ours.resolving:
+        ours.resolving[asked.schema] = asyncio.create_task(resolve(asked))
+    return await ours.resolving[asked.schema]
 
 
 def _is_unsettled(params: Any) -> bool:
@@ -89,7 +104,7 @@ def process_inputs(
 
 def _checked(front_end: FrontEnd, params: Any) -> Any:
     # No default applies here, so vLLM's own scoring and beam steps never get it.
-    if _is_unsettled(params):
+    if _is_unsettled(params) and not _IS_LEFT_TO_VLLM.get(params):
         params = _settled(params, front_end.resolver.resolve(arguments.of_params(params)))
     if isinstance(wire.attached(params), wire.Constrained):
         check_options(params)

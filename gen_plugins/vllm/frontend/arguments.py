@@ -88,11 +88,13 @@ def beam_settings(
     width: int,
     length_penalty: float | None,
     extra: Mapping[str, Any] | None,
+    max_tokens: int | None = None,
 ) -> tuple[SearchOptions, ServedBoost]:
     """The options and the boost of beams on one of vLLM's own routes. Extra arguments win.
 
     Args:
         length_penalty: The request's own, or None if it has set none.
+        max_tokens: The request's own, which the bonuses depend on.
     """
     given = {key: value for key, value in (extra or {}).items() if key in _SEARCH_ARGUMENTS}
     for name in given.keys() & _RENAMED.keys():
@@ -104,7 +106,8 @@ def beam_settings(
         given.setdefault("length_penalty", length_penalty)
     front_end.check_searchable(options := SearchOptions(num_beams=width, **given))
     # Work the bonuses out now, which may be in a thread. Each prompt then finds them ready.
-    if bonuses := (checked := ServedBoost(boost)).on(constraint.trie, options.max_new_tokens):
+    checked = ServedBoost(boost)
+    if bonuses := checked.on(constraint.trie, options.max_new_tokens or max_tokens):
         checked.packed(bonuses, constraint, one_machine=front_end.one_machine)
     return options, checked
 
@@ -121,8 +124,8 @@ def refuse_other_constraints_on_beams(structured: Any) -> None:
     )
 
 
-def adopt_ignored_fields(request: Any, body: dict[str, Any]) -> None:
-    """vLLM ignores a field that it does not know. If it is a constraint, enforce or refuse it.
+def adopt_ignored_fields(request: Any, body: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields that vLLM ignores. One that is a constraint is enforced or refused.
 
     Args:
         body: The JSON that was sent. A route such as /v1/messages makes a chat request of the
@@ -143,7 +146,7 @@ def adopt_ignored_fields(request: Any, body: dict[str, Any]) -> None:
         )
 
     if not (names := sorted(ignored.keys() & {*_OLD_FIELDS, "structured_outputs"})):
-        return
+        return ignored
     listed = " and ".join(names)
     if single(request).extract_structured_outputs() is not None:
         raise InputError(f"{listed} cannot be combined with another structured output")
@@ -156,15 +159,24 @@ def adopt_ignored_fields(request: Any, body: dict[str, Any]) -> None:
     except (TypeError, ValueError, VLLMValidationError) as error:
         cause = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
         raise InputError(f"{listed}: {cause:.200}") from None
+    return ignored
 
 
-def refuse_top_level_rules(unknown: dict[str, Any] | None) -> None:
-    """Refuse the search route's rules among the unknown fields of a request that has a trie."""
+def refuse_top_level_rules(ignored: dict[str, Any]) -> None:
+    """Refuse the search route's rules among the ignored fields of a request that has a trie."""
     for name in ("include", "exclude", "where", "boost"):
-        if (unknown or {}).get(name) is not None:
+        if name in ignored:
             raise InputError(
                 f'{name} is no field: send "vllm_xargs": {{"{_RENAMED.get(name, name)}": ...}}'
             )
+
+
+def refuse_unknown_form_fields(unknown: dict[str, Any]) -> None:
+    """OpenAI's client sends a mapping in a form as fields such as `vllm_xargs[trie]`."""
+    for name in unknown:
+        for part in name.replace("]", "").split("["):
+            if meant_argument(part) or part in (*_OLD_FIELDS, "structured_outputs"):
+                raise InputError(f"{name!r:.60} is no field: send vllm_xargs as a string of JSON")
 
 
 def refuse_outside_extra_args(fields: dict[str, Any]) -> None:

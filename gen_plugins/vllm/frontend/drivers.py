@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
+from math import ceil
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ import msgspec
 from gen_plugins.errors import InputError
 from gen_plugins.vllm import wire
 from gen_plugins.vllm.catalogs.resolver import run_aside
-from gen_plugins.vllm.compat import QueueOverflowError, RequestOutput
+from gen_plugins.vllm.compat import MaxQueuedTokensError, QueueOverflowError, RequestOutput
 from gen_plugins.vllm.frontend import metrics
 from gen_plugins.vllm.frontend.front_end import required_front_end
 from gen_plugins.vllm.frontend.job import Ask, Interrupted, Job, Result, advance, together
@@ -127,7 +128,8 @@ class AsyncDriver:
         tasks: list[asyncio.Task[Any]] = []
         with ExitStack() as at_the_end:
             for ask in asks:
-                seats = 1 if ask.message else 2  # See `FrontEnd.line`.
+                length = len(ask.prompt.token_ids) + len(ask.tail)  # See `FrontEnd.line`.
+                seats = max(1 if ask.message else 2, ceil(length * self._front_end.seats_a_token))
                 leave = await self._front_end.line.enter(self._caller, seats, ask.tokens)
                 tasks.append(task := asyncio.create_task(self._output(ask, pinned)))
                 task.add_done_callback(leave)
@@ -147,7 +149,7 @@ class AsyncDriver:
         try:
             outputs = self._engine.generate(ask.engine_prompt(), ask.params(), name, **more)
             output = [each async for each in outputs][-1]
-        except QueueOverflowError:  # Others have filled the queue since this caller was let in.
+        except (QueueOverflowError, MaxQueuedTokensError):  # Others have since filled the queue.
             return None
         result = wire.SearchResult.of(output)
         return None if result and result.busy else output

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import cycle
+from math import inf
 from typing import Any
 
 from gen_plugins.beam.bounds import rounding_of
@@ -101,6 +102,9 @@ class FrontEnd:
         seats = 2 * ranks * config.scheduler_config.max_num_seqs
         queue = config.scheduler_config.max_num_queued_reqs
         self.line = FairLine(max(min(seats, (queue or 2 * seats) // 2), 1), settings.search_tokens)
+        # A long prompt takes more seats, so that half of vLLM's queued tokens stay for others too.
+        queued_tokens = config.scheduler_config.max_num_queued_tokens or inf
+        self.seats_a_token = 2 * self.line.seats / queued_tokens
 
     def room_for(self, constraint: Constraint) -> int:
         """What an unset `max_tokens` means: the longest item, or for a pattern the context."""

@@ -34,7 +34,7 @@ from gen_plugins.vllm.frontend.front_end import FrontEnd, front_end_of
 from gen_plugins.vllm.frontend.line import Caller
 from gen_plugins.vllm.frontend.refusals import Refusal, refusals
 
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_LIMITS = ("max_output_tokens", "max_completion_tokens", "max_tokens")  # The first one set holds.
 _ID_LISTS = ("trie_include", "trie_exclude")
 
 
@@ -52,6 +52,7 @@ class Handled:
     beams: tuple[SearchOptions, ServedBoost, Caller] | None = None
     items: dict[int, wire.Items] = field(default_factory=dict)  # Of finished choices, by index.
     _prompts: "count[int]" = field(default_factory=count)
+    _resolving: dict[Any, Any] = field(default_factory=dict)
 
     def for_next_prompt(self) -> wire.Constrained:
         """vLLM goes through the prompts in order, and numbers their choices in that order."""
@@ -61,7 +62,7 @@ class Handled:
             self.items[first + index] = items
 
         return wire.Constrained(
-            self.constraint, self.chat_template_kwargs, self.unset_limit, on_answer
+            self.constraint, self.chat_template_kwargs, self.unset_limit, on_answer, self._resolving
         )
 
 
@@ -120,7 +121,7 @@ async def _stream_with_items(
 
 async def _resolve(front_end: FrontEnd, serving: Any, request: Any, raw_request: Any) -> Handled:
     body = await _body(raw_request)
-    arguments.adopt_ignored_fields(request, body)
+    ignored = arguments.adopt_ignored_fields(request, body)
     single, is_chat = arguments.single(request), _is_chat(request)
     chat = serving._effective_chat_template_kwargs(single) if is_chat else None
     structured = single.extract_structured_outputs()
@@ -136,6 +137,7 @@ async def _resolve(front_end: FrontEnd, serving: Any, request: Any, raw_request:
     if in_tools and asked.marks is None:
         await _check_tool_schemas(front_end, in_tools, asked)
         check_options(single)
+        arguments.refuse_top_level_rules(ignored)
         tools.make_strict(request.tools, request.tool_choice)
         return Handled(request, None, chat)
 
@@ -143,7 +145,7 @@ async def _resolve(front_end: FrontEnd, serving: Any, request: Any, raw_request:
     handled = Handled(request, None, chat)
     if constraint is not None:
         check_options(single)
-        arguments.refuse_top_level_rules(request.model_extra)
+        arguments.refuse_top_level_rules(ignored)
         # A completion's limit is 16 once it is parsed, so only the body shows that it is unset.
         given = vars(single) if is_chat or not body else body
         is_unset = all(given.get(name) is None for name in _LIMITS)
@@ -160,7 +162,8 @@ async def _resolve(front_end: FrontEnd, serving: Any, request: Any, raw_request:
     handled.constraint = constraint
     if wants_beams:
         penalty = single.length_penalty if "length_penalty" in single.model_fields_set else None
-        settings = front_end, constraint, single.n or 1, penalty, extra
+        limit = handled.unset_limit or next(filter(None, map(vars(single).get, _LIMITS)), None)
+        settings = front_end, constraint, single.n or 1, penalty, extra, limit
         options, boost = await run_aside(arguments.beam_settings, *settings, inline=not extra)
         handled.beams = options, boost, Caller(single.priority)
     else:
@@ -253,6 +256,7 @@ async def handle_speech(
     """Wraps transcriptions and translations."""
     if front_end := front_end_of(serving.engine_client):
         with refusals():
+            arguments.refuse_unknown_form_fields(request.model_extra or {})
             asked = arguments.trie_request(request, request.vllm_xargs, None, takes_default=True)
             if request.use_beam_search and await front_end.resolver.resolve_async(asked):
                 raise InputError("beams cannot be constrained on this route. Sample instead")

@@ -50,6 +50,7 @@ def beam_search(original: Original, serving: Any, *args: Any, **kwargs: Any) -> 
             (outputs,) = await driver.run([job])
         except Interrupted as error:
             outputs = [CompletionOutput(0, "", [], None, [], finish_reason=error.finish_reason)]
+            constrained.report(0, [])  # Or this choice would get the next prompt's items.
         yield RequestOutput(request_id, rendered.text, rendered.token_ids, None, outputs, True)
 
     return answer()

@@ -140,8 +140,9 @@ class Searches:
         room = budget.share_of_device(device, _NODE_SHARE) if room is None else room * 2**30
         slot_bytes = sum(each.slot_bytes for each in self.model.layers)
         slots = min(int(room) // slot_bytes, settings.search_tokens)
-        self.slots = -ranks.highest([-slots])[0]
         size = min(budget.share_of_device(device, _WORKING_SHARE), _MOST_WORKING_BYTES)
+        # Both decide how work is cut, so every rank takes those of the smallest device.
+        self.slots, size = (-each for each in ranks.highest([-slots, -size]))
         self._working, self._has_slots = budget.Reserve(size, device), False
         self._uploads = UploadCache(device, size // 4)  # It comes out of the working memory.
         self._rules = PendingRules()
