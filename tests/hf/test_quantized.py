@@ -51,8 +51,10 @@ def test_smollm2_in_fp8_takes_the_tree_and_is_allowed_its_noise(fp8, log):
         for depth, logprob in enumerate(hit.token_logprobs)
     ]
     assert 0.01 < max(errors) < checked.rounding(fp8.model) < 3
-    (best,) = search(fp8.model, trie, [PROMPT], num_beams=len(trie) - 1)
-    assert hits[-2].score - hits[-1].score < 2 and not best[-1].proven
+    # With three beams or more, no first token is pruned, so only the nearest rival is in doubt.
+    gap, count = min((hits[n - 1].score - hits[n].score, n) for n in range(3, len(hits)))
+    (best,) = search(fp8.model, trie, [PROMPT], num_beams=count)
+    assert 0.01 < gap < 2 and not best[-1].proven
 
 
 def wrong_position(shift, stock=TreeModelRunner._inputs):
