@@ -127,7 +127,7 @@ def build(
         **({"header": account.header[:200]} if account.header else {}),
         "rows read": f"{len(rows.sequences) - account.added + account.skipped:,}",
         **({"more names": f"{account.added:,}"} if account.added else {}),
-        "items": f"{item_count(trie):,}",
+        "names in all" if account.added else "items": f"{item_count(trie):,}",
         "duplicates": f"{len(rows.sequences) - item_count(new):,}",
         "collisions": f"{item_count(trie) - len(trie):,}",
         "skipped rows": f"{account.skipped:,}",

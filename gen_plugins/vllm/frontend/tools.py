@@ -14,9 +14,9 @@ def schemas_with_tries(tools: Any, choice: Any = None) -> list[dict[str, Any]]:
 
 
 def make_strict(tools: Any, choice: Any) -> None:
-    """Many tool parsers hold only a strict tool to its parameters."""
+    """Many parsers hold only a strict tool to its parameters, and clients send False unasked."""
     for function in _with_tries(tools, choice):
-        if getattr(function, "strict", False) is None:
+        if hasattr(function, "strict"):
             function.strict = True
 
 
@@ -38,7 +38,7 @@ def check_enforced(parameters: list[dict[str, Any]], final: Schema | None) -> No
     if wanted > (0 if final is None else names_a_trie(final.text)):
         raise InputError(
             "a tool has x-trie, but vLLM would not constrain its call. Set tool_choice to required "
-            "or to that tool, and do not turn its strict off"
+            "or to that tool"
         )
 
 

@@ -12,6 +12,8 @@ import psutil
 import pytest
 
 from gen_plugins import Trie, hf
+from gen_plugins.errors import InputError
+from gen_plugins.vllm.frontend.tools import check_enforced
 from tests.rig import serve
 from tests.vllm.trie.conftest import PLUGINS
 from tests.vllm.trie.patterns import TRIP, assert_is_trip, without_spaces
@@ -173,11 +175,17 @@ def test_a_required_tool_call_and_a_trie_are_refused_together(server, mode):
     assert "cannot be combined with a tool call" in reply["error"]["message"]
 
 
-def test_a_tool_holds_items_after_the_thinking_or_is_refused(server, world):
+def test_a_tool_that_vllm_s_parser_leaves_free_is_refused():
+    with pytest.raises(InputError, match="would not constrain its call"):
+        check_enforced([TRIP], None)
+
+
+def test_a_tool_holds_items_after_the_thinking(server, world):
     body = {"messages": [{"role": "user", "content": "Hi"}]} | without_spaces(world)
     body["vllm_xargs"] = {"trie_include": ["Lyon", "Nice"]}
     body["tools"] = [{"type": "function", "function": {"name": "go", "parameters": TRIP}}]
     named = {"type": "function", "function": {"name": "go"}}
+    not_strict = named | {"function": {"name": "go", "parameters": TRIP, "strict": False}}
     thinking = {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 3}
     body["logit_bias"] |= {str(token): 20 for token in world.tokenizer.encode("]")}  # Few calls.
     body["logit_bias"] |= {str(world.tokenizer.eos_token_id): 5}
@@ -185,6 +193,7 @@ def test_a_tool_holds_items_after_the_thinking_or_is_refused(server, world):
         {"tool_choice": "required"},
         {"tool_choice": named},
         {"tool_choice": named} | thinking,
+        {"tool_choice": "required", "tools": [not_strict]},  # As pydantic-ai sends it.
     ):
         status, reply = call(
             server,
@@ -196,11 +205,6 @@ def test_a_tool_holds_items_after_the_thinking_or_is_refused(server, world):
             reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"],
             ["Lyon", "Nice"],
         )
-    body["tools"][0]["function"]["strict"] = False
-    status, reply = call(
-        server, "/v1/chat/completions", body | {"tool_choice": "auto", "stream": True}
-    )
-    assert status == 400 and "would not constrain its call" in reply["error"]["message"]
     assert (
         call(
             server,
