@@ -31,7 +31,7 @@ def contenders(ids):
     allowed = partial(allowed_tokens_fn, dict_trie(ids.tolist()), eos=0)
     stock, ours = recommender.stock_beams, recommender.constrained
     return {
-        **{(FREE, n): partial(stock, num_beams=n) for n in (10, 20)},
+        (FREE, 10): stock,
         **{(STOCK, n): partial(stock, num_beams=n, allowed=allowed) for n in (10, 20)},
         **{(OURS, n): partial(ours, num_beams=n) for n in (10, 20, 50)},
         (EXACT, ""): partial(ours, exact=True),
@@ -52,7 +52,7 @@ def draw(points, users):
             axes.annotate(text, place, offset, "data", "offset points", ha="center", color=color)
     axes.set(xlabel="Milliseconds a user, on one CPU thread", ylabel="Recall@10", xscale="log")
     axes.set_title(f"Amazon Beauty, {users:,} users, one model", loc="left")
-    axes.set_xticks(ticks := [2, 3, 5, 10, 20, 30], map(str, ticks))
+    axes.set_xticks(ticks := [2, 5, 10, 20, 50], map(str, ticks))
     axes.minorticks_off()
     axes.margins(0.08, 0.15)
     axes.grid(alpha=0.25)
