@@ -64,7 +64,7 @@ def test_every_wrapper_passes_an_unknown_keyword_on(world, tmp_path):
     # These serve other CPUs than the rig's, or only a GPU.
     absent = "CPUSampler", "GPUModelRunner.capture_model", "LoRAKernelMeta"
     absent += "MLAAttention", "RejectionSampler"  # Their wrappers also wrap what is reached here.
-    absent += ("SpeechToText",)  # The rig has no model for speech.
+    absent += "SpeechToText", "RealtimeConnection"  # The rig has no model for speech.
     reachable = {
         str(each) for each in targets if each.exists() and not each.path.startswith(absent)
     }

@@ -212,6 +212,11 @@ def test_a_transcription_s_constraint_is_enforced_or_refused(serving):
             send(**lost)
 
 
+def test_realtime_is_refused_under_a_default_trie(serving):
+    with refused("/v1/realtime cannot keep to"):
+        asyncio.run(handlers.handle_realtime(AsyncMock(), SimpleNamespace(serving=serving)))
+
+
 def test_ranks_whose_devices_differ_in_size_cut_their_logits_alike(monkeypatch):
     def working_bytes(device_bytes, highest):
         monkeypatch.setattr(searches.budget, "_HOST_BYTES", device_bytes)
