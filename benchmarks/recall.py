@@ -47,18 +47,18 @@ def draw(points, users):
         ]
         _, *line = zip(*own, strict=True)
         axes.plot(*line, color=color, marker=marker, label=name.replace("`", ""))
+        offset, side = ((-7, -4), "right") if name == FREE else ((6, -12), "left")
         for beams, *place in own:
-            text, offset = f"{beams} beams" if beams else "exact", (0, -14 if beams else 8)
-            axes.annotate(text, place, offset, "data", "offset points", ha="center", color=color)
-    axes.set(xlabel="Milliseconds a user, on one CPU thread", ylabel="Recall@10", xscale="log")
+            text = f"{beams} beams" if beams else "exact"
+            axes.annotate(text, place, offset, "data", "offset points", ha=side, color=color)
+    axes.set(xlabel="Milliseconds a user, on one CPU thread", ylabel="Recall@10")
     axes.set_title(f"Amazon Beauty, {users:,} users, one model", loc="left")
-    axes.set_xticks(ticks := [2, 5, 10, 20, 50], map(str, ticks))
-    axes.minorticks_off()
-    axes.margins(0.08, 0.15)
+    axes.margins(0.16, 0.12)
+    axes.set_xlim(left=0)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+    with rc_context({"svg.hashsalt": ""}):
         figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 

@@ -29,9 +29,10 @@ def assert_is_trip(text, cities=CITIES):
     assert len(set(trip["via"])) == len(trip["via"]) >= 2
 
 
-def assert_patterns_hold(server, world, prompt="Trip:"):
+def assert_patterns_hold(server, world, prompt="Trip:", *, is_compact=False):
     short, body = CITIES[2:5], {"n": 2, "seed": 0, "vllm_xargs": {"trie_include": CITIES[2:5]}}
-    schema = {"structured_outputs": {"json": TRIP}} | without_spaces(world)
+    schema = {"structured_outputs": {"json": TRIP}}
+    schema |= {"max_tokens": 200} if is_compact else without_spaces(world)
     for choice in complete(server, prompt, **body, **schema):
         assert choice.finish_reason == "stop"
         assert_is_trip(choice.text, short)

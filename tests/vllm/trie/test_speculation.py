@@ -17,9 +17,13 @@ def server(world):
         "prompt_lookup_min": 1,
         "prompt_lookup_max": 2,
     }
-    settings = {"gen_plugins": {"route": "device"}}
     with serve(
-        world.model, *world.flags(), speculative_config=drafts, additional_config=settings
+        world.model,
+        *world.flags(),
+        speculative_config=drafts,
+        additional_config={"gen_plugins": {"route": "device"}},
+        # With drafts, vLLM 0.34 refuses the `logit_bias` by which other tests ban whitespace.
+        structured_outputs_config={"backend": "xgrammar", "disable_any_whitespace": True},
     ) as started:
         yield started
 
@@ -40,9 +44,8 @@ def test_drafts_are_accepted_and_rejected_along_the_trie(server, route):
 
 
 def test_patterns_hold_while_drafts_are_rolled_back(server, world):
-    assert_patterns_hold(
-        server, world, '{"to":"Lyon","via":["Paris","Paris","Oslo"]} Nice, Nice, Lille'
-    )
+    prompt = '{"to":"Lyon","via":["Paris","Paris","Oslo"]} Nice, Nice, Lille'
+    assert_patterns_hold(server, world, prompt, is_compact=True)
 
 
 def test_beams_run_in_the_worker(server, world):
