@@ -28,7 +28,7 @@ def labels():
         return logprobs.masked_fill(answers == 0, 0).sum(1)
 
     def ours():
-        return score(model, trie, [ids])[0]
+        return score(model, trie, [ids], score_eos=True)[0]  # As the batch does.
 
     with torch.no_grad():
         torch.testing.assert_close(ours(), padded_batch(), atol=2e-3, rtol=0)
