@@ -84,13 +84,12 @@ def order_within(groups: Array, *costs: Array) -> Array:
 
     The first cost counts most, and the earlier row wins a tie.
     """
-    if len(costs) == 1 and len(groups) > 256 and groups.max() < 1 << 31:
-        # Unstable sorts are several times as fast, and give the same order if there is no tie.
-        order = np.argsort(costs[0])
-        order = order[np.sort(groups[order] << 32 | np.arange(len(order))) & 0xFFFFFFFF]
-        if (run_starts(costs[0][order]) | run_starts(groups[order])).all():
-            return order
-    return np.lexsort((*costs[::-1], groups))
+    if len(costs) != 1 or len(groups) <= 256 or groups.max() >= 1 << 31:
+        return np.lexsort((*costs[::-1], groups))
+    # Three unstable sorts are several times as fast: by cost, then ties by row, then by group.
+    order = np.argsort(costs[0])
+    order = np.sort(run_starts(costs[0][order]).cumsum() << 32 | order) & 0xFFFFFFFF
+    return order[np.sort(groups[order] << 32 | np.arange(len(order))) & 0xFFFFFFFF]
 
 
 def ranks_within(groups: Array, *costs: Array) -> Array:
