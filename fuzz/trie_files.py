@@ -92,7 +92,8 @@ def use(rng: random.Random, whole: Trie, rows: list, ids: list, folder: Path) ->
         while not search.done:
             search.advance_by(-1.0 * (search.moves(search.live).tokens % 3))
         hits = search.found(0).hits(trie)
-        assert all(hit.token_ids in trie for hit in hits) and len(hits) == len(trie)
+        assert all(hit.token_ids in trie for hit in hits)
+        assert {item for hit in hits for item in hit.items} == {item for item, _ in trie.items()}
         trie.save(folder / "again.trie")
         with suppress(GenPluginsError):
             check_model(trie, (3,), 4)

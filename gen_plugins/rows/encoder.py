@@ -129,9 +129,13 @@ class Encoder:
     @cached_property
     def marks(self) -> tuple[int, ...]:
         """The tokens of a full stop, a comma and a newline, where each is one after a word."""
-        (word, *marked), unknown = self._rows(["a", "a.", "a,", "a\n"]), self._unknown_id
-        found = {ids[-1] for ids in marked if ids and ids[:-1] == word} - {unknown}
-        return tuple(sorted(token for token in found if self.spell(token) != "▁"))
+        found = set()
+        for mark in ".,\n":
+            with suppress(Exception):  # A small vocabulary may lack the letter or the mark.
+                word, (*before, last) = self._rows(["a", "a" + mark])
+                if before == word and last != self._unknown_id and self.spell(last) != "▁":
+                    found.add(last)
+        return tuple(sorted(found))
 
     def _continued(self, texts: list[str]) -> Iterator[list[int]]:
         """Encode each text after a line break, whose tokens take up the added space."""

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 
 from fuzz.catalog_files import tokenizer_json
 from gen_plugins import Trie
+from gen_plugins.rows.encoder import Encoder
 from tests.catalog.support import ENCODER, TEMPLATE, TITLES, items_of, table
 from tests.oracles import catalogs, refused
 
@@ -115,11 +116,11 @@ def test_a_file_that_is_no_catalog(read, tmp_path):
 
 
 def test_a_token_may_hold_spaces_and_brackets(read):
-    names, document = ["<<Air Quality&&Get by city>>", "<<a&&b>>"], json.loads(tokenizer_json())
-    document["model"]["vocab"] |= {name: 300 + n for n, name in enumerate(names)}
-    tokenizer = Tokenizer.from_str(json.dumps(document))
+    names = ["<<Air Quality&&Get by city>>", "<<a&&b>>"]
+    tokenizer = Tokenizer.from_str(tokenizer_json())
+    tokenizer.add_special_tokens(names)
     found = read("a.txt", "\n".join(names), kind="tokens", tokenizer=tokenizer)
-    assert found == {(300,): [0], (301,): [1]}
+    assert found == {(Encoder(tokenizer).token_id(name),): [n] for n, name in enumerate(names)}
 
 
 def test_each_prefix_gives_a_sequence_of_the_row_s_id(read, tmp_path):

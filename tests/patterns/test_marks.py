@@ -5,6 +5,7 @@ import re
 import pytest
 
 from gen_plugins import Pattern, Trie
+from gen_plugins.rows.encoder import Encoder
 from tests.oracles import refused
 from tests.text import families
 
@@ -98,7 +99,7 @@ def test_a_mark_counts_however_it_is_tokenized(gpt2):
 )
 def test_a_prompt_may_end_in_the_start_mark(gpt2, start, end, prompt, good, items, bad):
     pattern = Pattern.spans(gpt2.trie, gpt2.tokenizer, start=start, end=end)
-    prompt = gpt2.tokenizer.encode(prompt).ids
+    prompt = Encoder(gpt2.tokenizer).encode([prompt]).values.tolist()
     assert gpt2.takes(pattern, good, prompt) and not gpt2.takes(pattern, bad, prompt)
     answer, ids = [*gpt2.encode(good), *gpt2.eos], [[item] for item in items]
     assert pattern.items(answer, prompt=prompt) == pattern.items(answer) == ids

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
@@ -66,3 +68,11 @@ def test_a_saved_trie_knows_its_tokenizer_even_when_filtered(gpt2, tmp_path):
     check_tokenizer(trie, "distilbert/distilgpt2")
     with refused("built for another tokenizer"):
         check_tokenizer(trie, SMOL)
+
+
+def test_a_vocabulary_of_words_needs_no_letter_and_no_mark():
+    model = {"type": "WordLevel", "vocab": {"hat": 0, "cap": 1}, "unk_token": "?"}
+    tokenizer = Tokenizer.from_str(
+        json.dumps({"version": "1.0", "added_tokens": [], "model": model})
+    )
+    assert list(Trie.from_strings(["cap"], tokenizer).items()) == [("cap", [1])]
