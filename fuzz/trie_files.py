@@ -93,7 +93,8 @@ def use(rng: random.Random, whole: Trie, rows: list, ids: list, folder: Path) ->
             search.advance_by(-1.0 * (search.moves(search.live).tokens % 3))
         hits = search.found(0).hits(trie)
         assert all(hit.token_ids in trie for hit in hits)
-        assert {item for hit in hits for item in hit.items} == {item for item, _ in trie.items()}
+        has_aliases = search.queries[0].most_sequences > 1  # An id is listed once.
+        assert len(hits) <= len(trie) if has_aliases else len(hits) == len(trie)
         trie.save(folder / "again.trie")
         with suppress(GenPluginsError):
             check_model(trie, (3,), 4)

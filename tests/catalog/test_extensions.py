@@ -112,7 +112,7 @@ def test_the_example_package_installs_and_works(tmp_path):
         from gen_plugins.entrypoints.cli.doctor import _files
         from gen_plugins.trie.installed import named_trie
         named_trie("sentiment").save("sentiment.trie")
-        assert next(_files(None, Path("sentiment")))[1].startswith("whole")
+        assert next(_files(None, Path("sentiment"), None))[1].startswith("whole")
         main()
     """
     arguments = ["build", "a.sqlite", "-o", "a.trie", "--id-column", "sku"]
