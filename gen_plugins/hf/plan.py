@@ -297,13 +297,13 @@ class _SelfCheck:
         self._probe.compare(found, self.expected, dtype_of(self._model))
 
     def padding(self, fastest: type[ModelRunner] | None) -> None:
-        """It pads with a real token, since a pad token's embedding of zeros would hide a leak."""
+        """It pads with an ordinary token, since a pad token's embedding of zeros would hide a leak."""
 
         def pad(batch: Tensor) -> Tensor:
-            return torch.cat([batch[:, :1]] * _PADDING + [batch], 1)
+            return torch.cat([batch.new_zeros(len(batch), _PADDING, *batch.shape[2:]), batch], 1)
 
         padded = self._prompts.with_tokens(pad)
-        padded.mask[:, :_PADDING] = 0
+        padded.input_ids[:, :_PADDING] = self._probe.prefixes[-1][0]
         for kind, expected in (fastest, self.expected), (ForcedRunner, self._uncached):
             if kind is not None and expected is not None:
                 self._probe.check(self._runner(kind, padded), expected)
