@@ -297,7 +297,7 @@ class _SelfCheck:
         self._probe.compare(found, self.expected, dtype_of(self._model))
 
     def padding(self, fastest: type[ModelRunner] | None) -> None:
-        """It pads with an ordinary token, since a pad token's embedding of zeros would hide a leak."""
+        """It pads with an ordinary token, as a pad token's embedding of zeros can hide a leak."""
 
         def pad(batch: Tensor) -> Tensor:
             return torch.cat([batch.new_zeros(len(batch), _PADDING, *batch.shape[2:]), batch], 1)
