@@ -103,12 +103,23 @@ def stand_in_for_graphs():
     warmup._warmup_kernels = lambda *_, **__: None  # Minutes, in the interpreter.
 
 
+def clean_the_profile_run():
+    """It skips attention and reads unset memory, whose NaN only the interpreter would raise on."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    sample = GPUModelRunner._dummy_sampler_run
+    GPUModelRunner._dummy_sampler_run = lambda runner, hidden: sample(
+        runner, hidden.nan_to_num(0, 0, 0)
+    )
+
+
 def prepare_worker(*_):
     from triton.runtime.interpreter import GridExecutor
     from vllm.v1.sample.ops import topk_topp_sampler
 
     topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
     cpu_kernels.install_in_worker()
+    clean_the_profile_run()
     if os.environ.get("RIG_LIKE_A_GPU"):
         stand_in_for_graphs()
         _STANDING_IN.enter_context(tape.in_place_of_cuda_graphs())
