@@ -1,6 +1,5 @@
 """Which backend runs, and the check that Triton's must pass before it is trusted."""
 
-import warnings
 from functools import cache
 from typing import NamedTuple, Protocol, cast
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from gen_plugins.errors import InputError, require
 from gen_plugins.kernels import cpu_backend, torch_backend
+from gen_plugins.kernels.fallback import warn_on_failure
 from gen_plugins.switches import enabled
 from gen_plugins.trie.nodes import Nodes
 from gen_plugins.trie.trie import Trie, contents_of
@@ -74,19 +74,12 @@ def automatic(device: torch.device, shape: MaskShape | None = None) -> str:
 @cache
 def triton_passes(device: torch.device, shape: MaskShape) -> bool:
     """Run the kernels of one shape on `device`, and compare them with the CPU's."""
-    try:
+    with warn_on_failure("kernels", device, "masks with the slower torch backend"):
         found = _sample(choose("triton", device), device, shape).cpu()
         if not torch.equal(found, _sample(cpu_backend, torch.device("cpu"), shape)):
             raise RuntimeError(f"they gave a wrong result for {shape.dtype}")
-    except Exception as error:  # A missing compiler, driver or package can raise anything.
-        warnings.warn(
-            f"gen-plugins cannot use its Triton kernels on {device}, so it masks with the slower "
-            f"torch backend: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
-    return True
+        return True
+    return False
 
 
 def _sample(kernels: Backend, device: torch.device, shape: MaskShape) -> Tensor:

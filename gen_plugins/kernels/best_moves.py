@@ -7,7 +7,6 @@ or a child that a few exclusions or boosts touch, is *unusual*: it comes back wh
 Each beam has a *place* for each token that may end an item at its node, then one for each child.
 """
 
-import warnings
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
@@ -23,6 +22,7 @@ from gen_plugins.beam.ranking import Shortlist, Step
 from gen_plugins.beam.search import BeamSearch
 from gen_plugins.errors import require
 from gen_plugins.kernels.device import UploadCache, fetch, kept_with, on_device, send, upload
+from gen_plugins.kernels.fallback import warn_on_failure
 from gen_plugins.kernels.totals import log_totals
 from gen_plugins.rows.arrays import Array, spans, starts_of
 from gen_plugins.trie.bonuses import Booster
@@ -179,7 +179,8 @@ class BestMoves:
 @cache
 def kernel_passes(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether two steps on `device`, with a filter and boosts, give what the host alone gives."""
-    try:
+    instead = "copies all logits to the host, which is slower"
+    with warn_on_failure("kernel for moves", device, instead):
         require("triton", "triton")
         rng = np.random.default_rng(0)
         items = np.column_stack([rng.permutation(5000)[:1500], rng.integers(0, 5000, 1500)])
@@ -198,12 +199,5 @@ def kernel_passes(device: torch.device, dtype: torch.dtype) -> bool:
             tables = (Shortlist.of(own[0]) for own in (found, expected))
             np.testing.assert_allclose(*tables, atol=1e-4)  # type: ignore[call-overload]
             search.advance(step, *expected)
-    except Exception as error:  # A missing compiler, driver or package can raise anything.
-        warnings.warn(
-            f"gen-plugins cannot use its Triton kernel for moves on {device}, so it copies all "
-            f"logits to the host, which is slower: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
-    return True
+        return True
+    return False

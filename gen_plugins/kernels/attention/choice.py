@@ -1,6 +1,5 @@
 """Which attention runs. The Triton kernel must first agree with the torch twin."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from gen_plugins.errors import require
 from gen_plugins.kernels.attention import torch_twin
 from gen_plugins.kernels.attention.inputs import Layer, Tree, TreeShape, pack, spans_of
 from gen_plugins.kernels.device import send
+from gen_plugins.kernels.fallback import warn_on_failure
 from gen_plugins.switches import enabled
 
 Attend = Callable[[Tensor, Layer, Tree, Tensor], None]
@@ -94,19 +94,12 @@ def triton_attend() -> Attend:
 @cache
 def checked(variant: Variant) -> Attend:
     """The Triton kernel if it agrees with the twin on a sample, and otherwise the twin."""
-    try:
+    with warn_on_failure("attention", variant.device, "uses the slower torch one"):
         tolerance = max(8 * torch.finfo(variant.dtype).eps, 2e-3)
         found, expected = (_outcome(way, variant) for way in (triton_attend(), torch_twin.attend))
         torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
-    except Exception as error:  # A missing compiler, driver or package can raise anything.
-        warnings.warn(
-            f"gen-plugins cannot use its Triton attention on {variant.device}, so it uses the "
-            f"slower torch one: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return torch_twin.attend
-    return triton_attend()
+        return triton_attend()
+    return torch_twin.attend
 
 
 def _outcome(way: Attend, variant: Variant) -> list[Tensor]:
