@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import Table, Target, duration, show
+from benchmarks.timing import Table, Target, duration, resident, show
 from gen_plugins import Trie
 from gen_plugins.catalog.collect import read_catalog
 from gen_plugins.catalog.options import Options
@@ -142,12 +142,7 @@ def time_titles(path):
 
 def time_codes(path):
     seconds, sequences = cpu_time(lambda: len(Trie.from_catalog(path, **CODES)))
-    return {"seconds": seconds, "sequences": sequences, "peak": peak_memory()}
-
-
-def peak_memory():
-    """`getrusage` would count the parent's memory from before the `exec`."""
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return {"seconds": seconds, "sequences": sequences, "peak": resident("VmHWM")}
 
 
 if __name__ == "__main__":

@@ -35,13 +35,14 @@ def peak_memory(prepare, *arguments):
 
 
 def _peak(prepare, arguments):
-    function, before = prepare(*arguments), _resident("VmRSS")
+    function, before = prepare(*arguments), resident("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of the preparation.
     function()
-    return _resident("VmHWM") - before
+    return resident("VmHWM") - before
 
 
-def _resident(field):
+def resident(field):
+    """Bytes of memory. `getrusage` would count a parent's from before the `exec`."""
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
